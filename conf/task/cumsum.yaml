@@ -1,0 +1,12 @@
+# @package _global_
+# The running sum along one axis.
+task:
+  name: cumsum
+  shape: [8, 8]
+  names: null
+  axis: -1
+  occupancy: 1.0
+  mask: per_sample
+  n_val: 512
+  n_test: 512
+  seed: 0

@@ -1,0 +1,1 @@
+"""The commands. The only layer that knows Hydra."""

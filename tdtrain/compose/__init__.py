@@ -1,0 +1,1 @@
+"""The compositions: which cells meet in a mixer."""

@@ -1,0 +1,57 @@
+"""What a task tells the model, and what a run folder keeps of the task."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tdtrain.lattice.geometry import Lattice
+
+
+class Scaling(NamedTuple):
+    """The mean and standard deviation of each channel."""
+
+    mean: list[float]
+    std: list[float]
+
+    @classmethod
+    def fit(cls, chunks: Iterable[np.ndarray]) -> "Scaling":
+        """From arrays with channels last, one at a time, skipping NaN. A constant channel gets std 1."""
+        count = mean = squares = np.zeros(1)
+        for chunk in chunks:
+            values = chunk.reshape(-1, chunk.shape[-1]).astype(np.float64)
+            added = (~np.isnan(values)).sum(0)
+            chunk_mean = np.nansum(values, 0) / np.maximum(added, 1)
+            gap, share = chunk_mean - mean, added / np.maximum(count + added, 1)
+            squares = squares + np.nansum((values - chunk_mean) ** 2, 0) + gap**2 * count * share
+            count, mean = count + added, mean + gap * share
+        std = np.sqrt(squares / np.maximum(count, 1))
+        return cls(mean.tolist(), np.where(std > 1e-12 * np.abs(mean), std, 1.0).tolist())
+
+
+@dataclass(frozen=True)
+class Description:
+    """The shapes and scaling that a model is built from. Plain data, stored with each run."""
+
+    lattice: Lattice
+    d_input: int
+    d_output: int
+    pooled: bool = False
+    """One output per sample, rather than one per cell."""
+    input_scaling: Scaling | None = None
+    output_scaling: Scaling | None = None
+    missing_inputs: bool = False
+    """Inputs may be NaN; the model then gets a flag beside each channel."""
+    zero_head: bool = False
+    """Start from an output of 0, for a task whose model corrects a baseline."""
+    patch: int = 1
+    """The patch size that `model.patch=auto` takes."""
+    steps: int = 1
+    """The usual length of the time axis, for cost estimates."""
+    occupancy: float = 1.0
+    """The usual share of the lattice's valid cells that a sample has, for cost estimates."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Labels and other JSON data that the task needs to evaluate or predict later."""
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    """Numeric or boolean arrays, for the same purpose."""

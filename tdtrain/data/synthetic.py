@@ -1,0 +1,119 @@
+"""Tasks whose samples are generated, fresh for each training step."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from tdtrain.data.baselines import constant_baseline, majority_baseline
+from tdtrain.data.batch import Batch
+from tdtrain.data.description import Description, Scaling
+from tdtrain.data.draws import Draw, generator
+from tdtrain.data.objectives import Classification, Regression
+from tdtrain.data.task import Predict, Split, Task
+from tdtrain.errors import UsageError
+from tdtrain.lattice.geometry import Lattice
+
+MAX_CELLS = 2**27
+PILOT_CELLS = 2**17  # enough to know the targets' scale to about 1%
+DEFAULT_NAMES = {1: ("position",), 2: ("row", "column"), 3: ("depth", "row", "column")}
+
+
+class SyntheticTask(Task):
+    """Subclass this and write `generate`. Shapes, scaling and the chance level are read off its samples."""
+
+    time = False
+    """Whether samples have a time axis."""
+    n_classes: int | None = None
+    """Set it when targets are classes."""
+
+    def __init__(
+        self,
+        shape: Sequence[PositiveInt] = (8, 8),
+        names: Sequence[str] | None = None,
+        occupancy: Annotated[float, Field(gt=0, le=1)] = 1.0,
+        mask: Literal["per_sample", "fixed"] = "per_sample",
+        n_val: PositiveInt = 512,
+        n_test: PositiveInt = 512,
+        seed: int = 0,
+    ) -> None:
+        self.occupancy, self.seed = occupancy, seed
+        self.sizes = {"val": n_val, "test": n_test}
+        self.per_sample = mask == "per_sample" and occupancy < 1
+        self.lattice = Lattice(shape, names or DEFAULT_NAMES.get(len(shape)), time=self.time)
+        if self.lattice.n_cells > MAX_CELLS:
+            raise UsageError(f"task.shape={list(shape)} has more than the limit of {MAX_CELLS:,} cells.")
+        if round(occupancy * self.lattice.n_cells) < 1:
+            raise UsageError(f"task.occupancy={occupancy} leaves an empty mask on {self.lattice}. Raise it.")
+        if mask == "fixed" and occupancy < 1:
+            valid = self.draw_mask(1, generator("mask", seed))[0]
+            self.lattice = Lattice(shape, self.lattice.names, valid, self.time)
+        self._describe()
+
+    @abstractmethod
+    def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
+        """Samples for the boolean masks `present`, `(B, *shape)`, with all randomness from `rng`.
+
+        Give `x` and `y`; their values at absent cells are discarded.
+        """
+
+    def draw_mask(self, n: int, rng: torch.Generator) -> Tensor:
+        """`(n, *shape)` masks. A fixed one has exactly its share of cells; others vary, but are never empty."""
+        noise = torch.rand(n, self.lattice.n_cells, generator=rng, dtype=torch.float32)
+        if self.per_sample:
+            limit = noise.amin(1, keepdim=True).clamp(min=self.occupancy)
+        else:
+            limit = noise.kthvalue(round(self.occupancy * self.lattice.n_cells), keepdim=True).values
+        return (noise <= limit).view(n, *self.lattice.shape)
+
+    def size(self, split: Split) -> int:
+        return self.sizes[split]
+
+    def batch(self, split: Split, samples: Tensor) -> Batch:
+        return Batch.join([self._draw(1, generator(split, self.seed, i)) for i in samples.tolist()])
+
+    def train_batch(self, draw: Draw) -> Batch:
+        return self._draw(draw.size, generator("train", self.seed, draw.seed, draw.step)).take(draw.share)
+
+    def baselines(self) -> dict[str, Predict]:
+        return {"chance": self._chance}
+
+    def summary(self) -> dict[str, str]:
+        share = f", {self.occupancy:.0%} present in each sample" if self.per_sample else ""
+        sizes = f"fresh each step; {self.size('val'):,} val, {self.size('test'):,} test"
+        return {"lattice": f"{self.lattice}{share}", "samples": sizes}
+
+    def _draw(self, n: int, rng: torch.Generator) -> Batch:
+        present = self.draw_mask(n, rng) if self.per_sample else self.lattice.mask.expand(n, *self.lattice.shape)
+        batch = self.generate(present, rng)
+        if self.lattice.is_dense and not self.per_sample:
+            return batch
+        if self.time:
+            present = present.unsqueeze(1).expand(batch.x.shape[:-1])
+        x, y = torch.where(present[..., None], batch.x, torch.nan), batch.y
+        if y.ndim >= present.ndim + (not self.n_classes):  # one target per cell
+            y = torch.where(present, y, -1) if self.n_classes else torch.where(present[..., None], y, torch.nan)
+        return Batch(x, y, present if self.per_sample else None, batch.extra)
+
+    def _describe(self) -> None:
+        pilot = self._draw(max(PILOT_CELLS // self.lattice.n_cells, 1), generator("pilot", self.seed))
+        self.description = Description(
+            self.lattice,
+            d_input=pilot.x.shape[-1],
+            d_output=self.n_classes or pilot.y.shape[-1],
+            pooled=pilot.y.ndim == (1 if self.n_classes else 2),
+            steps=pilot.x.shape[1] if self.time else 1,
+            occupancy=self.occupancy if self.per_sample else 1.0,
+        )
+        if self.n_classes:
+            self.objective = Classification()
+            self._chance = majority_baseline([pilot.y.numpy()], self.n_classes)
+        else:
+            scaling = Scaling.fit([pilot.y.numpy()])
+            self.description = replace(self.description, output_scaling=scaling)
+            self.objective = Regression(scaling)
+            self._chance = constant_baseline(torch.tensor(scaling.mean))

@@ -1,0 +1,26 @@
+"""The error that a user can mend."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """A mistake in arguments, settings or data. The command line prints it without a traceback."""
+
+
+def require_choice(what: str, given: object, choices: Iterable[str]) -> None:
+    """Refuse a `given` that is not among `choices`, and suggest the nearest."""
+    known = list(choices)
+    if given not in known:
+        hint = suggestion(str(given), known)
+        raise UsageError(f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(known)}.")
+
+
+def require_count(what: str, given: object) -> None:
+    if isinstance(given, bool) or not isinstance(given, int) or given < 1:
+        raise UsageError(f"{what} must be a whole number of at least 1, not {given!r}.")
+
+
+def suggestion(given: str, known: Iterable[str]) -> str:
+    nearest = get_close_matches(given, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

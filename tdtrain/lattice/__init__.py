@@ -1,0 +1,1 @@
+"""Geometry, scan plans and packing. Needs torch alone."""

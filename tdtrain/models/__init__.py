@@ -1,0 +1,1 @@
+"""Whole models: embedding, positions, a composition and a head."""

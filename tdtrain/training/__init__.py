@@ -1,0 +1,1 @@
+"""Fitting a model to a task, and the run folder that results."""

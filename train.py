@@ -1,0 +1,6 @@
+"""`python train.py ARGS` is `tdtrain train ARGS`."""
+
+from tdtrain.cli.main import run
+
+if __name__ == "__main__":
+    run("train")
