@@ -3,10 +3,16 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NUMBER = re.compile(r"[+-]?[\d.]+([eE][+-]?\d+)?")
 
 
 @contextmanager
@@ -39,3 +45,17 @@ def _finite(data: Any) -> Any:
     if isinstance(data, list | tuple):
         return [_finite(value) for value in data]
     return None if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def write_csv(path: Path, table: "pd.DataFrame") -> None:
+    """A table for a spreadsheet, in which text that looks like a formula stays text."""
+    table = table.rename(columns=_as_text)
+    for name in table.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]):
+        table[name] = table[name].map(_as_text)
+    with replacing(path) as partial:
+        table.to_csv(partial, index=False)
+
+
+def _as_text(value: Any) -> Any:
+    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]", value) and not _NUMBER.fullmatch(value)
+    return f"'{value}" if is_formula else value

@@ -49,6 +49,11 @@ class Lattice:
         return (TIME, *self.names) if self.time else self.names
 
     @property
+    def long_axes(self) -> tuple[str, ...]:
+        """The axes along which there is something to mix: time, and those longer than 1."""
+        return (TIME,) * self.time + tuple(n for n, size in zip(self.names, self.shape, strict=True) if size > 1)
+
+    @property
     def n_cells(self) -> int:
         return math.prod(self.shape)
 

@@ -1,0 +1,195 @@
+"""Factorised kernel attention, after FactFormer (Li et al., 2023) and CaFA (Li et al., 2024)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tdtrain.compose.stack import Composition, MixerSource
+from tdtrain.errors import require_choice
+from tdtrain.lattice.geometry import TIME, Lattice
+from tdtrain.lattice.packing import Packing
+from tdtrain.lattice.plan import ScanPlan, Step
+from tdtrain.mixers.attention import attend, check_heads, score_mask, split_heads
+from tdtrain.mixers.base import Mixer, Rows
+from tdtrain.mixers.encodings import Encoding
+
+
+class AxialKernel(Composition):
+    """Each layer applies one kernel per spatial axis and head, axis after axis; then `mixer` runs along time.
+
+    `kernel="pooled"` makes one matrix from features averaged over the other axes' present cells, and
+    `"per_line"` one for each line. `gate` is `softmax` or `linear` (unnormalised). `qk_norm` normalises
+    queries and keys. `identity` blends a learned share of the identity into each kernel.
+    The plan gives the depth only, and without time `mixer` is not used.
+    """
+
+    follows_plan = False
+
+    def __init__(
+        self,
+        mixer: MixerSource | Mapping[str, MixerSource] | None,
+        plan: ScanPlan,
+        lattice: Lattice,
+        d_model: int,
+        *,
+        kernel: str = "pooled",
+        gate: str = "softmax",
+        qk_norm: bool = False,
+        identity: bool = True,
+        **options: Any,
+    ) -> None:
+        require_choice("kernel", kernel, ("pooled", "per_line"))
+        require_choice("gate", gate, ("softmax", "linear"))
+        self.kernel, self.gate, self.qk_norm, self.identity = kernel, gate, qk_norm, identity
+        super().__init__(mixer, plan, lattice, d_model, **options)  # type: ignore[arg-type]
+
+    def build_layer(self, index: int, step: Step) -> list[nn.Module]:
+        check_heads(self.d_model, self.n_heads)
+        names = [name for name in self.lattice.long_axes if name in self.lattice.names]
+
+        def new_kernel() -> AxisKernel:
+            return AxisKernel(self.d_model, self.n_heads, self.gate, self.qk_norm, self.identity)
+
+        space: nn.Module
+        if self.kernel == "per_line":
+            space = LineKernels([self.sweep(new_kernel(), name) for name in names], self.d_model)
+        else:
+            axes = [self.lattice.axis_index(name) for name in names]
+            kernels = [PooledKernel(new_kernel(), self.new_encoding([axis])) for axis in axes]
+            space = PooledKernels(kernels, self.d_model, self.n_heads, normalised=self.gate == "softmax")
+        return [space, self.sweep(self.new_mixer(TIME), TIME)] if self.lattice.time else [space]
+
+
+class AxisKernel(Mixer):
+    """The queries, keys and gate of one axis. As a mixer it maps `[features, values]` to mixed values."""
+
+    attends = True
+
+    def __init__(self, d_model: int, n_heads: int, gate: str, qk_norm: bool, identity: bool) -> None:
+        super().__init__()
+        self.n_heads, self.gate, self.output_width = n_heads, gate, d_model
+        self.qk = nn.Linear(d_model, 2 * d_model)
+        self.qk_gain = nn.Parameter(torch.ones(n_heads, 1, 1)) if qk_norm else None
+        # Some heads start by leaving the axis alone, and others by mixing along it.
+        self.identity_logit = nn.Parameter(torch.linspace(-1, 1, n_heads)[torch.randperm(n_heads)]) if identity else None
+
+    def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
+        features, values = x.chunk(2, -1)
+        (v,) = split_heads(values, 1, self.n_heads)
+        if self.gate == "softmax":
+            mixed = self._with_identity(attend(*self._queries_and_keys(features), v, rows), v)
+        else:
+            mixed = self.matrix(features, rows) @ v
+        return mixed.transpose(1, 2).flatten(2)
+
+    def matrix(self, features: Tensor, rows: Rows) -> Tensor:
+        """`(M, A, D)` to `(M, H, A, A)`."""
+        q, k = self._queries_and_keys(features)
+        if rows.encoding is not None and rows.coords is not None:
+            q, k = rows.encoding.rotate(q, rows.coords), rows.encoding.rotate(k, rows.coords)
+        scores = (q * q.shape[-1] ** -0.5) @ k.transpose(2, 3)
+        bias = score_mask(Rows(coords=rows.coords, encoding=rows.encoding), slice(None), slice(None), k)
+        scores = scores if bias is None else scores + bias
+        seen = None if rows.mask is None else rows.mask[:, None, None]
+        if self.gate == "softmax":
+            weights = (scores if seen is None else scores.masked_fill(~seen, torch.finfo(scores.dtype).min)).softmax(-1)
+        elif seen is None:
+            weights = scores / scores.shape[-1]
+        else:
+            weights = torch.where(seen, scores, 0) / seen.sum(-1, keepdim=True).clamp(min=1)
+        return self._with_identity(weights, torch.eye(k.shape[2], dtype=weights.dtype, device=k.device))
+
+    def _queries_and_keys(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        q, k = split_heads(self.qk(features), 2, self.n_heads)
+        if self.qk_gain is None:
+            return q, k
+        return F.rms_norm(q, q.shape[-1:], eps=1e-6) * self.qk_gain.to(q.dtype), F.rms_norm(k, k.shape[-1:], eps=1e-6)
+
+    def _with_identity(self, mixed: Tensor, unmixed: Tensor) -> Tensor:
+        if self.identity_logit is None:
+            return mixed
+        return torch.lerp(mixed, unmixed, (4 * self.identity_logit).sigmoid().view(-1, 1, 1).to(mixed.dtype))
+
+
+class LineKernels(nn.Module):
+    def __init__(self, sweeps: list[nn.Module], d_model: int) -> None:
+        super().__init__()
+        self.sweeps = nn.ModuleList(sweeps)
+        self.value, self.out = nn.Linear(d_model, d_model), nn.Linear(d_model, d_model)
+
+    def forward(self, h: Tensor, packing: Packing) -> Tensor:
+        values = self.value(h)
+        for sweep in self.sweeps:
+            values = sweep(torch.cat([h, values], -1), packing)
+        return self.out(values)
+
+
+class PooledKernel(nn.Module):
+    def __init__(self, kernel: AxisKernel, encoding: Encoding | None) -> None:
+        super().__init__()
+        self.kernel, self.encoding = kernel, encoding
+
+    def forward(self, totals: Tensor, counts: Tensor | None) -> Tensor:
+        """One axis's matrices, from the sum `(frames, A, D)` and number `(frames, A)` of each slice's cells."""
+        means = totals if counts is None else totals / counts.clamp(min=1).unsqueeze(-1)
+        coords = torch.arange(totals.shape[1], device=totals.device).view(1, -1, 1)
+        rows = Rows(mask=None if counts is None else counts > 0, coords=coords, encoding=self.encoding)
+        return self.kernel.matrix(F.layer_norm(means, means.shape[-1:]), rows)
+
+
+class PooledKernels(nn.Module):
+    def __init__(self, kernels: list[PooledKernel], d_model: int, n_heads: int, normalised: bool) -> None:
+        super().__init__()
+        self.kernels, self.n_heads, self.normalised = nn.ModuleList(kernels), n_heads, normalised
+        self.value, self.out = nn.Linear(d_model, d_model), nn.Linear(d_model, d_model)
+
+    def forward(self, h: Tensor, packing: Packing) -> Tensor:
+        shape = [size for size in packing.lattice.shape if size > 1]
+        width, n_cells = h.shape[-1], packing.lattice.n_cells
+        grid = packing.unpack(h).reshape(-1, *shape, width)  # one frame per sample and step: time is never pooled
+        mask = None if packing.mask is None else packing.mask.reshape(-1, *shape, 1).to(h.dtype)
+        totals = _slice_sums(grid)
+        if mask is None:
+            matrices = [kernel(total * (total.shape[1] / n_cells), None) for kernel, total in zip(self.kernels, totals, strict=True)]
+        else:
+            matrices = [
+                kernel(total, count.squeeze(-1))
+                for kernel, total, count in zip(self.kernels, totals, _slice_sums(mask), strict=True)
+            ]
+
+        def mix(cells: Tensor) -> Tensor:
+            """`(frames, cells, H, d)` to packed `(…, n, H·d)`."""
+            mixed = _apply_kernels(matrices, cells.transpose(1, 2))
+            return packing.pack(mixed.flatten(1, 2).transpose(1, 2).contiguous().view(*packing.dims, -1))
+
+        values = mix(packing.unpack(self.value(h)).reshape(len(grid), n_cells, self.n_heads, -1))
+        if mask is not None and self.normalised:  # so that the weights on present cells add up to 1
+            mass = mix(mask.view(len(grid), n_cells, 1, 1).expand(-1, -1, self.n_heads, 1))
+            mass = mass.clamp(min=torch.finfo(mass.dtype).tiny ** 0.5)
+            values = (values.unflatten(-1, (self.n_heads, -1)) / mass.unsqueeze(-1)).flatten(-2)
+        return self.out(values)
+
+
+def _slice_sums(grid: Tensor) -> list[Tensor]:
+    """For each axis of `(frames, *shape, D)`, the sum over the other axes: `(frames, A, D)`."""
+    sums = []
+    while grid.ndim > 3:
+        sums.append(grid.flatten(2, -2).sum(2))
+        grid = grid.sum(1)
+    return [*sums, grid] if grid.ndim == 3 else sums
+
+
+def _apply_kernels(matrices: list[Tensor], values: Tensor) -> Tensor:
+    """`(frames, H, cells, d)` to `(frames, H, d, cells)`.
+
+    Each product contracts the leading axis and leaves it last, so the axes rotate into place: one matrix
+    product per axis, with no copy of a matrix per line and no transposed copy of the values between axes.
+    """
+    frames, heads, _, width = values.shape
+    for matrix in matrices:
+        lines = values.reshape(frames * heads, matrix.shape[-1], -1)
+        values = torch.bmm(lines.transpose(1, 2), matrix.flatten(0, 1).transpose(1, 2).to(lines.dtype))
+    return values.reshape(frames, heads, width, -1)

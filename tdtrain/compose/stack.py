@@ -1,0 +1,176 @@
+"""The residual loop that every composition shares."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from tdtrain.compose.sweep import Sweep
+from tdtrain.errors import UsageError, require_choice, require_count
+from tdtrain.lattice.geometry import TIME, Lattice
+from tdtrain.lattice.layout import Grouping, Layout
+from tdtrain.lattice.packing import Packing, check_input, needs_index
+from tdtrain.lattice.plan import ScanPlan, Step
+from tdtrain.mixers.base import Mixer, Rows
+from tdtrain.mixers.encodings import ENCODINGS, Encoding
+
+MixerSource = nn.Module | Callable[[], nn.Module]
+"""A built module, shared by all layers, or a factory that is called once per layer."""
+
+
+class MLP(nn.Module):
+    def __init__(self, d_model: int, hidden: int) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(d_model, hidden), nn.Linear(hidden, d_model)
+
+    def forward(self, h: Tensor, packing: Packing) -> Tensor:
+        return self.down(F.gelu(self.up(h)))
+
+
+class Branch(nn.Module):
+    """`h + dropout(op(norm(h)))`."""
+
+    def __init__(self, op: nn.Module, d_model: int, dropout: float, norm: bool, residual: bool) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(d_model) if norm else nn.Identity()
+        self.op, self.dropout, self.residual = op, dropout, residual
+
+    def forward(self, h: Tensor, packing: Packing) -> Tensor:
+        update = F.dropout(self.op(self.norm(h), packing), self.dropout, self.training)
+        return h + update if self.residual else update
+
+
+class Composition(nn.Module):
+    """Layers over the packed cells of a lattice. A subclass writes `build_layer`.
+
+    `mixer` may also map each axis name to its own source. `chunk` caps the rows per mixer call.
+    `mlp_ratio` adds an MLP to each layer. `causal=False` makes time two-way. `encoding` is `rotary` or
+    `relative`. `checkpoint` recomputes activations in the backward pass. `trained_shape` is the shape
+    that the weights belong to, if the lattice is a finer or coarser grid over the same domain.
+    """
+
+    follows_plan = True
+    """False if the plan gives the depth only."""
+
+    def __init__(
+        self,
+        mixer: MixerSource | Mapping[str, MixerSource],
+        plan: ScanPlan,
+        lattice: Lattice,
+        d_model: int,
+        *,
+        dropout: float = 0.0,
+        norm: bool = True,
+        residual: bool = True,
+        chunk: int | None = None,
+        mlp_ratio: float = 0,
+        causal: bool = True,
+        encoding: str | None = None,
+        n_heads: int = 4,
+        checkpoint: bool = False,
+        trained_shape: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__()
+        require_count("d_model", d_model)
+        if chunk is not None:
+            require_count("chunk", chunk)
+        if encoding is not None:
+            require_choice("encoding", encoding, ENCODINGS)
+        if not 0 <= dropout <= 1 or mlp_ratio < 0:
+            raise UsageError(f"dropout must be in [0, 1] and mlp_ratio at least 0, not {dropout} and {mlp_ratio}.")
+        self.plan, self.lattice, self.d_model, self.n_heads = plan, lattice, d_model, n_heads
+        self.chunk, self.causal, self.encoding, self.checkpoint = chunk, causal, encoding, checkpoint
+        self.trained_shape = tuple(trained_shape or lattice.shape)
+        self.layout = None if lattice.is_dense else Layout(lattice.mask)
+
+        self._sources = [mixer]  # in a list, so that a shared module is not registered twice
+        self.branches = nn.ModuleList()
+        for index, step in enumerate(plan.resolve(lattice, warn=self.follows_plan)):
+            ops = self.build_layer(index, step)
+            if mlp_ratio:
+                ops = [*ops, MLP(d_model, max(round(mlp_ratio * d_model), 1))]
+            self.branches.extend(Branch(op, d_model, dropout, norm, residual) for op in ops)
+        del self._sources  # a lambda would stop the stack from being pickled
+        if encoding is not None and not any(isinstance(module, Encoding) for module in self.modules()):
+            raise UsageError(
+                f"{encoding} positions act inside attention, and this model has none. "
+                "Use factorized, full or sincos positions, or the attention mixer."
+            )
+
+    def build_layer(self, index: int, step: Step) -> Sequence[nn.Module]:
+        """The operations of one layer, each `(h, packing) -> h`. Norm, residual and MLP are added round them."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, present: Tensor | None = None) -> Tensor:
+        check_input(self.lattice, x, present, self.d_model)
+        packing = self.packing(x, present)
+        return packing.unpack(self.run_packed(packing.pack(x), packing))
+
+    def packing(self, x: Tensor, present: Tensor | None) -> Packing:
+        return Packing(self.lattice, self.layout, x.shape[:-1], present)
+
+    def run_packed(self, h: Tensor, packing: Packing) -> Tensor:
+        for branch in self.branches:
+            recompute = self.checkpoint and self.training
+            h = checkpoint(branch, h, packing, use_reentrant=False) if recompute else branch(h, packing)
+        return h
+
+    def new_mixer(self, axis: str | None = None) -> nn.Module:
+        source = self._sources[0]
+        if isinstance(source, Mapping):
+            if axis not in source:
+                wanted = "one mixer for all axes" if axis is None else f"a mixer for axis {axis!r}"
+                raise UsageError(f"{type(self).__name__} needs {wanted}, but was given mixers for {list(source)}.")
+            source = source[axis]
+        mixer = source if isinstance(source, nn.Module) or not callable(source) else source()
+        if not isinstance(mixer, nn.Module):
+            raise UsageError(
+                f"{type(self).__name__} needs a mixer: a module, or a factory with no arguments that returns one. "
+                f"It got mixer={mixer!r}."
+            )
+        return mixer
+
+    def sweep(
+        self, mixer: nn.Module, axes: str | Sequence[str], direction: str = "both", *, mirror: bool = False
+    ) -> Sweep:
+        """`mixer` along one axis, or over a list of neighbouring axes that are flattened into one row.
+
+        `mirror` reverses the cells inside each time step.
+        """
+        indices = tuple(self.lattice.axis_index(axis) for axis in ([axes] if isinstance(axes, str) else axes))
+        spatial = indices[1:] if self.lattice.time and indices[0] == 0 else indices
+        joined = bool(spatial) and spatial != indices
+        if indices != tuple(range(indices[0], indices[-1] + 1)) or (joined and len(spatial) < self.lattice.rank):
+            raise UsageError(f"A row spans neighbouring axes, and all or none of them with time; not {list(axes)}.")
+        causal_time = self.causal and spatial != indices
+        if causal_time and direction == "backward":
+            raise UsageError(f"Sweeping {TIME} backward would leak the future. Pass causal=False if that is meant.")
+
+        attends = isinstance(mixer, Mixer) and mixer.attends
+        fill: Literal["exact", "padded", "spaced"] = "padded" if isinstance(mixer, Mixer) else "exact"
+        if isinstance(mixer, Mixer) and mixer.keeps_gaps and isinstance(axes, str):
+            fill = "spaced"
+        grouping = Grouping(indices, indices if direction == "backward" else spatial if mirror else (), fill)
+        if self.layout is not None and needs_index(self.lattice, grouping):
+            self.layout.rows(grouping.shifted(-self.lattice.time))  # now, so that a compiled forward builds nothing
+        facts = Rows(
+            causal=causal_time or direction != "both",
+            step_size=self.lattice.n_valid if attends and joined and causal_time else 1,
+            spacing=self._spacing(indices[0]) if len(indices) == 1 else 1.0,
+        )
+        return Sweep(mixer, grouping, facts, self.new_encoding(indices) if attends else None, self.chunk)
+
+    def new_encoding(self, axes: Sequence[int]) -> Encoding | None:
+        if self.encoding is None:
+            return None
+        sizes = (None,) * self.lattice.time + self.trained_shape
+        return ENCODINGS[self.encoding]([sizes[a] for a in axes], [self._spacing(a) for a in axes], self.n_heads)
+
+    def _spacing(self, axis: int) -> float:
+        spatial = axis - self.lattice.time
+        return 1.0 if spatial < 0 else self.trained_shape[spatial] / self.lattice.shape[spatial]
+
+    def extra_repr(self) -> str:
+        return f"d_model={self.d_model}, layers={len(self.plan)}, lattice={self.lattice!r}"

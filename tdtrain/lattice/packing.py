@@ -1,0 +1,145 @@
+"""The packed residual stream: present cells only, and how they group into rows."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tdtrain.errors import UsageError
+from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.layout import Grouping, Layout
+
+RowFunction = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
+"""Maps rows `(M, L, D)`, their mask `(M, L)` and their coordinates `(M or 1, L, axes)` to `(M, L, D')`."""
+
+
+def check_input(lattice: Lattice, x: Tensor, present: Tensor | None, width: int) -> None:
+    lead = 1 + lattice.time
+    if x.ndim != lead + lattice.rank + 1 or x.shape[lead:-1] != lattice.shape:
+        expected = ", ".join(map(str, ("B", *"T" * lattice.time, *lattice.shape, width)))
+        raise UsageError(f"Expected channels-last input of shape ({expected}) for {lattice!r}, not {tuple(x.shape)}.")
+    if x.shape[-1] != width:
+        raise UsageError(f"Wrong feature width: expected {width} features on the last dimension, not {x.shape[-1]}.")
+    if present is not None and (present.dtype != torch.bool or present.shape != x.shape[:-1]):
+        raise UsageError(
+            f"`present` must be boolean with shape {tuple(x.shape[:-1])}, "
+            f"not {present.dtype} with shape {tuple(present.shape)}."
+        )
+
+
+class Packing:
+    """One batch's present cells, held as `(frames, n, D)`.
+
+    With no mask or a fixed one, a frame is one step of one sample, and all frames share a layout that
+    was built once. With a mask per sample, the whole batch is one frame, with a layout of its own.
+    Axes are counted as in `lattice.axis_names`.
+    """
+
+    def __init__(self, lattice: Lattice, fixed: Layout | None, dims: torch.Size, present: Tensor | None) -> None:
+        self.lattice, self.dims = lattice, tuple(dims)  # (B, [T,] *shape)
+        self.lead = self.dims[: 1 + lattice.time]
+        self.per_sample = present is not None
+        self.layout = fixed
+        if present is not None:
+            self.layout = Layout(present if fixed is None else present & fixed.mask)
+        self.frames = 1 if self.per_sample else math.prod(self.lead)
+        self.cells_per_frame = math.prod(self.dims) if self.per_sample else lattice.n_cells
+
+    def pack(self, x: Tensor) -> Tensor:
+        """`(B, [T,] *shape, D)` to `(frames, n, D)`. Absent values are never read."""
+        cells = x.reshape(self.frames, self.cells_per_frame, x.shape[-1])
+        return cells if self.layout is None else _select(cells, self.layout.index)
+
+    def unpack(self, h: Tensor) -> Tensor:
+        """`(frames, n, D)` to `(B, [T,] *shape, D)`, with 0 at absent cells."""
+        if self.layout is not None:
+            h = h.new_zeros(self.frames, self.cells_per_frame, h.shape[-1]).index_copy_(1, self.layout.index, h)
+        return h.reshape(*self.dims, h.shape[-1])
+
+    @property
+    def mask(self) -> Tensor | None:
+        """Boolean `(B, [T,] *shape)`, or None when every cell is present."""
+        return None if self.layout is None else self.layout.mask.expand(self.dims)
+
+    def lookup(self, table: Tensor, axis: int) -> Tensor:
+        """Each packed cell's row of `table`, `(length of axis, D)`; broadcasts to `(frames, n, D)`."""
+        if axis < self.lattice.time and not self.per_sample:
+            return table.repeat(self.dims[0], 1).unsqueeze(1)
+        if self.layout is None:
+            after = (1,) * (len(self.dims) - axis - 2)
+            return self.lookup_cells(table.view(len(table), *after, -1).expand(*self.lattice.shape, -1))
+        return table.index_select(0, self.layout.coords[:, axis + self._offset])
+
+    def lookup_cells(self, table: Tensor) -> Tensor:
+        """Each packed cell's entry of `table`, `(*shape, D)`, as `(n, D)`."""
+        cells = table.reshape(self.lattice.n_cells, -1)
+        return cells if self.layout is None else cells.index_select(0, self.layout.index % self.lattice.n_cells)
+
+    def map_rows(self, function: RowFunction, h: Tensor, grouping: Grouping, with_coords: bool = False) -> Tensor:
+        """Apply `function` to the rows of `grouping`, and return its outputs packed."""
+        if h.shape[1] == 0:
+            return function(h.new_zeros(1, 1, h.shape[-1]), None, self._grid(grouping, h)[:, :1])[:, :0]
+        if self.per_sample or needs_index(self.lattice, grouping):
+            return self._map_indexed(function, h, grouping.shifted(self._offset), with_coords)
+        return self._map_views(function, h, grouping, with_coords)
+
+    @property
+    def _offset(self) -> int:
+        """From an axis of the lattice to the same axis of the layout's mask."""
+        return 1 if self.per_sample else -self.lattice.time
+
+    def _map_views(self, function: RowFunction, h: Tensor, grouping: Grouping, with_coords: bool) -> Tensor:
+        dims = self.dims if self.layout is None else (*self.lead, h.shape[1])
+        # With a fixed mask, the spatial axes are one packed axis, which rows take whole or not at all.
+        first, last = (min(axis + 1, len(dims) - 1) for axis in (grouping.axes[0], grouping.axes[-1]))
+        flipped = sorted({min(axis + 1, len(dims) - 1) for axis in grouping.flipped})
+        before, length, after = (math.prod(d) for d in (dims[:first], dims[first : last + 1], dims[last + 1 :]))
+
+        def flip(cells: Tensor) -> Tensor:
+            return cells.reshape(*dims, -1).flip(flipped) if flipped else cells
+
+        rows = flip(h).reshape(before, length, after, -1).transpose(1, 2).reshape(before * after, length, -1)
+        mixed = function(rows, None, self._grid(grouping, h) if with_coords else None)
+        return flip(mixed.reshape(before, after, length, -1).transpose(1, 2)).reshape(*h.shape[:2], -1)
+
+    def _grid(self, grouping: Grouping, like: Tensor) -> Tensor:
+        """`(1, L, axes)`: the coordinates of a row that needs no index."""
+        ranges = [torch.arange(self.dims[axis + 1], device=like.device) for axis in grouping.axes]
+        grid = torch.stack(torch.meshgrid(*ranges, indexing="ij"), -1)
+        if self.layout is not None and not self.per_sample and grouping.axes[-1] >= self.lattice.time:
+            grid = grid.flatten(-1 - self.lattice.rank, -2).index_select(-2, self.layout.index)
+        flipped = sorted({min(axis - grouping.axes[0], grid.ndim - 2) for axis in grouping.flipped})
+        return grid.flip(flipped).reshape(1, -1, len(ranges))
+
+    def _map_indexed(self, function: RowFunction, h: Tensor, grouping: Grouping, with_coords: bool) -> Tensor:
+        assert self.layout is not None
+        index = self.layout.rows(grouping)
+        slots = _select(h, index.cell_of_slot)
+        coords = self.layout.coords[index.cell_of_slot, grouping.axes[0] : grouping.axes[-1] + 1] if with_coords else None
+        sizes = [block.rows * block.length for block in index.blocks]
+        outputs, start = [], 0
+        for block, part in zip(index.blocks, slots.split(sizes, 1) if len(sizes) > 1 else [slots], strict=True):
+            rows = part.reshape(-1, block.length, h.shape[-1])
+            own = slice(start, start + part.shape[1])
+            mask = index.filled[own].view(-1, block.length).repeat(self.frames, 1) if block.has_padding else None
+            if mask is not None:
+                rows = torch.where(mask.unsqueeze(-1), rows, 0)
+            where = None if coords is None else coords[own].view(block.rows, block.length, -1).repeat(self.frames, 1, 1)
+            outputs.append(function(rows, mask, where).reshape(self.frames, part.shape[1], -1))
+            start = own.stop
+        return _select(torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], index.slot_of_cell)
+
+
+def needs_index(lattice: Lattice, grouping: Grouping) -> bool:
+    """Whether a fixed mask makes these rows uneven. Rows of all the spatial axes, or of none, are views."""
+    spatial = sum(axis >= lattice.time for axis in grouping.axes)
+    return not lattice.is_dense and spatial > 0 and (spatial < lattice.rank or grouping.fill == "spaced")
+
+
+def _select(cells: Tensor, index: Tensor) -> Tensor:
+    """`cells[:, index]`. Selecting on a leading dimension is the faster kernel, forward and backward."""
+    frames, n, width = cells.shape
+    if isinstance(frames, int) and frames == 1:
+        return cells.reshape(n, width).index_select(0, index).unsqueeze(0)
+    return cells.index_select(1, index)

@@ -1,0 +1,89 @@
+"""What a built-in mixer is told about its rows."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+if TYPE_CHECKING:
+    from tdtrain.mixers.encodings import Encoding
+
+
+class Rows(NamedTuple):
+    """Facts about the rows `(M, L, D)` of one mixer call."""
+
+    causal: bool = False
+    """Information may only flow forward."""
+    mask: Tensor | None = None
+    """`(M, L)`, false at padding and gaps, where the input is 0 and the output is discarded."""
+    coords: Tensor | None = None
+    """`(M or 1, L, axes)`: where each token lies on the swept axes."""
+    step_size: int = 1
+    """Above 1, `coords[..., 0]` is a time step of at most this many tokens, which may all see each other."""
+    encoding: "Encoding | None" = None
+    spacing: float = 1.0
+    """The distance between neighbours, in cells of the grid that the model was trained on."""
+
+
+class Mixer(nn.Module):
+    """A mixer that takes `Rows`, so that it can be padded, and be causal on one axis and two-way on another.
+
+    Any plain `(M, L, D) -> (M, L, D)` module is a mixer too; it is given unpadded rows.
+    """
+
+    keeps_gaps = False
+    """Along an axis, absent cells stay in place as zeros, rather than being skipped."""
+    attends = False
+    """Reads `coords`, `step_size` and `encoding`, and is otherwise blind to order."""
+
+    def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
+        raise NotImplementedError
+
+    def state_space_parameters(self) -> Iterator[nn.Parameter]:
+        """Parameters of the dynamics, which get their own learning rate and no weight decay."""
+        return iter(())
+
+
+class TwoScans(Mixer):
+    """Two half-width causal scans. In space the second runs backward; along time both run forward.
+
+    So two directions cost the same as one, and no layer has a parameter that it does not use.
+    """
+
+    def __init__(self, make_scan: Callable[[], nn.Module], scan_width: int, d_model: int) -> None:
+        super().__init__()
+        self.first, self.second = make_scan(), make_scan()
+        self.out = nn.Linear(2 * scan_width, d_model)
+
+    def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
+        if rows.causal:
+            second = self.second(x, rows.spacing)
+        else:
+            second = _reverse(self.second(_reverse(x, rows.mask), rows.spacing), rows.mask)
+        return self.out(torch.cat([self.first(x, rows.spacing), second], -1))
+
+
+def _reverse(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Reverse each row's tokens, and leave its padding at the end."""
+    if mask is None:
+        return x.flip(1)
+    m, length = mask.shape
+    source = (mask.sum(1, keepdim=True) - 1 - torch.arange(length, device=x.device)) % length
+    source = source + length * torch.arange(m, device=x.device).unsqueeze(1)
+    return x.flatten(0, 1).index_select(0, source.flatten()).view(m, length, -1)
+
+
+def depthwise_conv(x: Tensor, weight: Tensor, bias: Tensor | None, *, causal: bool, dilation: int = 1) -> Tensor:
+    """Convolve each channel of `(M, L, D)` with its row of `weight`, `(D, taps)`, keeping the length."""
+    reach = (weight.shape[1] - 1) * dilation
+    ahead = 0 if causal else reach // 2
+    image = F.pad(x, (0, 0, reach - ahead, ahead)).unsqueeze(1).permute(0, 3, 1, 2)  # channels-last: no copy
+    out = F.conv2d(image, weight[:, None, None], bias, dilation=(1, dilation), groups=len(weight))
+    return out.permute(0, 2, 3, 1).squeeze(1)
+
+
+def full_precision(x: Tensor) -> Tensor:
+    """At least float32, for sums and exponentials that half precision would spoil."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,33 @@
+"""A gated stack of dilated convolutions, after WaveNet (van den Oord et al., 2016)."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tdtrain.errors import require_count
+from tdtrain.mixers.base import Mixer, Rows, depthwise_conv
+
+
+class Conv(Mixer):
+    """`levels` depthwise convolutions with dilations 1, 2, 4…
+
+    Together they reach `(kernel_size - 1) · (2**levels - 1)` cells: all behind when causal, else half each way.
+    """
+
+    keeps_gaps = True
+
+    def __init__(self, d_model: int, kernel_size: int = 3, levels: int = 4) -> None:
+        super().__init__()
+        require_count("kernel_size", kernel_size)
+        require_count("levels", levels)
+        self.value_and_gate = nn.Linear(d_model, 2 * d_model)
+        self.taps = nn.Parameter(torch.randn(levels, d_model, kernel_size) * 0.5 / kernel_size**0.5)
+        self.out = nn.Linear(d_model, d_model)
+
+    def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
+        value, gate = self.value_and_gate(x).chunk(2, -1)
+        for level, taps in enumerate(self.taps.unbind()):
+            if rows.mask is not None:
+                value = torch.where(rows.mask.unsqueeze(-1), value, 0)
+            value = value + depthwise_conv(value, taps, None, causal=rows.causal, dilation=2**level)
+        return self.out(value * F.silu(gate))

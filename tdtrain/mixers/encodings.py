@@ -1,0 +1,86 @@
+"""Positions that act inside attention, on the offset between two cells."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tdtrain.errors import UsageError
+from tdtrain.mixers.base import full_precision
+
+TIME_REACH = 128  # time has no fixed length: offsets beyond this share one bias
+BIAS_GAIN = 10.0  # a bias must move by whole units, and Adam moves a weight by about the learning rate a step
+
+
+class Encoding(nn.Module):
+    """For rows over axes of these trained `sizes` (None for time), whose neighbours are `spacing` apart."""
+
+    has_bias = False
+
+    def __init__(self, sizes: Sequence[int | None], spacing: Sequence[float], n_heads: int) -> None:
+        super().__init__()
+        self.sizes, self.spacing = [size or TIME_REACH for size in sizes], list(spacing)
+
+    def rotate(self, x: Tensor, coords: Tensor) -> Tensor:
+        """Queries or keys `(M, H, L, d)`, given their coordinates `(M or 1, L, axes)`."""
+        return x
+
+    def bias(self, query_coords: Tensor, key_coords: Tensor) -> Tensor:
+        """What is added to the scores: `(M or 1, H, queries, keys)`."""
+        raise NotImplementedError
+
+
+class Rotary(Encoding):
+    """N-D rotary positions (Su et al., 2021): each axis turns its own share of the channel pairs."""
+
+    def rotate(self, x: Tensor, coords: Tensor) -> Tensor:
+        n_axes = len(self.sizes)
+        per_axis = x.shape[-1] // (2 * n_axes)
+        if per_axis == 0:
+            raise UsageError(
+                f"Rotary positions on {n_axes} axes need heads at least {2 * n_axes} wide, not {x.shape[-1]}. "
+                "Raise d_model or lower n_heads."
+            )
+        # From a quarter turn per cell down to about a quarter turn over the whole axis.
+        rates = [
+            [torch.pi / 2 * spacing * size ** -((i + 0.5) / per_axis) for i in range(per_axis)]
+            for size, spacing in zip(self.sizes, self.spacing, strict=True)
+        ]
+        angles = (coords.unsqueeze(-1) * full_precision(x[:0]).new_tensor(rates)).flatten(-2).unsqueeze(1)
+        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)  # (M or 1, 1, L, pairs)
+        pairs = per_axis * n_axes
+        first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
+        return torch.cat([first * cos - second * sin, first * sin + second * cos, rest], -1)
+
+
+class RelativeBias(Encoding):
+    """A learned bias per head and offset, summed over axes. Fractional offsets are interpolated."""
+
+    has_bias = True
+
+    def __init__(self, sizes: Sequence[int | None], spacing: Sequence[float], n_heads: int) -> None:
+        super().__init__(sizes, spacing, n_heads)
+        self.tables = nn.ParameterList(_sloped_table(size, n_heads) for size in self.sizes)
+
+    def bias(self, query_coords: Tensor, key_coords: Tensor) -> Tensor:
+        biases = []
+        for axis, (table, size, spacing) in enumerate(zip(self.tables, self.sizes, self.spacing, strict=True)):
+            reach = round(size / spacing) - 1
+            if spacing != 1:
+                place = (torch.arange(-reach, reach + 1, device=table.device) * spacing + size - 1).clamp(0, 2 * size - 2)
+                table = torch.lerp(table[:, place.floor().long()], table[:, place.ceil().long()], place.frac().to(table))
+            offset = key_coords[:, None, :, axis] - query_coords[:, :, None, axis]
+            picked = (BIAS_GAIN * table).index_select(1, (offset.clamp(-reach, reach) + reach).flatten())
+            biases.append(picked.view(-1, *offset.shape))
+        return sum(biases[1:], biases[0]).transpose(0, 1)
+
+
+def _sloped_table(size: int, n_heads: int) -> nn.Parameter:
+    """Heads start with different reaches, and lean to opposite sides in turn."""
+    offsets = torch.arange(1 - size, size)
+    slopes = 0.5 ** (torch.arange(n_heads) // 2 * 2.0).unsqueeze(1)
+    sides = 1 - 2 * (torch.arange(n_heads) % 2).unsqueeze(1)
+    return nn.Parameter(-slopes * (offsets.abs() + 0.5 * sides * offsets) / BIAS_GAIN)
+
+
+ENCODINGS: dict[str, type[Encoding]] = {"rotary": Rotary, "relative": RelativeBias}

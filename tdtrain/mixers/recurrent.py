@@ -1,0 +1,32 @@
+"""LSTM and GRU, through PyTorch's fused recurrences."""
+
+from torch import Tensor, nn
+
+from tdtrain.mixers.base import TwoScans
+
+
+class _Recurrence(nn.Module):
+    def __init__(self, cell: nn.LSTM | nn.GRU) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, x: Tensor, spacing: float) -> Tensor:
+        return self.cell(x)[0]
+
+
+class _Recurrent(TwoScans):
+    """`expand` is the two scans' joint hidden width, over `d_model`."""
+
+    cell: type[nn.LSTM | nn.GRU]
+
+    def __init__(self, d_model: int, expand: float = 1.0) -> None:
+        hidden = max(round(expand * d_model / 2), 1)
+        super().__init__(lambda: _Recurrence(self.cell(d_model, hidden, batch_first=True)), hidden, d_model)
+
+
+class LSTM(_Recurrent):
+    cell = nn.LSTM
+
+
+class GRU(_Recurrent):
+    cell = nn.GRU

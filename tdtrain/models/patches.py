@@ -1,0 +1,77 @@
+"""Cutting a lattice of any rank into patches, and putting it together again."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tdtrain.errors import UsageError, require_count
+from tdtrain.lattice.geometry import Lattice
+
+
+class Patches(nn.Module):
+    """Patches over the spatial axes. One is present if any of its cells is; edges are padded with absent cells."""
+
+    valid: Tensor | None
+
+    def __init__(self, lattice: Lattice, patch: int | Sequence[int]) -> None:
+        super().__init__()
+        sizes = list(patch) if isinstance(patch, Sequence) else [patch] * lattice.rank
+        if len(sizes) != lattice.rank:
+            raise UsageError(f"patch={sizes} needs one size for each axis of {lattice!r}, or a single size.")
+        for size in sizes:
+            require_count("patch", size)
+        self.shape = lattice.shape
+        self.sizes = [min(size, length) for size, length in zip(sizes, lattice.shape, strict=True)]
+        self.volume = math.prod(self.sizes)
+        self.grid = self.grid_for(lattice.shape)
+        self.is_whole = lattice.is_dense and math.prod(self.grid) * self.volume == lattice.n_cells
+        self.register_buffer("valid", None if self.is_whole else lattice.mask, persistent=False)
+        valid = None if lattice.is_dense else self._cut(lattice.mask.unsqueeze(-1)).any(-1)
+        self.lattice = Lattice(self.grid, lattice.names, valid, lattice.time)
+
+    def grid_for(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(math.ceil(length / size) for length, size in zip(shape, self.sizes, strict=True))
+
+    def cell_mask(self, x: Tensor, present: Tensor | None) -> Tensor | None:
+        """`(B, [T,] *shape, 1)`, or None if every cell of every patch is present."""
+        if self.valid is not None:
+            present = self.valid.expand(x.shape[:-1]) if present is None else present & self.valid
+        return None if present is None else present.unsqueeze(-1)
+
+    def split(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The patches `(B, [T,] *grid, volume·C)`, and which of their cells exist, `(B, [T,] *grid, volume)`."""
+        return (self._cut(x), None) if mask is None else (self._cut(torch.where(mask, x, 0)), self._cut(mask))
+
+    def merge(self, patches: Tensor, mask: Tensor | None) -> Tensor:
+        rank, lead = len(self.grid), patches.shape[: -1 - len(self.grid)]
+        woven = [1 + axis + part * rank for axis in range(rank) for part in (0, 1)]
+        x = patches.reshape(-1, *self.grid, *self.sizes, patches.shape[-1] // self.volume).permute(0, *woven, -1)
+        x = x.reshape(*lead, *(n * size for n, size in zip(self.grid, self.sizes, strict=True)), -1)
+        for axis, length in enumerate(self.shape):
+            x = x.narrow(len(lead) + axis, 0, length)
+        return x if mask is None else torch.where(mask, x, 0)
+
+    def _cut(self, x: Tensor) -> Tensor:
+        rank, lead = len(self.grid), x.shape[: -1 - len(self.grid)]
+        padding = [n for length, size in zip(self.shape[::-1], self.sizes[::-1], strict=True) for n in (0, -length % size)]
+        x = F.pad(x, (0, 0, *padding)) if any(padding) else x
+        x = x.reshape(-1, *(n for pair in zip(self.grid, self.sizes, strict=True) for n in pair), x.shape[-1])
+        return x.permute(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1).reshape(*lead, *self.grid, -1)
+
+
+class Embedding(nn.Module):
+    """A linear map whose bias is a mean over the patch's present cells, so an absent cell is not taken for a 0."""
+
+    def __init__(self, d_input: int, volume: int, d_model: int) -> None:
+        super().__init__()
+        start = nn.Linear(volume * d_input, d_model)
+        self.weight = start.weight
+        self.cell_bias = nn.Parameter(start.bias.detach().repeat(volume, 1))
+
+    def forward(self, x: Tensor, exists: Tensor | None) -> Tensor:
+        if exists is None:
+            return F.linear(x, self.weight, self.cell_bias.mean(0))
+        return F.linear(x, self.weight) + exists.to(x.dtype) @ (self.cell_bias / len(self.cell_bias))

@@ -1,0 +1,44 @@
+"""From one vector per cell to one per sample."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tdtrain.errors import UsageError
+from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.packing import Packing
+
+
+def mean_pool(h: Tensor, packing: Packing) -> Tensor:
+    """The mean over each sample's present cells, `(B, D)`; 0 for a sample with none."""
+    if not packing.per_sample:
+        return h.reshape(packing.dims[0], -1, h.shape[-1]).mean(1)
+    assert packing.mask is not None
+    return packing.unpack(h).flatten(1, -2).sum(1) / packing.mask.flatten(1).sum(1, keepdim=True).clamp(min=1)
+
+
+class ClassToken(nn.Module):
+    """The class token is a cell: the only valid one in an extra slice before the first axis.
+
+    So it comes first when flattened, and has coordinates like any other. With time, each step has its own.
+    """
+
+    def __init__(self, tokens: Lattice, d_model: int) -> None:
+        super().__init__()
+        if not tokens.rank:
+            raise UsageError("A class token needs a spatial axis. Use pool='mean'.")
+        self.token = nn.Parameter(torch.randn(d_model))
+        self.axis = 1 + tokens.time
+        valid = F.pad(tokens.mask, (0, 0) * (tokens.rank - 1) + (1, 0))
+        valid.view(-1)[0] = True
+        self.lattice = Lattice(valid.shape, tokens.names, valid, tokens.time)
+
+    def prepend(self, x: Tensor, present: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        x = torch.cat([self.token.to(x.dtype).expand_as(x.narrow(self.axis, 0, 1)), x], self.axis)
+        if present is not None:
+            present = torch.cat([torch.ones_like(present.narrow(self.axis, 0, 1)), present], self.axis)
+        return x, present
+
+    def read(self, x: Tensor) -> Tensor:
+        """`(B, D)`: the token of the last step, which is the one that has seen them all."""
+        return x.flatten(self.axis, -2).select(self.axis, 0).reshape(x.shape[0], -1, x.shape[-1])[:, -1]

@@ -1,0 +1,71 @@
+"""Positions that are added to the residual stream."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tdtrain.lattice.packing import Packing
+
+POSITIONS = ("factorized", "full", "sincos", "rotary", "relative", "none")
+TIME_SPAN = 1000  # time has no fixed length; its slowest wave turns once in about this many steps
+
+
+class AddedPositions(nn.Module):
+    """A table per axis (`factorized`), one per cell (`full`), or fixed waves (`sincos`). Time always gets waves.
+
+    Learned tables start at the scale of the inputs: with a std of 0.02, cumsum is learned several times slower.
+    They belong to `trained_shape`, and are resampled for a lattice of another shape.
+    """
+
+    def __init__(self, kind: str, trained_shape: Sequence[int], d_model: int) -> None:
+        super().__init__()
+        self.kind, self.trained_shape, self.d_model = kind, tuple(trained_shape), d_model
+        shapes = {"factorized": [(size,) for size in trained_shape], "full": [self.trained_shape], "sincos": []}[kind]
+        self.tables = nn.ParameterList(torch.randn(*shape, d_model) / len(shapes) ** 0.5 for shape in shapes)
+
+    def forward(self, h: Tensor, packing: Packing) -> Tensor:
+        lattice = packing.lattice
+        if lattice.time:
+            steps = torch.arange(packing.dims[1], device=h.device, dtype=torch.float32)
+            h = h + packing.lookup(self._waves(steps, TIME_SPAN, 0, len(lattice.axis_names)).to(h.dtype), 0)
+        if self.kind == "full":
+            return h + packing.lookup_cells(resample(self.tables[0], lattice.shape))
+        tables = [self._axis_table(axis, packing, h) for axis in range(lattice.rank)]
+        if packing.layout is None and tables:
+            return h + packing.lookup_cells(_outer_sum(tables))
+        return h + sum(packing.lookup(table, axis + lattice.time) for axis, table in enumerate(tables))
+
+    def _axis_table(self, axis: int, packing: Packing, like: Tensor) -> Tensor:
+        lattice, trained = packing.lattice, self.trained_shape[axis]
+        size = lattice.shape[axis]
+        if self.kind == "factorized":
+            return resample(self.tables[axis], [size])
+        centres = (torch.arange(size, device=like.device, dtype=torch.float32) + 0.5) * (trained / size)
+        return self._waves(centres, 2 * trained, axis + lattice.time, len(lattice.axis_names)).to(like.dtype)
+
+    def _waves(self, places: Tensor, span: int, axis: int, n_axes: int) -> Tensor:
+        """`(places, D)`: sines and cosines, on every `n_axes`-th pair of channels so that axes stay apart."""
+        channel = torch.arange(self.d_model, device=places.device)
+        rate = torch.pi / 2 * span ** (-channel.div(2, rounding_mode="floor").to(places.dtype) * 2 / self.d_model)
+        waves = torch.sin(places.unsqueeze(1) * rate + channel % 2 * (torch.pi / 2))
+        return torch.where(channel // 2 % n_axes == axis, waves, 0)
+
+
+def _outer_sum(tables: list[Tensor]) -> Tensor:
+    total = tables[0]
+    for table in tables[1:]:
+        total = total.unsqueeze(-2) + table
+    return total
+
+
+def resample(table: Tensor, shape: Sequence[int]) -> Tensor:
+    """`(*old, D)` to `(*shape, D)`: cubic interpolation between cell centres, one axis at a time."""
+    for axis, size in enumerate(shape):
+        old = table.shape[axis]
+        if size != old:
+            impulses = torch.eye(old, dtype=table.dtype, device=table.device)[None, None]
+            weights = F.interpolate(impulses, (size, old), mode="bicubic")[0, 0]
+            table = torch.tensordot(weights, table, dims=([1], [axis])).movedim(0, axis)
+    return table
