@@ -35,7 +35,15 @@ class Flatten(Composition):
     ) -> None:
         self.join_time = join_time
         super().__init__(
-            mixer, plan, lattice, d_model, dropout=dropout, norm=norm, residual=residual, chunk=chunk, **options
+            mixer,
+            plan,
+            lattice,
+            d_model,
+            dropout=dropout,
+            norm=norm,
+            residual=residual,
+            chunk=chunk,
+            **options,
         )
 
     @property

@@ -74,7 +74,9 @@ class AxisKernel(Mixer):
         self.qk = nn.Linear(d_model, 2 * d_model)
         self.qk_gain = nn.Parameter(torch.ones(n_heads, 1, 1)) if qk_norm else None
         # Some heads start by leaving the axis alone, and others by mixing along it.
-        self.identity_logit = nn.Parameter(torch.linspace(-1, 1, n_heads)[torch.randperm(n_heads)]) if identity else None
+        self.identity_logit = (
+            nn.Parameter(torch.linspace(-1, 1, n_heads)[torch.randperm(n_heads)]) if identity else None
+        )
 
     def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
         features, values = x.chunk(2, -1)
@@ -95,7 +97,9 @@ class AxisKernel(Mixer):
         scores = scores if bias is None else scores + bias
         seen = None if rows.mask is None else rows.mask[:, None, None]
         if self.gate == "softmax":
-            weights = (scores if seen is None else scores.masked_fill(~seen, torch.finfo(scores.dtype).min)).softmax(-1)
+            weights = (
+                scores if seen is None else scores.masked_fill(~seen, torch.finfo(scores.dtype).min)
+            ).softmax(-1)
         elif seen is None:
             weights = scores / scores.shape[-1]
         else:
@@ -106,7 +110,9 @@ class AxisKernel(Mixer):
         q, k = split_heads(self.qk(features), 2, self.n_heads)
         if self.qk_gain is None:
             return q, k
-        return F.rms_norm(q, q.shape[-1:], eps=1e-6) * self.qk_gain.to(q.dtype), F.rms_norm(k, k.shape[-1:], eps=1e-6)
+        return F.rms_norm(q, q.shape[-1:], eps=1e-6) * self.qk_gain.to(q.dtype), F.rms_norm(
+            k, k.shape[-1:], eps=1e-6
+        )
 
     def _with_identity(self, mixed: Tensor, unmixed: Tensor) -> Tensor:
         if self.identity_logit is None:
@@ -149,11 +155,16 @@ class PooledKernels(nn.Module):
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
         shape = [size for size in packing.lattice.shape if size > 1]
         width, n_cells = h.shape[-1], packing.lattice.n_cells
-        grid = packing.unpack(h).reshape(-1, *shape, width)  # one frame per sample and step: time is never pooled
+        grid = packing.unpack(h).reshape(
+            -1, *shape, width
+        )  # one frame per sample and step: time is never pooled
         mask = None if packing.mask is None else packing.mask.reshape(-1, *shape, 1).to(h.dtype)
         totals = _slice_sums(grid)
         if mask is None:
-            matrices = [kernel(total * (total.shape[1] / n_cells), None) for kernel, total in zip(self.kernels, totals, strict=True)]
+            matrices = [
+                kernel(total * (total.shape[1] / n_cells), None)
+                for kernel, total in zip(self.kernels, totals, strict=True)
+            ]
         else:
             matrices = [
                 kernel(total, count.squeeze(-1))

@@ -79,7 +79,9 @@ class Composition(nn.Module):
         if encoding is not None:
             require_choice("encoding", encoding, ENCODINGS)
         if not 0 <= dropout <= 1 or mlp_ratio < 0:
-            raise UsageError(f"dropout must be in [0, 1] and mlp_ratio at least 0, not {dropout} and {mlp_ratio}.")
+            raise UsageError(
+                f"dropout must be in [0, 1] and mlp_ratio at least 0, not {dropout} and {mlp_ratio}."
+            )
         self.plan, self.lattice, self.d_model, self.n_heads = plan, lattice, d_model, n_heads
         self.chunk, self.causal, self.encoding, self.checkpoint = chunk, causal, encoding, checkpoint
         self.trained_shape = tuple(trained_shape or lattice.shape)
@@ -122,7 +124,9 @@ class Composition(nn.Module):
         if isinstance(source, Mapping):
             if axis not in source:
                 wanted = "one mixer for all axes" if axis is None else f"a mixer for axis {axis!r}"
-                raise UsageError(f"{type(self).__name__} needs {wanted}, but was given mixers for {list(source)}.")
+                raise UsageError(
+                    f"{type(self).__name__} needs {wanted}, but was given mixers for {list(source)}."
+                )
             source = source[axis]
         mixer = source if isinstance(source, nn.Module) or not callable(source) else source()
         if not isinstance(mixer, nn.Module):
@@ -142,11 +146,17 @@ class Composition(nn.Module):
         indices = tuple(self.lattice.axis_index(axis) for axis in ([axes] if isinstance(axes, str) else axes))
         spatial = indices[1:] if self.lattice.time and indices[0] == 0 else indices
         joined = bool(spatial) and spatial != indices
-        if indices != tuple(range(indices[0], indices[-1] + 1)) or (joined and len(spatial) < self.lattice.rank):
-            raise UsageError(f"A row spans neighbouring axes, and all or none of them with time; not {list(axes)}.")
+        if indices != tuple(range(indices[0], indices[-1] + 1)) or (
+            joined and len(spatial) < self.lattice.rank
+        ):
+            raise UsageError(
+                f"A row spans neighbouring axes, and all or none of them with time; not {list(axes)}."
+            )
         causal_time = self.causal and spatial != indices
         if causal_time and direction == "backward":
-            raise UsageError(f"Sweeping {TIME} backward would leak the future. Pass causal=False if that is meant.")
+            raise UsageError(
+                f"Sweeping {TIME} backward would leak the future. Pass causal=False if that is meant."
+            )
 
         attends = isinstance(mixer, Mixer) and mixer.attends
         fill: Literal["exact", "padded", "spaced"] = "padded" if isinstance(mixer, Mixer) else "exact"
@@ -154,7 +164,9 @@ class Composition(nn.Module):
             fill = "spaced"
         grouping = Grouping(indices, indices if direction == "backward" else spatial if mirror else (), fill)
         if self.layout is not None and needs_index(self.lattice, grouping):
-            self.layout.rows(grouping.shifted(-self.lattice.time))  # now, so that a compiled forward builds nothing
+            self.layout.rows(
+                grouping.shifted(-self.lattice.time)
+            )  # now, so that a compiled forward builds nothing
         facts = Rows(
             causal=causal_time or direction != "both",
             step_size=self.lattice.n_valid if attends and joined and causal_time else 1,
@@ -166,7 +178,9 @@ class Composition(nn.Module):
         if self.encoding is None:
             return None
         sizes = (None,) * self.lattice.time + self.trained_shape
-        return ENCODINGS[self.encoding]([sizes[a] for a in axes], [self._spacing(a) for a in axes], self.n_heads)
+        return ENCODINGS[self.encoding](
+            [sizes[a] for a in axes], [self._spacing(a) for a in axes], self.n_heads
+        )
 
     def _spacing(self, axis: int) -> float:
         spatial = axis - self.lattice.time

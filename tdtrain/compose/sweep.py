@@ -31,7 +31,9 @@ class Sweep(nn.Module):
         for i, part in enumerate(x.split(self.chunk)):
             own = slice(i * self.chunk, (i + 1) * self.chunk)
             shared_coords = coords is None or len(coords) == 1
-            mixed.append(self._mix(part, None if mask is None else mask[own], coords if shared_coords else coords[own]))  # type: ignore[index]
+            mixed.append(
+                self._mix(part, None if mask is None else mask[own], coords if shared_coords else coords[own])
+            )  # type: ignore[index]
         return torch.cat(mixed)
 
     def _mix(self, x: Tensor, mask: Tensor | None, coords: Tensor | None) -> Tensor:

@@ -51,7 +51,9 @@ class Lattice:
     @property
     def long_axes(self) -> tuple[str, ...]:
         """The axes along which there is something to mix: time, and those longer than 1."""
-        return (TIME,) * self.time + tuple(n for n, size in zip(self.names, self.shape, strict=True) if size > 1)
+        return (TIME,) * self.time + tuple(
+            n for n, size in zip(self.names, self.shape, strict=True) if size > 1
+        )
 
     @property
     def n_cells(self) -> int:
@@ -87,10 +89,14 @@ class Lattice:
     def scatter(self, cells: Tensor) -> Tensor:
         """`(..., n_valid, D)` to `(..., *shape, D)`, with 0 at absent cells."""
         if cells.ndim < 2 or cells.shape[-2] != self.n_valid:
-            raise UsageError(f"Expected a tensor of shape (..., {self.n_valid}, D), not {tuple(cells.shape)}.")
+            raise UsageError(
+                f"Expected a tensor of shape (..., {self.n_valid}, D), not {tuple(cells.shape)}."
+            )
         *lead, _, width = cells.shape
         if not self.is_dense:
-            cells = cells.new_zeros(*lead, self.n_cells, width).index_copy(-2, self._index(cells.device), cells)
+            cells = cells.new_zeros(*lead, self.n_cells, width).index_copy(
+                -2, self._index(cells.device), cells
+            )
         return cells.reshape(*lead, *self.shape, width)
 
     def _index(self, device: torch.device) -> Tensor:
@@ -107,8 +113,12 @@ class Lattice:
         return hash((self.shape, self.axis_names, self.n_valid))
 
     def __str__(self) -> str:
-        axes = [TIME] * self.time + [f"{name}={size}" for name, size in zip(self.names, self.shape, strict=True)]
-        return " × ".join(axes) + ("" if self.is_dense else f", {self.n_valid} of {self.n_cells} cells present")
+        axes = [TIME] * self.time + [
+            f"{name}={size}" for name, size in zip(self.names, self.shape, strict=True)
+        ]
+        return " × ".join(axes) + (
+            "" if self.is_dense else f", {self.n_valid} of {self.n_cells} cells present"
+        )
 
     def __repr__(self) -> str:
         return f"Lattice({self})"

@@ -41,7 +41,9 @@ class RowIndex(nn.Module):
     def __init__(self, mask: Tensor, index: Tensor, grouping: Grouping) -> None:
         super().__init__()
         first, last = grouping.axes[0], grouping.axes[-1]
-        lines = mask.flip(grouping.flipped).reshape(math.prod(mask.shape[:first]), -1, math.prod(mask.shape[last + 1 :]))
+        lines = mask.flip(grouping.flipped).reshape(
+            math.prod(mask.shape[:first]), -1, math.prod(mask.shape[last + 1 :])
+        )
         counts, order = lines.sum(1).flatten().sort(descending=True, stable=True)
         histogram = [(n, rows) for n, rows in enumerate(counts.bincount().tolist()) if n and rows][::-1]
         if grouping.fill == "spaced":
@@ -54,9 +56,13 @@ class RowIndex(nn.Module):
 
         widths = torch.cat([counts.new_full((block.rows,), block.length) for block in self.blocks])
         starts = torch.zeros_like(counts).index_put((order[: len(widths)],), widths.cumsum(0) - widths)
-        slots = (starts.view(len(lines), 1, -1) + place).view(mask.shape).flip(grouping.flipped).flatten()[index]
+        slots = (
+            (starts.view(len(lines), 1, -1) + place).view(mask.shape).flip(grouping.flipped).flatten()[index]
+        )
         n_slots = sum(block.rows * block.length for block in self.blocks)
-        cells = slots.new_full((n_slots,), -1).index_put((slots,), torch.arange(len(slots), device=mask.device))
+        cells = slots.new_full((n_slots,), -1).index_put(
+            (slots,), torch.arange(len(slots), device=mask.device)
+        )
         self.register_buffer("slot_of_cell", slots, persistent=False)
         self.register_buffer("filled", cells >= 0, persistent=False)
         self.register_buffer("cell_of_slot", cells.clamp(min=0), persistent=False)

@@ -18,9 +18,13 @@ def check_input(lattice: Lattice, x: Tensor, present: Tensor | None, width: int)
     lead = 1 + lattice.time
     if x.ndim != lead + lattice.rank + 1 or x.shape[lead:-1] != lattice.shape:
         expected = ", ".join(map(str, ("B", *"T" * lattice.time, *lattice.shape, width)))
-        raise UsageError(f"Expected channels-last input of shape ({expected}) for {lattice!r}, not {tuple(x.shape)}.")
+        raise UsageError(
+            f"Expected channels-last input of shape ({expected}) for {lattice!r}, not {tuple(x.shape)}."
+        )
     if x.shape[-1] != width:
-        raise UsageError(f"Wrong feature width: expected {width} features on the last dimension, not {x.shape[-1]}.")
+        raise UsageError(
+            f"Wrong feature width: expected {width} features on the last dimension, not {x.shape[-1]}."
+        )
     if present is not None and (present.dtype != torch.bool or present.shape != x.shape[:-1]):
         raise UsageError(
             f"`present` must be boolean with shape {tuple(x.shape[:-1])}, "
@@ -36,7 +40,9 @@ class Packing:
     Axes are counted as in `lattice.axis_names`.
     """
 
-    def __init__(self, lattice: Lattice, fixed: Layout | None, dims: torch.Size, present: Tensor | None) -> None:
+    def __init__(
+        self, lattice: Lattice, fixed: Layout | None, dims: torch.Size, present: Tensor | None
+    ) -> None:
         self.lattice, self.dims = lattice, tuple(dims)  # (B, [T,] *shape)
         self.lead = self.dims[: 1 + lattice.time]
         self.per_sample = present is not None
@@ -54,7 +60,9 @@ class Packing:
     def unpack(self, h: Tensor) -> Tensor:
         """`(frames, n, D)` to `(B, [T,] *shape, D)`, with 0 at absent cells."""
         if self.layout is not None:
-            h = h.new_zeros(self.frames, self.cells_per_frame, h.shape[-1]).index_copy_(1, self.layout.index, h)
+            h = h.new_zeros(self.frames, self.cells_per_frame, h.shape[-1]).index_copy_(
+                1, self.layout.index, h
+            )
         return h.reshape(*self.dims, h.shape[-1])
 
     @property
@@ -74,9 +82,13 @@ class Packing:
     def lookup_cells(self, table: Tensor) -> Tensor:
         """Each packed cell's entry of `table`, `(*shape, D)`, as `(n, D)`."""
         cells = table.reshape(self.lattice.n_cells, -1)
-        return cells if self.layout is None else cells.index_select(0, self.layout.index % self.lattice.n_cells)
+        return (
+            cells if self.layout is None else cells.index_select(0, self.layout.index % self.lattice.n_cells)
+        )
 
-    def map_rows(self, function: RowFunction, h: Tensor, grouping: Grouping, with_coords: bool = False) -> Tensor:
+    def map_rows(
+        self, function: RowFunction, h: Tensor, grouping: Grouping, with_coords: bool = False
+    ) -> Tensor:
         """Apply `function` to the rows of `grouping`, and return its outputs packed."""
         if h.shape[1] == 0:
             return function(h.new_zeros(1, 1, h.shape[-1]), None, self._grid(grouping, h)[:, :1])[:, :0]
@@ -94,7 +106,9 @@ class Packing:
         # With a fixed mask, the spatial axes are one packed axis, which rows take whole or not at all.
         first, last = (min(axis + 1, len(dims) - 1) for axis in (grouping.axes[0], grouping.axes[-1]))
         flipped = sorted({min(axis + 1, len(dims) - 1) for axis in grouping.flipped})
-        before, length, after = (math.prod(d) for d in (dims[:first], dims[first : last + 1], dims[last + 1 :]))
+        before, length, after = (
+            math.prod(d) for d in (dims[:first], dims[first : last + 1], dims[last + 1 :])
+        )
 
         def flip(cells: Tensor) -> Tensor:
             return cells.reshape(*dims, -1).flip(flipped) if flipped else cells
@@ -116,16 +130,28 @@ class Packing:
         assert self.layout is not None
         index = self.layout.rows(grouping)
         slots = _select(h, index.cell_of_slot)
-        coords = self.layout.coords[index.cell_of_slot, grouping.axes[0] : grouping.axes[-1] + 1] if with_coords else None
+        coords = (
+            self.layout.coords[index.cell_of_slot, grouping.axes[0] : grouping.axes[-1] + 1]
+            if with_coords
+            else None
+        )
         sizes = [block.rows * block.length for block in index.blocks]
         outputs, start = [], 0
-        for block, part in zip(index.blocks, slots.split(sizes, 1) if len(sizes) > 1 else [slots], strict=True):
+        for block, part in zip(
+            index.blocks, slots.split(sizes, 1) if len(sizes) > 1 else [slots], strict=True
+        ):
             rows = part.reshape(-1, block.length, h.shape[-1])
             own = slice(start, start + part.shape[1])
-            mask = index.filled[own].view(-1, block.length).repeat(self.frames, 1) if block.has_padding else None
+            mask = (
+                index.filled[own].view(-1, block.length).repeat(self.frames, 1) if block.has_padding else None
+            )
             if mask is not None:
                 rows = torch.where(mask.unsqueeze(-1), rows, 0)
-            where = None if coords is None else coords[own].view(block.rows, block.length, -1).repeat(self.frames, 1, 1)
+            where = (
+                None
+                if coords is None
+                else coords[own].view(block.rows, block.length, -1).repeat(self.frames, 1, 1)
+            )
             outputs.append(function(rows, mask, where).reshape(self.frames, part.shape[1], -1))
             start = own.stop
         return _select(torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], index.slot_of_cell)

@@ -33,7 +33,9 @@ class ScanPlan:
             require_choice("direction", step.direction, DIRECTIONS)
 
     @classmethod
-    def cyclic(cls, axes: Sequence[str], n_layers: int, directions: str | Mapping[str, str] = "both") -> "ScanPlan":
+    def cyclic(
+        cls, axes: Sequence[str], n_layers: int, directions: str | Mapping[str, str] = "both"
+    ) -> "ScanPlan":
         """Take `axes` in turn. `directions` is for all axes, or by name.
 
         Beside a step's own directions there is `alternate`: forward on one visit to an axis and backward
@@ -50,7 +52,9 @@ class ScanPlan:
         for layer in range(n_layers):
             axis = axes[layer % len(axes)]
             direction = by_axis.get(axis, "both")
-            steps.append((axis, ("forward", "backward")[visits[axis] % 2] if direction == "alternate" else direction))
+            steps.append(
+                (axis, ("forward", "backward")[visits[axis] % 2] if direction == "alternate" else direction)
+            )
             visits[axis] += 1
         return cls(steps)
 

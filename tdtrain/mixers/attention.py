@@ -44,15 +44,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
         q, k = rows.encoding.rotate(q, rows.coords), rows.encoding.rotate(k, rows.coords)
     has_bias = rows.encoding is not None and rows.encoding.has_bias
     if not has_bias and not rows.causal:
-        return F.scaled_dot_product_attention(q, k, v, None if rows.mask is None else rows.mask[:, None, None])
+        return F.scaled_dot_product_attention(
+            q, k, v, None if rows.mask is None else rows.mask[:, None, None]
+        )
     if not has_bias and rows.step_size == 1:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)  # padding comes last, so it is never seen
+        return F.scaled_dot_product_attention(
+            q, k, v, is_causal=True
+        )  # padding comes last, so it is never seen
     length = q.shape[2]
     if length <= QUERY_BLOCK:
         return _attend_block(q, k, v, rows, 0)
     # Each block's mask is built again in the backward pass; keeping them all would take L² memory.
     blocks = [
-        checkpoint(_attend_block, block, k, v, rows, i * QUERY_BLOCK, use_reentrant=False, preserve_rng_state=False)
+        checkpoint(
+            _attend_block, block, k, v, rows, i * QUERY_BLOCK, use_reentrant=False, preserve_rng_state=False
+        )
         for i, block in enumerate(q.split(QUERY_BLOCK, 2))
     ]
     return torch.cat(blocks, 2)

@@ -75,7 +75,9 @@ def _reverse(x: Tensor, mask: Tensor | None) -> Tensor:
     return x.flatten(0, 1).index_select(0, source.flatten()).view(m, length, -1)
 
 
-def depthwise_conv(x: Tensor, weight: Tensor, bias: Tensor | None, *, causal: bool, dilation: int = 1) -> Tensor:
+def depthwise_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *, causal: bool, dilation: int = 1
+) -> Tensor:
     """Convolve each channel of `(M, L, D)` with its row of `weight`, `(D, taps)`, keeping the length."""
     reach = (weight.shape[1] - 1) * dilation
     ahead = 0 if causal else reach // 2

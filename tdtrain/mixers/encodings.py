@@ -64,11 +64,17 @@ class RelativeBias(Encoding):
 
     def bias(self, query_coords: Tensor, key_coords: Tensor) -> Tensor:
         biases = []
-        for axis, (table, size, spacing) in enumerate(zip(self.tables, self.sizes, self.spacing, strict=True)):
+        for axis, (table, size, spacing) in enumerate(
+            zip(self.tables, self.sizes, self.spacing, strict=True)
+        ):
             reach = round(size / spacing) - 1
             if spacing != 1:
-                place = (torch.arange(-reach, reach + 1, device=table.device) * spacing + size - 1).clamp(0, 2 * size - 2)
-                table = torch.lerp(table[:, place.floor().long()], table[:, place.ceil().long()], place.frac().to(table))
+                place = (torch.arange(-reach, reach + 1, device=table.device) * spacing + size - 1).clamp(
+                    0, 2 * size - 2
+                )
+                table = torch.lerp(
+                    table[:, place.floor().long()], table[:, place.ceil().long()], place.frac().to(table)
+                )
             offset = key_coords[:, None, :, axis] - query_coords[:, :, None, axis]
             picked = (BIAS_GAIN * table).index_select(1, (offset.clamp(-reach, reach) + reach).flatten())
             biases.append(picked.view(-1, *offset.shape))

@@ -17,7 +17,9 @@ MIN_LOG_DECAY = -60.0  # e⁻⁶⁰ is nothing, and any less makes denormal floa
 class Mamba(TwoScans):
     """Mamba-2 with two groups of heads, one per scan. `expand` is their joint width over `d_model`."""
 
-    def __init__(self, d_model: int, d_state: int = 16, expand: float = 2.0, d_head: int = 32, d_conv: int = 4) -> None:
+    def __init__(
+        self, d_model: int, d_state: int = 16, expand: float = 2.0, d_head: int = 32, d_conv: int = 4
+    ) -> None:
         for name, value in {"d_state": d_state, "d_head": d_head, "d_conv": d_conv}.items():
             require_count(name, value)
         n_heads = math.ceil(expand * d_model / 2 / d_head)

@@ -75,7 +75,7 @@ class LatticeModel(nn.Module):
         self.class_token = ClassToken(self.tokens, d_model) if pool == "cls" else None
         inner = self.tokens if self.class_token is None else self.class_token.lattice
         self.stack = composition(
-            _factories(mixer, inner, d_model, n_heads),
+            mixer_factories(mixer, inner, d_model, n_heads),
             _plan(inner, n_layers, order, directions or _default_directions(mixer, inner, causal)),
             inner,
             d_model,
@@ -83,11 +83,13 @@ class LatticeModel(nn.Module):
             causal=causal,
             encoding=positions if positions in ENCODINGS else None,
             n_heads=n_heads,
-            trained_shape=[n + i - t for n, i, t in zip(trained_grid, inner.shape, self.tokens.shape, strict=True)],
+            trained_shape=[
+                n + i - t for n, i, t in zip(trained_grid, inner.shape, self.tokens.shape, strict=True)
+            ],
             **options,
         )
         self.norm = nn.LayerNorm(d_model)
-        self.head = nn.Linear(d_model, d_output if pool else d_output * patches.volume)
+        self.head: nn.Module = nn.Linear(d_model, d_output if pool else d_output * patches.volume)
         for norm in (self.norm, *(branch.norm for branch in self.stack.branches)):
             norm.eps = norm_eps  # type: ignore[union-attr]
 
@@ -113,11 +115,17 @@ class LatticeModel(nn.Module):
         return y if self.patches is None else self.patches.merge(y, cell_mask)
 
 
-def _factories(mixer: MixerChoice | Mapping[str, MixerChoice], lattice: Lattice, d_model: int, n_heads: int) -> Any:
+def mixer_factories(
+    mixer: MixerChoice | Mapping[str, MixerChoice], lattice: Lattice, d_model: int, n_heads: int
+) -> Any:
+    """What a composition takes as its `mixer`: a factory with no arguments, or one for each axis."""
     if isinstance(mixer, Mapping):
         for axis in mixer:
             require_choice("axis", axis, lattice.axis_names)
-        return {axis: _factories(mixer.get(axis, "attention"), lattice, d_model, n_heads) for axis in lattice.axis_names}
+        return {
+            axis: mixer_factories(mixer.get(axis, "attention"), lattice, d_model, n_heads)
+            for axis in lattice.axis_names
+        }
     if isinstance(mixer, str):
         require_choice("mixer", mixer, MIXERS)
         mixer = MIXERS[mixer]
@@ -136,13 +144,23 @@ def _default_directions(
     directions = {}
     for axis in lattice.axis_names:
         choice = mixer.get(axis, "attention") if isinstance(mixer, Mapping) else mixer
-        kind = choice.func if isinstance(choice, partial) else type(choice) if isinstance(choice, nn.Module) else choice
+        kind = (
+            choice.func
+            if isinstance(choice, partial)
+            else type(choice)
+            if isinstance(choice, nn.Module)
+            else choice
+        )
         is_plain = isinstance(kind, type) and not issubclass(kind, Mixer)
-        directions[axis] = "alternate" if is_plain and not (causal and lattice.time and axis == TIME) else "both"
+        directions[axis] = (
+            "alternate" if is_plain and not (causal and lattice.time and axis == TIME) else "both"
+        )
     return directions
 
 
-def _plan(lattice: Lattice, n_layers: int | None, order: Sequence[str] | None, directions: str | Mapping[str, str]) -> ScanPlan:
+def _plan(
+    lattice: Lattice, n_layers: int | None, order: Sequence[str] | None, directions: str | Mapping[str, str]
+) -> ScanPlan:
     axes = order or lattice.long_axes or lattice.axis_names
     if isinstance(axes, str):
         raise UsageError(f"order is a list of axis names, not {order!r}.")

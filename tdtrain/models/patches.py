@@ -48,7 +48,9 @@ class Patches(nn.Module):
     def merge(self, patches: Tensor, mask: Tensor | None) -> Tensor:
         rank, lead = len(self.grid), patches.shape[: -1 - len(self.grid)]
         woven = [1 + axis + part * rank for axis in range(rank) for part in (0, 1)]
-        x = patches.reshape(-1, *self.grid, *self.sizes, patches.shape[-1] // self.volume).permute(0, *woven, -1)
+        x = patches.reshape(-1, *self.grid, *self.sizes, patches.shape[-1] // self.volume).permute(
+            0, *woven, -1
+        )
         x = x.reshape(*lead, *(n * size for n, size in zip(self.grid, self.sizes, strict=True)), -1)
         for axis, length in enumerate(self.shape):
             x = x.narrow(len(lead) + axis, 0, length)
@@ -56,10 +58,16 @@ class Patches(nn.Module):
 
     def _cut(self, x: Tensor) -> Tensor:
         rank, lead = len(self.grid), x.shape[: -1 - len(self.grid)]
-        padding = [n for length, size in zip(self.shape[::-1], self.sizes[::-1], strict=True) for n in (0, -length % size)]
+        padding = [
+            n
+            for length, size in zip(self.shape[::-1], self.sizes[::-1], strict=True)
+            for n in (0, -length % size)
+        ]
         x = F.pad(x, (0, 0, *padding)) if any(padding) else x
         x = x.reshape(-1, *(n for pair in zip(self.grid, self.sizes, strict=True) for n in pair), x.shape[-1])
-        return x.permute(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1).reshape(*lead, *self.grid, -1)
+        return x.permute(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1).reshape(
+            *lead, *self.grid, -1
+        )
 
 
 class Embedding(nn.Module):

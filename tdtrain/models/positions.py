@@ -22,7 +22,11 @@ class AddedPositions(nn.Module):
     def __init__(self, kind: str, trained_shape: Sequence[int], d_model: int) -> None:
         super().__init__()
         self.kind, self.trained_shape, self.d_model = kind, tuple(trained_shape), d_model
-        shapes = {"factorized": [(size,) for size in trained_shape], "full": [self.trained_shape], "sincos": []}[kind]
+        shapes = {
+            "factorized": [(size,) for size in trained_shape],
+            "full": [self.trained_shape],
+            "sincos": [],
+        }[kind]
         self.tables = nn.ParameterList(torch.randn(*shape, d_model) / len(shapes) ** 0.5 for shape in shapes)
 
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
@@ -48,7 +52,11 @@ class AddedPositions(nn.Module):
     def _waves(self, places: Tensor, span: int, axis: int, n_axes: int) -> Tensor:
         """`(places, D)`: sines and cosines, on every `n_axes`-th pair of channels so that axes stay apart."""
         channel = torch.arange(self.d_model, device=places.device)
-        rate = torch.pi / 2 * span ** (-channel.div(2, rounding_mode="floor").to(places.dtype) * 2 / self.d_model)
+        rate = (
+            torch.pi
+            / 2
+            * span ** (-channel.div(2, rounding_mode="floor").to(places.dtype) * 2 / self.d_model)
+        )
         waves = torch.sin(places.unsqueeze(1) * rate + channel % 2 * (torch.pi / 2))
         return torch.where(channel // 2 % n_axes == axis, waves, 0)
 

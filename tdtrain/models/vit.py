@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from tdtrain.errors import require_count
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.models.lattice_model import LatticeModel
+from tdtrain.models.pretrained import Pretrained
 
 
 class ViT(LatticeModel):
@@ -40,14 +44,17 @@ class ViT(LatticeModel):
         """A Hugging Face ViT, by id or folder, in eval mode. It takes normalised `(B, H, W, C)` images.
 
         `n_classes` puts a new head on it, `image_size` resamples its positions, and `freeze` leaves only
-        the head to train.
+        the head to train. With no classifier and no `n_classes`, it gives the class token's features.
         """
-        from tdtrain.models.pretrained import Pretrained
-
+        if n_classes is not None:
+            require_count("n_classes", n_classes)
         checkpoint = Pretrained(source)
-        size = image_size or checkpoint.image_size
+        size = checkpoint.image_size if image_size is None else image_size
         lattice = Lattice([size, size] if isinstance(size, int) else size, ("height", "width"))
-        model = cls(lattice, checkpoint.channels, n_classes or checkpoint.n_classes, **checkpoint.architecture)
-        checkpoint.load_into(model, with_head=n_classes is None)
+        d_output = n_classes or checkpoint.n_classes
+        model = cls(lattice, checkpoint.channels, d_output or 1, **checkpoint.architecture)
+        checkpoint.load_into(model, with_head=n_classes is None and d_output > 0)
+        if not d_output:
+            model.head = nn.Identity()
         model.requires_grad_(not freeze).head.requires_grad_(True)
         return model.eval()
