@@ -1,0 +1,1 @@
+"""Forecasting from the user's own table or gridded file."""

@@ -1,0 +1,31 @@
+"""Calendar features: where a step lies in the day, the week and the year."""
+
+import numpy as np
+
+from .calendars import DAY, Calendar
+
+HARMONICS = 2
+MIN_REPEATS = 2  # a cycle seen less often only tells the model the date, which it would learn by heart
+
+
+def cycle_lengths(calendar: Calendar, season: int, training_steps: int) -> list[float]:
+    """The cycles worth showing the model, in the calendar's own unit."""
+    unit, every = calendar.frequency
+    natural: dict[str, list[float]] = {
+        "microsecond": [DAY, 7 * DAY, calendar.year_days * DAY],
+        "day": [7, calendar.year_days],
+        "weekday": [5, calendar.year_days * 5 / 7],
+        "month": [12],
+        "number": [],
+    }
+    lengths = natural[unit]
+    if not any(abs(season * every / length - 1) < 0.01 for length in lengths):
+        lengths.append(season * every)
+    return [length for length in lengths if 2 * every <= length <= training_steps * every / MIN_REPEATS]
+
+
+def cycle_features(calendar: Calendar, lengths: list[float], steps: np.ndarray) -> np.ndarray:
+    """`(*steps.shape, features)`: sines and cosines of each cycle."""
+    phases = calendar.ticks(steps)[..., None] % np.array(lengths) / lengths
+    angles = (2 * np.pi * phases[..., None] * np.arange(1, HARMONICS + 1)).reshape(*steps.shape, -1)
+    return np.concatenate([np.sin(angles), np.cos(angles)], -1)

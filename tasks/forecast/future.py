@@ -1,0 +1,68 @@
+"""The forecast that follows the last observation."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tdtrain.data.task import Forward
+from tdtrain.errors import UsageError
+
+from .history import chunks
+from .objective import ForecastObjective
+from .panel import Panel
+from .recipe import Recipe
+
+
+class Forecast(NamedTuple):
+    times: list[Any]
+    values: np.ndarray
+    """`(keys, targets, horizon, 1 + quantiles)`, NaN for a series that the input lacks."""
+    quantiles: tuple[float, ...]
+
+    def of_target(self, target: int, name: str) -> dict[str, np.ndarray]:
+        """The `(keys, horizon)` point forecast under `name`, then each quantile as in `name_q0.9`."""
+        names = [name, *(f"{name}_q{level}" for level in self.quantiles)]
+        return {each: self.values[:, target, :, i] for i, each in enumerate(names)}
+
+
+def forecast_future(panel: Panel, recipe: Recipe, objective: ForecastObjective, forward: Forward) -> Forecast:
+    context, horizon, season, _ = recipe.framing
+    first, last = _observed_spans(panel)
+    known = (last >= 0) & panel.layout.exists
+    origin = int(last.max()) + 1
+    needed = max(context, season) if recipe.anchor == "seasonal" else context
+    if origin < needed:
+        raise UsageError(
+            f"The history in {panel.source} is too short: it has {origin:,} steps of {recipe.frequency}, and the "
+            f"run needs a context of {needed:,}. Add earlier rows, from {panel.calendar.name(origin - needed)} on."
+        )
+    if origin < panel.calendar.length:
+        note(f"The last steps of {panel.source} are empty, so the forecast starts at {panel.calendar.name(origin)}.")
+    doubts = {
+        f"have too short a history, under {needed} steps, so their forecasts are rough": known & (first > origin - needed),
+        f"have no value in the last {context} steps, so their forecasts rest on older ones": known & (last < origin - context),
+        f"are not in {panel.source}, and get no forecast": panel.layout.exists & ~known,
+    }
+    for doubt, series in doubts.items():
+        if series.any():
+            note(f"These series {doubt}: {panel.layout.names(np.flatnonzero(series))}.")
+    batch = recipe.batch(panel, np.array([origin]), future=True)
+    values = objective.predict(forward(batch.x, batch.present), batch)[0].numpy()
+    values = np.where(known[..., None, None], values.reshape(*known.shape, horizon, -1), np.nan)
+    return Forecast([panel.calendar.time(origin + lead) for lead in range(horizon)], values, recipe.quantiles)
+
+
+def note(text: str) -> None:
+    print(f"Note: {text}", file=sys.stderr)
+
+
+def _observed_spans(panel: Panel) -> tuple[np.ndarray, np.ndarray]:
+    """The first and last observed step of each series; the last is -1 where there is none."""
+    values, shape = panel.history.values, panel.layout.exists.shape
+    first, last = np.full(shape, values.shape[0]), np.full(shape, -1)
+    for steps in chunks(values, 0, values.shape[0]):
+        seen = ~np.isnan(values[steps][..., : shape[1]])
+        first = np.where(seen.any(0), np.minimum(first, steps.start + seen.argmax(0)), first)
+        last = np.where(seen.any(0), steps.stop - 1 - seen[::-1].argmax(0), last)
+    return first, last

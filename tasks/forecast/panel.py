@@ -1,0 +1,118 @@
+"""Labelled series on one calendar: what a table and a grid both become."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tdtrain.errors import UsageError, suggestion
+from tdtrain.lattice.geometry import TIME, Lattice
+
+from .calendars import Calendar
+from .history import History
+
+TARGET_AXIS = "target"
+VALUES_PER_CELL = 64  # what a small batch of windows holds for each cell, present or not
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which series exist, and where each lies on the lattice.
+
+    A key is a combination of labels that has data. A series is a key and a target; arrays list them key by
+    key, in the lattice's row-major order.
+    """
+
+    axes: dict[str, list[Any]]
+    targets: list[str]
+    covariates: list[str]
+    keys: np.ndarray
+    """Each key's place among all combinations of labels, ascending."""
+    exists: np.ndarray
+    """Boolean `(keys, targets)`."""
+
+    @classmethod
+    def restore(cls, facts: dict[str, Any], lattice: Lattice) -> "Layout":
+        mask = lattice.mask.numpy().reshape(-1, len(facts["targets"]))
+        keys = np.flatnonzero(mask.any(1))
+        return cls(dict(facts["axes"]), facts["targets"], facts["covariates"], keys, mask[keys])
+
+    def facts(self) -> dict[str, Any]:
+        axes = [[name, labels] for name, labels in self.axes.items()]  # a list: their order matters
+        return {"axes": axes, "targets": self.targets, "covariates": self.covariates}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: len(labels) for name, labels in self.axes.items()}
+
+    @property
+    def cells(self) -> np.ndarray:
+        """Each series' place in the flattened lattice."""
+        return (self.keys[:, None] * len(self.targets) + np.arange(len(self.targets))).ravel()
+
+    @property
+    def labels(self) -> dict[str, list[Any]]:
+        """Every axis of the lattice. Several targets are one more; so is a lone series."""
+        if len(self.targets) == 1 and self.axes:
+            return self.axes
+        return self.axes | {_unused(TARGET_AXIS, self.axes): self.targets}
+
+    def lattice(self, time: bool) -> Lattice:
+        shape = [len(labels) for labels in self.labels.values()]
+        valid = np.zeros(math.prod(shape), bool)
+        valid[self.cells] = self.exists.ravel()
+        names = [_unused(name, self.labels) if name == TIME else name for name in self.labels]
+        return Lattice(shape, names, None if valid.all() else valid.reshape(shape), time)
+
+    def places(self) -> dict[str, np.ndarray]:
+        """For each axis, each series' place along it."""
+        shape = [len(labels) for labels in self.labels.values()]
+        return dict(zip(self.labels, np.unravel_index(self.cells, shape), strict=True))
+
+    def names(self, series: np.ndarray, most: int = 5) -> str:
+        places = self.places()
+        shown = [" / ".join(str(self.labels[axis][places[axis][i]]) for axis in places) for i in series[:most]]
+        return "; ".join(shown) + (f" and {len(series) - most:,} more" if len(series) > most else "")
+
+
+class Panel(NamedTuple):
+    source: str
+    layout: Layout
+    calendar: Calendar
+    history: History
+    """Its channels are the targets, then the covariates."""
+    dayfirst: bool | None = None
+    """The order of day and month in the file's dates, which a few later rows may not reveal."""
+
+
+def unknown_labels(source: str, axis: str, unknown: list[Any], known: list[Any]) -> UsageError:
+    more = f" and {len(unknown) - 5:,} more" if len(unknown) > 5 else ""
+    hint = suggestion(unknown[0], map(str, known[:1000])) if isinstance(unknown[0], str) else ""
+    return UsageError(
+        f"{source} has {axis} {', '.join(map(repr, unknown[:5]))}{more}, which the run was not trained on.{hint} "
+        "Correct or remove that data, or train again with it."
+    )
+
+
+def require_room(source: str, sizes: dict[str, int], calendar: Calendar, per_step: int, limit: int) -> None:
+    """Refuse a lattice, or a history of `per_step` values a step, past `limit`. Name the likeliest cause."""
+    values = max(math.prod(sizes.values()) * VALUES_PER_CELL, calendar.length * per_step)
+    if values <= limit:
+        return
+    gap, where = calendar.longest_gap()
+    cause = "Use fewer series or a coarser task.frequency, or raise the limit."
+    if gap > calendar.length / 2:
+        cause = f"There is {where}: is one of those dates a mistake?"
+    elif sizes:
+        axis = max(sizes, key=sizes.__getitem__)
+        cause = f"Axis {axis!r} has {sizes[axis]:,} labels: if it is an id, take it out of task.axes. {cause}"
+    shape = " × ".join([f"{calendar.length:,} steps", *(f"{name}={size:,}" for name, size in sizes.items())])
+    raise UsageError(
+        f"{source} makes a lattice of {shape}, too large for memory: it needs {values:,} values at once, "
+        f"and the limit is task.max_values={limit}.\n{cause}"
+    )
+
+
+def _unused(name: str, taken: dict[str, Any]) -> str:
+    return _unused(f"{name}_", taken) if name in taken else name

@@ -1,0 +1,112 @@
+"""From a table's rows to series on a calendar."""
+
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from tdtrain.errors import UsageError
+
+from .calendars import Calendar
+from .history import History
+from .panel import Layout, require_room, unknown_labels
+from .quantities import rows_text
+from .sheets import Sheet
+
+Duplicates = Literal["mean", "sum"]
+
+
+class Rows:
+    """A sheet's rows, each with its step, labels and numbers."""
+
+    def __init__(self, sheet: Sheet, axes: list[str], calendar: Calendar, steps: np.ndarray, numbers: np.ndarray) -> None:
+        self.sheet, self.calendar, self.steps, self.numbers = sheet, calendar, steps, numbers
+        self.codes: dict[str, np.ndarray] = {}
+        self.labels: dict[str, pd.Index] = {}
+        for axis in axes:
+            self.codes[axis], distinct = pd.factorize(sheet.rows[axis])
+            self.labels[axis] = as_labels(distinct)
+            if (blank := self.codes[axis] < 0).any():
+                where = rows_text(sheet.rows.index[blank])
+                raise UsageError(f"Column {axis!r} of {sheet.name} has no label in {where}. Fill it in or remove it.")
+
+    def layout(self, targets: list[str], covariates: list[str], max_values: int) -> Layout:
+        """The series of these rows. Labels are sorted, so that the order of the rows does not matter."""
+        sizes = {axis: len(labels) for axis, labels in self.labels.items()}
+        widest = max(sizes.values(), default=1) * self.numbers.shape[1]
+        require_room(self.sheet.name, sizes, self.calendar, widest, max_values)
+        axes = {axis: _in_order(labels) for axis, labels in self.labels.items()}
+        cells = self._cells(axes)
+        exists = np.zeros((int(np.prod(list(sizes.values()))), len(targets)), bool)
+        for i, name in enumerate(targets):
+            exists[cells[~np.isnan(self.numbers[:, i])], i] = True
+            if not exists[:, i].any():
+                raise UsageError(f"Column {name!r} of {self.sheet.name} has no values. Check task.target.")
+        keys = np.flatnonzero(exists.any(1))
+        return Layout(axes, targets, covariates, keys, exists[keys])
+
+    def history(self, layout: Layout, duplicates: Duplicates | None, max_values: int) -> History:
+        """The numbers on `layout`, which may be that of a finished run."""
+        n_keys, width = len(layout.keys), self.numbers.shape[1]
+        require_room(self.sheet.name, layout.sizes, self.calendar, n_keys * width, max_values)
+        cells = self._cells(layout.axes)
+        keys = np.searchsorted(layout.keys, cells).clip(max=n_keys - 1)
+        kept = layout.keys[keys] == cells
+        seen = ~np.isnan(self.numbers[:, : len(layout.targets)])
+        if not seen.any():
+            raise UsageError(f"{self.sheet.name} has no values of {', '.join(layout.targets)}.")
+        if (unknown := seen & ~(layout.exists[keys] & kept[:, None])).any():
+            row, target = np.argwhere(unknown)[0]
+            raise UsageError(
+                f"{self.sheet.name} has {layout.targets[target]}{self._key(row)}, a series that the run was not "
+                f"trained on, in {rows_text(self.sheet.rows.index[unknown.any(1)])}. Remove it, or train again."
+            )
+        places = np.where(kept, self.steps * n_keys + keys, -1)  # a spare row takes the keys without a target
+        values = np.full((self.calendar.length * n_keys + 1, width), np.nan)
+        if duplicates:
+            groups = pd.DataFrame(self.numbers).groupby(places)
+            joined = groups.mean() if duplicates == "mean" else groups.sum(min_count=1)
+            values[joined.index] = joined
+        else:
+            self._require_distinct(places, len(values))
+            values[places] = self.numbers
+        return History(values[:-1].reshape(self.calendar.length, n_keys, width))
+
+    def _cells(self, axes: dict[str, list[str]]) -> np.ndarray:
+        """Each row's place among all combinations of labels."""
+        cells = np.zeros(len(self.steps), np.int64)
+        for axis, known in axes.items():
+            places = pd.Index(known).get_indexer(self.labels[axis])
+            if (places < 0).any():
+                raise unknown_labels(self.sheet.name, axis, self.labels[axis][places < 0].tolist(), known)
+            cells = cells * len(known) + places[self.codes[axis]]
+        return cells
+
+    def _require_distinct(self, places: np.ndarray, size: int) -> None:
+        taken = np.zeros(size, bool)
+        taken[places] = True
+        if taken[:-1].sum() == (places >= 0).sum():
+            return
+        row = int((pd.Index(places).duplicated() & (places >= 0)).argmax())
+        raise UsageError(
+            f"{self.sheet.name} has the time {self.calendar.name(self.steps[row])} more than once{self._key(row)}, in "
+            f"{rows_text(self.sheet.rows.index[places == places[row]])}. Add the column that tells them apart to "
+            "task.axes, or join duplicates with task.duplicates=mean or task.duplicates=sum."
+        )
+
+    def _key(self, row: int) -> str:
+        labels = [f"{axis} {self.labels[axis][codes[row]]!r}" for axis, codes in self.codes.items()]
+        return f" for {', '.join(labels)}" if labels else ""
+
+
+def as_labels(values: pd.Index) -> pd.Index:
+    """As text, so that the 7 of a Parquet file is the 7 of a CSV file."""
+    text = values.astype(str)
+    return text.str.removesuffix(".0") if values.dtype.kind == "f" else text
+
+
+def _in_order(labels: pd.Index) -> list[str]:
+    """By value where all are numbers: to a recurrence or a convolution, 10 should follow 9."""
+    labels = labels.sort_values()
+    numbers = pd.to_numeric(labels, errors="coerce")
+    return (labels if numbers.isna().any() else labels[np.argsort(numbers, kind="stable")]).tolist()

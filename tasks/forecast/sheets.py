@@ -1,0 +1,217 @@
+"""Finding the named columns in a CSV, TSV, xlsx or Parquet file, or in a `datasets` table."""
+
+import csv
+import re
+import unicodedata
+import warnings
+import zipfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tdtrain.errors import UsageError, suggestion
+
+from .extras import require_extra
+
+SEPARATORS = ",;\t|"
+HEADER_ROWS = 100  # how far down a header may lie
+CHUNK_FIELDS = 2**21
+HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+FILE_SUFFIXES = {".csv", ".tsv", ".txt", ".gz", ".bz2", ".xz", ".zip", ".zst", ".parquet", ".pq", ".xlsx"}
+
+
+@dataclass
+class Sheet:
+    """The wanted columns under the names asked for, indexed by row number as an editor shows it."""
+
+    name: str
+    rows: pd.DataFrame
+    headers: dict[str, str]
+    """Each column's name as the file spells it."""
+    separator: str = ""
+
+
+def read_sheet(source: str, wanted: Sequence[str], encoding: str = "utf-8", tab: str | None = None) -> Sheet:
+    """Text stays text, with its outer spaces removed. Rows with nothing in these columns are dropped."""
+    path = Path(source).expanduser()
+    suffix = path.suffix.lower()
+    try:
+        if not path.exists() and (suffix in FILE_SUFFIXES or not HUB_ID.fullmatch(source)):
+            raise UsageError(f"There is no file {source}.")
+        if suffix in (".parquet", ".pq"):
+            sheet = _read_parquet(path, wanted)
+        elif not path.is_file():
+            sheet = _read_dataset(source, wanted)
+        elif suffix in (".xlsx", ".xlsm"):
+            sheet = _read_workbook(path, wanted, tab)
+        else:
+            sheet = _read_text(path, wanted, encoding)
+    except UsageError:
+        raise
+    except (OSError, EOFError, ValueError, ImportError, csv.Error, zipfile.BadZipFile) as error:
+        raise UsageError(f"Cannot read {source} as a table: {str(error).strip()}") from error
+    return tidied(sheet)
+
+
+def tidied(sheet: Sheet) -> Sheet:
+    rows = sheet.rows
+    for name in rows:
+        if rows[name].dtype.kind not in "iufbM":
+            text = rows[name].astype("str").str.strip()
+            rows[name] = text.mask(text == "")
+    sheet.rows = rows.dropna(how="all")
+    if sheet.rows.empty:
+        raise UsageError(f"{sheet.name} has a header but no rows.")
+    return sheet
+
+
+def plain_name(name: object) -> str:
+    """A column's name without the case, spaces and dashes that people vary."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", str(name)).casefold())
+
+
+def _read_text(path: Path, wanted: Sequence[str], encoding: str) -> Sheet:
+    try:
+        lines = _lines(path, encoding, nrows=HEADER_ROWS).tolist()
+        candidates = {
+            (separator, number): row
+            for separator in SEPARATORS
+            for number, row in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1)
+        }
+        separator, number = max(candidates, key=lambda key: _likeness(candidates[key], wanted))
+        header = candidates[separator, number]
+        places = _locate(path.name, header, wanted)
+        rows = _text_rows(path, encoding, separator, number, len(header), places)
+    except LookupError as error:
+        raise UsageError(f"task.encoding={encoding} is not an encoding. Try utf-8 or cp1252.") from error
+    except UnicodeError as error:
+        damaged = _lines(path, encoding, encoding_errors="replace").str.contains("\ufffd")
+        raise UsageError(
+            f"{path.name} is not {encoding.upper()} text, from row {damaged.argmax() + 1}. Save it as UTF-8, "
+            "or name its encoding, as in task.encoding=cp1252 or task.encoding=utf-16."
+        ) from error
+    return Sheet(path.name, rows, {name: header[i].strip() for name, i in places.items()}, separator)
+
+
+def _lines(path: Path, encoding: str, **options: Any) -> pd.Series:
+    """Whole lines, through pandas so that every compression it knows is undone."""
+    as_lines = {"sep": "\x1f", "names": [0], "usecols": [0], "quoting": csv.QUOTE_NONE, "na_filter": False}
+    lines = pd.read_csv(path, encoding=encoding, dtype=str, skip_blank_lines=False, **as_lines, **options)[0]
+    if lines.empty:
+        raise UsageError(f"{path.name} is empty.")
+    return lines
+
+
+def _text_rows(
+    path: Path, encoding: str, separator: str, header_row: int, width: int, places: dict[str, int]
+) -> pd.DataFrame:
+    pieces = []
+    with (
+        warnings.catch_warnings(action="ignore", category=pd.errors.ParserWarning),
+        pd.read_csv(
+            path,
+            sep=separator,
+            encoding=encoding,
+            skiprows=header_row,
+            names=range(width + 1),  # one spare, to notice a row that an unquoted separator has shifted
+            index_col=False,
+            dtype=dict.fromkeys([*places.values(), width], str),
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+            chunksize=max(CHUNK_FIELDS // width, 1),
+        ) as chunks,
+    ):
+        for chunk in chunks:
+            chunk.index += header_row + 1
+            if (spilled := chunk[width] != "").any():
+                raise UsageError(
+                    f"Row {spilled.idxmax()} of {path.name} has more fields than the header's {width}. "
+                    f"Put quotes around any value that holds a {separator!r}."
+                )
+            pieces.append(chunk[list(places.values())])
+    return pd.concat(pieces).set_axis(list(places), axis=1)
+
+
+def _read_workbook(path: Path, wanted: Sequence[str], tab: str | None) -> Sheet:
+    require_extra("xlsx", "openpyxl")
+    tabs = pd.read_excel(path, sheet_name=tab and [tab], header=None, dtype=object, keep_default_na=False)
+    candidates = {
+        (title, number): [str(cell) for cell in row]
+        for title, cells in tabs.items()
+        for number, row in enumerate(cells.head(HEADER_ROWS).to_numpy(), 1)
+    }
+    if not candidates:
+        raise UsageError(f"{path.name} is empty.")
+    title, number = max(candidates, key=lambda key: _likeness(candidates[key], wanted))
+    header = candidates[title, number]
+    places = _locate(path.name, header, wanted)
+    fitting = {title for (title, _), row in candidates.items() if _likeness(row, wanted)[0] == len(wanted)}
+    if len(fitting) > 1:
+        raise UsageError(f"Sheets {sorted(fitting)} of {path.name} all fit. Choose one with task.sheet.")
+    rows = tabs[title].iloc[number:, list(places.values())].set_axis(list(places), axis=1)
+    rows.index += 1
+    return Sheet(path.name, rows, {name: header[i].strip() for name, i in places.items()})
+
+
+def _read_parquet(path: Path, wanted: Sequence[str]) -> Sheet:
+    import pyarrow.dataset
+
+    dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
+    headers = _headers(path.name, dataset.schema.names, wanted)
+    return _from_arrow(path.name, dataset.to_table(list(headers.values())), headers)
+
+
+def _read_dataset(source: str, wanted: Sequence[str]) -> Sheet:
+    """All the splits together: time, not the publisher, decides what is held out."""
+    import datasets
+
+    saved = any(Path(source, marker).exists() for marker in ("state.json", "dataset_dict.json"))
+    try:
+        loaded = datasets.load_from_disk(source) if saved else datasets.load_dataset(source)
+    except (OSError, datasets.exceptions.DatasetsError) as error:
+        cause = error.__cause__ or error
+        raise UsageError(f"{source} is neither a file nor a data set that can be loaded: {cause}") from error
+    dataset = datasets.concatenate_datasets(list(loaded.values())) if isinstance(loaded, dict) else loaded
+    headers = _headers(source, dataset.column_names, wanted)
+    return _from_arrow(source, dataset.select_columns(list(headers.values())).with_format("arrow")[:], headers)
+
+
+def _from_arrow(name: str, table: Any, headers: dict[str, str]) -> Sheet:
+    rows = table.to_pandas(ignore_metadata=True)[list(headers.values())].set_axis(list(headers), axis=1)
+    rows.index += 1
+    return Sheet(name, rows, headers)
+
+
+def _headers(source: str, header: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
+    return {name: header[place] for name, place in _locate(source, header, wanted).items()}
+
+
+def _likeness(row: Iterable[str], wanted: Sequence[str]) -> tuple[int, int]:
+    """How like the header a row is: the wanted names in it; failing that, its width."""
+    cells = [plain_name(cell) for cell in row if cell]
+    found = sum(plain_name(name) in cells for name in wanted)
+    return found, len(cells) * (found < len(wanted))
+
+
+def _locate(source: str, header: Sequence[str], wanted: Sequence[str]) -> dict[str, int]:
+    places = {}
+    for name in wanted:
+        exact = [i for i, cell in enumerate(header) if cell.strip() == name]
+        found = exact or [i for i, cell in enumerate(header) if plain_name(cell) == plain_name(name)]
+        if not found:
+            columns = [cell.strip()[:40] for cell in header if cell.strip()]
+            raise UsageError(
+                f"{source} has no column {name!r}.{suggestion(name, columns)} Its columns are {columns[:30]}. "
+                "Check task.time, task.axes, task.target and task.covariates."
+            )
+        if len(found) > 1:
+            raise UsageError(f"{source} has {len(found)} columns named {name!r}. Rename all but one.")
+        places[name] = found[0]
+    if len(set(places.values())) < len(wanted):
+        raise UsageError(f"A column of {source} is named twice among {list(wanted)}. Give each one role.")
+    return places
