@@ -1,0 +1,56 @@
+# Later groups override earlier ones: a task tunes the model and the optimiser, and an experiment tunes all.
+defaults:
+  - _self_
+  - optim: adamw
+  - trainer: default
+  - logger: csv
+  - mixer: attention
+  - model: flatten
+  - task: cumsum
+  - experiment: null
+  - debug: null
+
+out: null
+seed: 0
+batch_size: 32
+num_workers: 0
+compile: false
+check_memory: true
+init_from: null
+trust_code: false
+
+checkpoint:
+  every_n_steps: 200
+
+early_stopping:
+  patience: null
+
+model:
+  d_model: 32
+  n_layers: null
+  n_heads: 4
+  mlp_ratio: 2
+  dropout: 0.0
+  patch: auto
+  positions: factorized
+  pool: mean
+  causal: true
+  order: null
+  directions: null
+  mixers: null
+  freeze: false
+  checkpoint: false
+  chunk: null
+
+trainer:
+  max_steps: 1000
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  strategy: auto
+  precision: 32-true
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  val_check_interval: 100
+  log_every_n_steps: 10
+  enable_progress_bar: true

@@ -1,4 +1,4 @@
-"""The error that a user can mend."""
+"""The errors that a user can mend."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,15 @@ from difflib import get_close_matches
 
 class UsageError(ValueError):
     """A mistake in arguments, settings or data. The command line prints it without a traceback."""
+
+    status = 2
+    """The exit status."""
+
+
+class Diverged(UsageError):
+    """The loss or the weights stopped being finite."""
+
+    status = 3
 
 
 def require_choice(what: str, given: object, choices: Iterable[str]) -> None:

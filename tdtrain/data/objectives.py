@@ -51,7 +51,9 @@ class Objective(ABC):
 class Regression(Objective):
     """Squared error of standardised channels, or each sample's relative L2 error."""
 
-    def __init__(self, scaling: Scaling, *, relative: bool = False, loss: Literal["mse", "rel_l2"] = "mse") -> None:
+    def __init__(
+        self, scaling: Scaling, *, relative: bool = False, loss: Literal["mse", "rel_l2"] = "mse"
+    ) -> None:
         self.mean, self.std = torch.tensor([scaling.mean, scaling.std], dtype=torch.float64)
         self.reported = ("mse", "mae", "rel_l2") if relative else ("mse", "mae")
         self.offsets = tuple(f"offset{channel}" for channel in range(len(scaling.mean)))

@@ -88,7 +88,9 @@ class SyntheticTask(Task):
         return {"lattice": f"{self.lattice}{share}", "samples": sizes}
 
     def _draw(self, n: int, rng: torch.Generator) -> Batch:
-        present = self.draw_mask(n, rng) if self.per_sample else self.lattice.mask.expand(n, *self.lattice.shape)
+        present = (
+            self.draw_mask(n, rng) if self.per_sample else self.lattice.mask.expand(n, *self.lattice.shape)
+        )
         batch = self.generate(present, rng)
         if self.lattice.is_dense and not self.per_sample:
             return batch
@@ -96,7 +98,11 @@ class SyntheticTask(Task):
             present = present.unsqueeze(1).expand(batch.x.shape[:-1])
         x, y = torch.where(present[..., None], batch.x, torch.nan), batch.y
         if y.ndim >= present.ndim + (not self.n_classes):  # one target per cell
-            y = torch.where(present, y, -1) if self.n_classes else torch.where(present[..., None], y, torch.nan)
+            y = (
+                torch.where(present, y, -1)
+                if self.n_classes
+                else torch.where(present[..., None], y, torch.nan)
+            )
         return Batch(x, y, present if self.per_sample else None, batch.extra)
 
     def _describe(self) -> None:

@@ -81,7 +81,9 @@ class Task(ABC):
             return Findings()
         batch = self.batch("test", torch.arange(1))
         present = None if batch.present is None else batch.present[0]
-        figure = prediction_figure(self.description.lattice, batch.x[0], batch.y[0], predict(batch)[0], present)
+        figure = prediction_figure(
+            self.description.lattice, batch.x[0], batch.y[0], predict(batch)[0], present
+        )
         return Findings(figures={"prediction": figure})
 
     @classmethod
@@ -94,4 +96,6 @@ class Task(ABC):
         cls, trained: Description, options: dict[str, Any], forward: Forward, source: Path, target: Path
     ) -> None:
         """`tdtrain predict`: read `source` and write predictions to `target`, without the training data."""
-        raise UsageError(f"{cls.__name__} cannot predict from a file. Call tdtrain.load(run) on tensors instead.")
+        raise UsageError(
+            f"{cls.__name__} cannot predict from a file. Call tdtrain.load(run) on tensors instead."
+        )

@@ -1,0 +1,4 @@
+# @package _global_
+# metrics.csv alone.
+logger:
+  kind: csv

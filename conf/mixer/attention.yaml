@@ -1,0 +1,4 @@
+# @package _global_
+# Multi-head attention.
+mixer:
+  name: attention

@@ -1,0 +1,8 @@
+# @package _global_
+# Mamba-2: a selective state space.
+mixer:
+  name: mamba
+  d_state: 16
+  expand: 2.0
+  d_head: 32
+  d_conv: 4

@@ -1,0 +1,7 @@
+# @package _global_
+# Patches and positions round any composition; optionally pretrained.
+model:
+  name: vit
+  composition: flatten
+  positions: full
+  pretrained: null

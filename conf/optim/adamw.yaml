@@ -1,0 +1,10 @@
+# @package _global_
+# AdamW with a linear warm-up and a cosine decay.
+optim:
+  lr: 0.005
+  weight_decay: 0.01
+  betas: [0.9, 0.98]
+  warmup: 0.05
+  ema: 0.0
+  state_space_lr: 0.001
+  pretrained_scale: 0.03

@@ -1,0 +1,12 @@
+# @package _global_
+# The mean of the present cells on each line, with a new mask for each sample.
+task:
+  name: occupancy
+  shape: [8, 8]
+  names: null
+  axis: -1
+  occupancy: 0.4
+  mask: per_sample
+  n_val: 512
+  n_test: 512
+  seed: 0

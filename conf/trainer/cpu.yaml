@@ -1,0 +1,4 @@
+# @package _global_
+# The CPU; float32.
+trainer:
+  accelerator: cpu

@@ -1,0 +1,19 @@
+"""The running sum along one axis: the simplest task that needs position."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdtrain.data import Batch, SyntheticTask
+
+
+class Cumsum(SyntheticTask):
+    def __init__(self, axis: int | str = -1, **options: Any) -> None:
+        self.axis = axis
+        super().__init__(**options)
+
+    def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
+        x = torch.randn(present.shape, generator=rng, dtype=torch.float32)
+        y = torch.where(present, x, 0).cumsum(1 + self.lattice.axis_index(self.axis))
+        return Batch(x.unsqueeze(-1), y.unsqueeze(-1))

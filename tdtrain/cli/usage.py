@@ -1,0 +1,67 @@
+"""`--help`. It reads the config files as text, so it needs neither Hydra nor torch."""
+
+from pathlib import Path
+
+from tdtrain import conf
+
+COMMANDS = {
+    "train": (
+        "Fit, test and write a run folder.",
+        "model=flatten task=cumsum [mixer=lstm] [KEY=VALUE ...] [out=DIR]\n\n"
+        "  The same command with the same out= resumes. A part of your own is named as mixer=file.py:Class.\n"
+        "  -m, --multirun    sweep over comma-separated values, as in seed=0,1,2\n"
+        "  --cfg             print every key and its value, and stop\n"
+        "  --config-dir DIR  also look for config groups in DIR",
+    ),
+    "evaluate": (
+        "Score a finished run again, also on other data.",
+        "run=DIR [task.KEY=VALUE ...] [output=FILE.json] [device=auto] [trust_code=true]",
+    ),
+    "predict": (
+        "Predict for new data, with your own labels.",
+        "run=DIR input=FILE output=FILE [device=auto] [trust_code=true]",
+    ),
+    "export": (
+        "Write a torch.export program that runs without tdtrain.",
+        "run=DIR output=FILE.pt2 [trust_code=true]",
+    ),
+    "compare": (
+        "Compare compositions and mixers fairly, with a verdict.",
+        "task=NAME [candidates=[flatten/attention,axial/lstm]] [seeds=3] [KEY=VALUE ...] [out=DIR]",
+    ),
+    "cost": (
+        "Estimate each composition's size, memory and speed, before training.",
+        "task=NAME [task.shape=[32,32,32]] [task.occupancy=0.4] [KEY=VALUE ...]",
+    ),
+    "receptive-field": (
+        "Draw which cells a trained model reads for one cell.",
+        "run=DIR [cell=[3,4]] [output=FILE.png] [trust_code=true]",
+    ),
+}
+GROUPS = ("model", "mixer", "task", "experiment", "trainer", "logger", "debug")
+
+
+def choices(group: str) -> dict[str, str]:
+    """Each option of a config group, with the comment on its file's second line."""
+    files = sorted(Path(conf.__file__).with_name(group).glob("*.yaml"))
+    return {file.stem: file.read_text(encoding="utf-8").splitlines()[1].removeprefix("# ") for file in files}
+
+
+def usage(command: str | None) -> str:
+    if command is None:
+        lines = [
+            "usage: tdtrain COMMAND [KEY=VALUE ...]",
+            "",
+            *_listing({k: v[0] for k, v in COMMANDS.items()}),
+        ]
+    else:
+        summary, arguments = COMMANDS[command]
+        lines = [summary, "", f"usage: tdtrain {command} {arguments}"]
+    if command in (None, "train", "compare", "cost"):
+        for group in GROUPS:
+            lines += ["", f"{group}=", *_listing(choices(group))]
+    return "\n".join(lines)
+
+
+def _listing(entries: dict[str, str]) -> list[str]:
+    return [f"  {name:<16} {text}" for name, text in entries.items()]
