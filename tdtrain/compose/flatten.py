@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from tdtrain.compose.stack import Composition, MixerSource
+from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.plan import ScanPlan, Step
 from tdtrain.mixers.base import Mixer
@@ -33,6 +34,8 @@ class Flatten(Composition):
         join_time: bool = True,
         **options: Any,
     ) -> None:
+        if not join_time and not lattice.rank:
+            raise UsageError(f"With join_time=False there is nothing to mix on {lattice!r}.")
         self.join_time = join_time
         super().__init__(
             mixer,

@@ -158,7 +158,7 @@ class PooledKernels(nn.Module):
         grid = packing.unpack(h).reshape(
             -1, *shape, width
         )  # one frame per sample and step: time is never pooled
-        mask = None if packing.mask is None else packing.mask.reshape(-1, *shape, 1).to(h.dtype)
+        mask = None if packing.mask is None else packing.mask.reshape(-1, *shape, 1).to(h.dtype).contiguous()
         totals = _slice_sums(grid)
         if mask is None:
             matrices = [

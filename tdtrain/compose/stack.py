@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import UsageError, require_choice, require_count
-from tdtrain.lattice.geometry import TIME, Lattice
+from tdtrain.lattice.geometry import TIME, Lattice, checked_trained_shape
 from tdtrain.lattice.layout import Grouping, Layout
 from tdtrain.lattice.packing import Packing, check_input, needs_index
 from tdtrain.lattice.plan import ScanPlan, Step
@@ -84,7 +84,7 @@ class Composition(nn.Module):
             )
         self.plan, self.lattice, self.d_model, self.n_heads = plan, lattice, d_model, n_heads
         self.chunk, self.causal, self.encoding, self.checkpoint = chunk, causal, encoding, checkpoint
-        self.trained_shape = tuple(trained_shape or lattice.shape)
+        self.trained_shape = checked_trained_shape(lattice, trained_shape)
         self.layout = None if lattice.is_dense else Layout(lattice.mask)
 
         self._sources = [mixer]  # in a list, so that a shared module is not registered twice
@@ -172,14 +172,15 @@ class Composition(nn.Module):
             step_size=self.lattice.n_valid if attends and joined and causal_time else 1,
             spacing=self._spacing(indices[0]) if len(indices) == 1 else 1.0,
         )
-        return Sweep(mixer, grouping, facts, self.new_encoding(indices) if attends else None, self.chunk)
+        encoding = self.new_encoding(indices, getattr(mixer, "n_heads", None)) if attends else None
+        return Sweep(mixer, grouping, facts, encoding, self.chunk)
 
-    def new_encoding(self, axes: Sequence[int]) -> Encoding | None:
+    def new_encoding(self, axes: Sequence[int], n_heads: int | None = None) -> Encoding | None:
         if self.encoding is None:
             return None
         sizes = (None,) * self.lattice.time + self.trained_shape
         return ENCODINGS[self.encoding](
-            [sizes[a] for a in axes], [self._spacing(a) for a in axes], self.n_heads
+            [sizes[a] for a in axes], [self._spacing(a) for a in axes], n_heads or self.n_heads
         )
 
     def _spacing(self, axis: int) -> float:

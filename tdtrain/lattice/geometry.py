@@ -1,7 +1,7 @@
 """The lattice: named axes, optional time, and the cells that exist."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -27,8 +27,10 @@ class Lattice:
         valid: Any = None,
         time: bool = False,
     ) -> None:
-        if not all(isinstance(size, Integral) and size >= 1 for size in shape) or not (len(shape) or time):
+        if not _is_shape(shape) or not (len(shape) or time):
             raise UsageError(f"A lattice's shape is one or more whole numbers of at least 1, not {shape}.")
+        if names is not None and (isinstance(names, str) or not all(isinstance(name, str) for name in names)):
+            raise UsageError(f"Axis names are a list of strings, not {names!r}.")
         self.shape = tuple(int(size) for size in shape)
         self.names = tuple(f"axis{i}" for i in range(self.rank)) if names is None else tuple(names)
         self.time = bool(time)
@@ -124,7 +126,23 @@ class Lattice:
         return f"Lattice({self})"
 
 
+def checked_trained_shape(lattice: Lattice, trained_shape: Sequence[int] | None) -> tuple[int, ...]:
+    """The shape that a model's weights belong to: the lattice's own, unless another is given."""
+    if trained_shape is None:
+        return lattice.shape
+    if not _is_shape(trained_shape) or len(trained_shape) != lattice.rank:
+        raise UsageError(f"trained_shape={trained_shape} needs one size for each axis of {lattice!r}.")
+    return tuple(int(size) for size in trained_shape)
+
+
+def _is_shape(shape: object) -> bool:
+    return isinstance(shape, Iterable) and all(
+        isinstance(size, Integral) and int(size) >= 1 for size in shape
+    )
+
+
 def _checked_mask(valid: Any, shape: tuple[int, ...]) -> Tensor:
+    valid = valid.copy() if hasattr(valid, "strides") else valid  # torch refuses a reversed NumPy view
     mask = torch.as_tensor(valid, device="cpu")
     if mask.shape != shape:
         raise UsageError(f"The valid mask has shape {tuple(mask.shape)}, but the lattice has {shape}.")
@@ -132,4 +150,4 @@ def _checked_mask(valid: Any, shape: tuple[int, ...]) -> Tensor:
         raise UsageError(f"The valid mask must be boolean, not {mask.dtype}.")
     if not mask.any():
         raise UsageError("The valid mask is empty: a lattice needs at least one present cell.")
-    return mask.clone()
+    return mask.clone(memory_format=torch.contiguous_format)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
@@ -24,6 +25,10 @@ def check_input(lattice: Lattice, x: Tensor, present: Tensor | None, width: int)
     if x.shape[-1] != width:
         raise UsageError(
             f"Wrong feature width: expected {width} features on the last dimension, not {x.shape[-1]}."
+        )
+    if any(size == 0 for size in x.shape[:lead]):
+        raise UsageError(
+            f"The input needs at least one sample and time step, but its shape is {tuple(x.shape)}."
         )
     if present is not None and (present.dtype != torch.bool or present.shape != x.shape[:-1]):
         raise UsageError(
@@ -90,8 +95,8 @@ class Packing:
         self, function: RowFunction, h: Tensor, grouping: Grouping, with_coords: bool = False
     ) -> Tensor:
         """Apply `function` to the rows of `grouping`, and return its outputs packed."""
-        if h.shape[1] == 0:
-            return function(h.new_zeros(1, 1, h.shape[-1]), None, self._grid(grouping, h)[:, :1])[:, :0]
+        if h.shape[1] == 0:  # one discarded token keeps every parameter in the graph, which DDP needs
+            return function(F.pad(h, (0, 0, 0, 1)), None, self._grid(grouping, h)[:, :1])[:, :0]
         if self.per_sample or needs_index(self.lattice, grouping):
             return self._map_indexed(function, h, grouping.shifted(self._offset), with_coords)
         return self._map_views(function, h, grouping, with_coords)

@@ -26,6 +26,8 @@ class ScanPlan:
     """One step per layer: `ScanPlan(["row", ("column", "backward")])`."""
 
     def __init__(self, steps: Iterable[str | Sequence[str]]) -> None:
+        if isinstance(steps, str):
+            raise UsageError(f"A plan is a list of steps, not {steps!r}.")
         self.steps = tuple(Step(step) if isinstance(step, str) else Step(*step) for step in steps)
         if not self.steps:
             raise UsageError("A plan needs at least one step.")

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tdtrain.errors import UsageError
+
 if TYPE_CHECKING:
     from tdtrain.mixers.encodings import Encoding
 
@@ -63,6 +65,11 @@ class TwoScans(Mixer):
         else:
             second = _reverse(self.second(_reverse(x, rows.mask), rows.spacing), rows.mask)
         return self.out(torch.cat([self.first(x, rows.spacing), second], -1))
+
+
+def check_expand(expand: float) -> None:
+    if not expand > 0:
+        raise UsageError(f"expand must be above 0, not {expand}.")
 
 
 def _reverse(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdtrain.errors import require_count
-from tdtrain.mixers.base import TwoScans, depthwise_conv, full_precision
+from tdtrain.mixers.base import TwoScans, check_expand, depthwise_conv, full_precision
 
 CHUNK = 32
 MIN_LOG_DECAY = -60.0  # e⁻⁶⁰ is nothing, and any less makes denormal floats, which are slow
@@ -22,6 +22,7 @@ class Mamba(TwoScans):
     ) -> None:
         for name, value in {"d_state": d_state, "d_head": d_head, "d_conv": d_conv}.items():
             require_count(name, value)
+        check_expand(expand)
         n_heads = math.ceil(expand * d_model / 2 / d_head)
         width = n_heads * math.ceil(expand * d_model / 2 / n_heads)
         super().__init__(lambda: _SelectiveScan(d_model, width, n_heads, d_state, d_conv), width, d_model)

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from tdtrain.mixers.base import TwoScans
+from tdtrain.mixers.base import TwoScans, check_expand
 
 
 class _Recurrence(nn.Module):
@@ -20,6 +20,7 @@ class _Recurrent(TwoScans):
     cell: type[nn.LSTM | nn.GRU]
 
     def __init__(self, d_model: int, expand: float = 1.0) -> None:
+        check_expand(expand)
         hidden = max(round(expand * d_model / 2), 1)
         super().__init__(lambda: _Recurrence(self.cell(d_model, hidden, batch_first=True)), hidden, d_model)
 

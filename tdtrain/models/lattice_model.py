@@ -1,26 +1,26 @@
 """Embedding, positions, a composition and a head."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from tdtrain.compose import COMPOSITIONS, Composition
+from tdtrain.compose import COMPOSITIONS, Composition, Flatten
 from tdtrain.errors import UsageError, require_choice, require_count
-from tdtrain.lattice.geometry import TIME, Lattice
+from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.layout import Layout
 from tdtrain.lattice.packing import Packing, check_input
-from tdtrain.lattice.plan import ScanPlan
-from tdtrain.mixers import MIXERS, Mixer
 from tdtrain.mixers.encodings import ENCODINGS
+from tdtrain.models.choices import (
+    MixerChoice,
+    cyclic_plan,
+    default_directions,
+    given_directions,
+    mixer_factories,
+)
 from tdtrain.models.patches import Embedding, Patches
 from tdtrain.models.pooling import ClassToken, mean_pool
 from tdtrain.models.positions import POSITIONS, AddedPositions
-
-MixerChoice = str | Callable[..., nn.Module]
-"""A built-in's name, or a class or function that takes `d_model`, and `n_heads` if it has that argument."""
 
 
 class LatticeModel(nn.Module):
@@ -64,28 +64,36 @@ class LatticeModel(nn.Module):
             composition = COMPOSITIONS[composition]
         self.lattice, self.d_input, self.pool = lattice, d_input, pool
 
-        patches = Patches(lattice, patch)
+        patches = Patches(lattice, patch, trained_shape)
         self.patches = patches if patches.volume > 1 else None
         self.tokens = patches.lattice
         self.layout = None if self.tokens.is_dense else Layout(self.tokens.mask)
-        trained_grid = patches.grid_for(trained_shape or lattice.shape)
         self.embed = Embedding(d_input, patches.volume, d_model)
         added = positions not in (*ENCODINGS, "none")
-        self.positions = AddedPositions(positions, trained_grid, d_model) if added else None
-        self.class_token = ClassToken(self.tokens, d_model) if pool == "cls" else None
+        self.positions = (
+            AddedPositions(positions, patches.trained_grid, d_model, lattice.time) if added else None
+        )
+        by_axis = not issubclass(composition, Flatten)
+        self.class_token = ClassToken(self.tokens, d_model, whole_slice=by_axis) if pool == "cls" else None
         inner = self.tokens if self.class_token is None else self.class_token.lattice
+        trained = [n + i - t for n, i, t in zip(patches.trained_grid, inner.shape, patches.grid, strict=True)]
+        if by_axis and [size > 1 for size in trained] != [size > 1 for size in inner.shape]:
+            raise UsageError(
+                f"Weights for a grid of {tuple(trained)} tokens do not fit one of {inner.shape}: "
+                "an axis of length 1 has no layers, so it must have that length in both or in neither."
+            )
+        factories = mixer_factories(mixer, inner, d_model, n_heads)
+        usual = default_directions(factories, inner, causal) if composition.follows_plan else {}
         self.stack = composition(
-            mixer_factories(mixer, inner, d_model, n_heads),
-            _plan(inner, n_layers, order, directions or _default_directions(mixer, inner, causal)),
+            factories,
+            cyclic_plan(inner, n_layers, order, usual | given_directions(directions, inner, causal)),
             inner,
             d_model,
             mlp_ratio=mlp_ratio,
             causal=causal,
             encoding=positions if positions in ENCODINGS else None,
             n_heads=n_heads,
-            trained_shape=[
-                n + i - t for n, i, t in zip(trained_grid, inner.shape, self.tokens.shape, strict=True)
-            ],
+            trained_shape=trained,
             **options,
         )
         self.norm = nn.LayerNorm(d_model)
@@ -113,59 +121,3 @@ class LatticeModel(nn.Module):
             return self.head(mean_pool(h, packing))
         y = packing.unpack(self.head(h))
         return y if self.patches is None else self.patches.merge(y, cell_mask)
-
-
-def mixer_factories(
-    mixer: MixerChoice | Mapping[str, MixerChoice], lattice: Lattice, d_model: int, n_heads: int
-) -> Any:
-    """What a composition takes as its `mixer`: a factory with no arguments, or one for each axis."""
-    if isinstance(mixer, Mapping):
-        for axis in mixer:
-            require_choice("axis", axis, lattice.axis_names)
-        return {
-            axis: mixer_factories(mixer.get(axis, "attention"), lattice, d_model, n_heads)
-            for axis in lattice.axis_names
-        }
-    if isinstance(mixer, str):
-        require_choice("mixer", mixer, MIXERS)
-        mixer = MIXERS[mixer]
-    if mixer is None or isinstance(mixer, nn.Module):
-        return mixer
-    takes = inspect.signature(mixer).parameters
-    if not takes:
-        return mixer
-    return partial(mixer, d_model, n_heads=n_heads) if "n_heads" in takes else partial(mixer, d_model)
-
-
-def _default_directions(
-    mixer: MixerChoice | Mapping[str, MixerChoice], lattice: Lattice, causal: bool
-) -> dict[str, str]:
-    """A plain module may be one-way, so it is given a spatial axis in both orders by turns."""
-    directions = {}
-    for axis in lattice.axis_names:
-        choice = mixer.get(axis, "attention") if isinstance(mixer, Mapping) else mixer
-        kind = (
-            choice.func
-            if isinstance(choice, partial)
-            else type(choice)
-            if isinstance(choice, nn.Module)
-            else choice
-        )
-        is_plain = isinstance(kind, type) and not issubclass(kind, Mixer)
-        directions[axis] = (
-            "alternate" if is_plain and not (causal and lattice.time and axis == TIME) else "both"
-        )
-    return directions
-
-
-def _plan(
-    lattice: Lattice, n_layers: int | None, order: Sequence[str] | None, directions: str | Mapping[str, str]
-) -> ScanPlan:
-    axes = order or lattice.long_axes or lattice.axis_names
-    if isinstance(axes, str):
-        raise UsageError(f"order is a list of axis names, not {order!r}.")
-    if not isinstance(directions, str):
-        for axis in directions:
-            require_choice("axis", axis, lattice.axis_names)
-        directions = {axis: way for axis, way in directions.items() if axis in axes}
-    return ScanPlan.cyclic(axes, max(4, 2 * len(axes)) if n_layers is None else n_layers, directions)

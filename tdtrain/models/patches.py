@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdtrain.errors import UsageError, require_count
-from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.geometry import Lattice, checked_trained_shape
 
 
 class Patches(nn.Module):
@@ -16,7 +16,9 @@ class Patches(nn.Module):
 
     valid: Tensor | None
 
-    def __init__(self, lattice: Lattice, patch: int | Sequence[int]) -> None:
+    def __init__(
+        self, lattice: Lattice, patch: int | Sequence[int], trained_shape: Sequence[int] | None = None
+    ) -> None:
         super().__init__()
         sizes = list(patch) if isinstance(patch, Sequence) else [patch] * lattice.rank
         if len(sizes) != lattice.rank:
@@ -24,9 +26,10 @@ class Patches(nn.Module):
         for size in sizes:
             require_count("patch", size)
         self.shape = lattice.shape
-        self.sizes = [min(size, length) for size, length in zip(sizes, lattice.shape, strict=True)]
+        trained_shape = checked_trained_shape(lattice, trained_shape)  # the weights fix the size of a patch
+        self.sizes = [min(size, length) for size, length in zip(sizes, trained_shape, strict=True)]
         self.volume = math.prod(self.sizes)
-        self.grid = self.grid_for(lattice.shape)
+        self.grid, self.trained_grid = self.grid_for(lattice.shape), self.grid_for(trained_shape)
         self.is_whole = lattice.is_dense and math.prod(self.grid) * self.volume == lattice.n_cells
         self.register_buffer("valid", None if self.is_whole else lattice.mask, persistent=False)
         valid = None if lattice.is_dense else self._cut(lattice.mask.unsqueeze(-1)).any(-1)

@@ -18,19 +18,21 @@ def mean_pool(h: Tensor, packing: Packing) -> Tensor:
 
 
 class ClassToken(nn.Module):
-    """The class token is a cell: the only valid one in an extra slice before the first axis.
+    """The class token is a cell: the first one of an extra slice before the first axis.
 
     So it comes first when flattened, and has coordinates like any other. With time, each step has its own.
+    `whole_slice` fills the slice with copies, for mixing that follows lines: alone, the token would see only
+    the line that it ends, which a mask may leave empty.
     """
 
-    def __init__(self, tokens: Lattice, d_model: int) -> None:
+    def __init__(self, tokens: Lattice, d_model: int, whole_slice: bool) -> None:
         super().__init__()
         if not tokens.rank:
             raise UsageError("A class token needs a spatial axis. Use pool='mean'.")
         self.token = nn.Parameter(torch.randn(d_model))
         self.axis = 1 + tokens.time
-        valid = F.pad(tokens.mask, (0, 0) * (tokens.rank - 1) + (1, 0))
-        valid.view(-1)[0] = True
+        valid = F.pad(tokens.mask, (0, 0) * (tokens.rank - 1) + (1, 0), value=whole_slice)
+        valid[(0,) * tokens.rank] = True
         self.lattice = Lattice(valid.shape, tokens.names, valid, tokens.time)
 
     def prepend(self, x: Tensor, present: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tdtrain.errors import UsageError
 from tdtrain.lattice.packing import Packing
 
 POSITIONS = ("factorized", "full", "sincos", "rotary", "relative", "none")
@@ -19,8 +20,11 @@ class AddedPositions(nn.Module):
     They belong to `trained_shape`, and are resampled for a lattice of another shape.
     """
 
-    def __init__(self, kind: str, trained_shape: Sequence[int], d_model: int) -> None:
+    def __init__(self, kind: str, trained_shape: Sequence[int], d_model: int, time: bool = False) -> None:
         super().__init__()
+        n_axes = len(trained_shape) + time
+        if kind == "sincos" and d_model < 2 * n_axes:
+            raise UsageError(f"sincos positions on {n_axes} axes need d_model of at least {2 * n_axes}.")
         self.kind, self.trained_shape, self.d_model = kind, tuple(trained_shape), d_model
         shapes = {
             "factorized": [(size,) for size in trained_shape],

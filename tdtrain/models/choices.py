@@ -1,0 +1,85 @@
+"""From a model's `mixer`, `order` and `directions` to the factories and the plan of its composition."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from tdtrain.errors import UsageError, require_choice
+from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.plan import ScanPlan
+from tdtrain.mixers import MIXERS, Mixer
+
+MixerChoice = str | Callable[..., nn.Module]
+"""A built-in's name, or a class or function that takes `d_model`, and `n_heads` if it has that argument."""
+
+
+def mixer_factories(
+    mixer: MixerChoice | Mapping[str, MixerChoice], lattice: Lattice, d_model: int, n_heads: int
+) -> Any:
+    """What a composition takes as its `mixer`: a factory with no arguments, or one for each axis."""
+    if isinstance(mixer, Mapping):
+        for axis in mixer:
+            require_choice("axis", axis, lattice.axis_names)
+        return {
+            axis: mixer_factories(mixer.get(axis, "attention"), lattice, d_model, n_heads)
+            for axis in lattice.axis_names
+        }
+    if isinstance(mixer, str):
+        require_choice("mixer", mixer, MIXERS)
+        mixer = MIXERS[mixer]
+    if isinstance(mixer, nn.Module) or not callable(mixer):
+        return mixer
+    takes = inspect.signature(mixer).parameters
+    if not takes:
+        return mixer
+    if "n_heads" in takes and "n_heads" not in getattr(mixer, "keywords", ()):
+        return partial(mixer, d_model, n_heads=n_heads)
+    return partial(mixer, d_model)
+
+
+def default_directions(factories: Any, lattice: Lattice, causal: bool) -> dict[str, str]:
+    """A plain module may be one-way, so it is given each two-way axis in both orders by turns."""
+    return {
+        axis: "alternate"
+        for axis in _two_way_axes(lattice, causal)
+        if _makes_plain_module(factories[axis] if isinstance(factories, Mapping) else factories)
+    }
+
+
+def given_directions(
+    directions: str | Mapping[str, str] | None, lattice: Lattice, causal: bool
+) -> dict[str, str]:
+    """By axis. One direction for all axes leaves causal time as it is."""
+    if isinstance(directions, str):
+        return dict.fromkeys(_two_way_axes(lattice, causal), directions)
+    for axis in directions or {}:
+        require_choice("axis", axis, lattice.axis_names)
+    return dict(directions or {})
+
+
+def cyclic_plan(
+    lattice: Lattice, n_layers: int | None, order: Sequence[str] | None, directions: Mapping[str, str]
+) -> ScanPlan:
+    axes = order or lattice.long_axes or lattice.axis_names
+    if isinstance(axes, str):
+        raise UsageError(f"order is a list of axis names, not {order!r}.")
+    depth = max(4, 2 * len(axes)) if n_layers is None else n_layers
+    return ScanPlan.cyclic(axes, depth, {axis: way for axis, way in directions.items() if axis in axes})
+
+
+def _two_way_axes(lattice: Lattice, causal: bool) -> tuple[str, ...]:
+    return lattice.names if causal else lattice.axis_names
+
+
+def _makes_plain_module(source: Any) -> bool:
+    maker = source.func if isinstance(source, partial) else source
+    if isinstance(maker, type):
+        return not issubclass(maker, Mixer)
+    if callable(source) and not isinstance(source, nn.Module):
+        with torch.random.fork_rng(devices=[]):  # only calling a function shows what it makes
+            source = source()
+    return not isinstance(source, Mixer)

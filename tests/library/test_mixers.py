@@ -1,0 +1,93 @@
+"""Each mixer against a step-by-step reference, and at low precision."""
+
+import pytest
+import references
+import torch
+from scenes import WIDTH, gradients, small_mixer
+
+from tdtrain.errors import UsageError
+from tdtrain.mixers import LSTM, MIXERS, S4D, Attention, Conv, Mamba, Rows
+
+
+def largest_errors(name, length, causal, **spacing):
+    torch.manual_seed(length)
+    mixer = small_mixer(name).double()
+    for parameter in mixer.parameters():
+        parameter.data.add_(0.1 * torch.randn_like(parameter))
+    x = torch.randn(1, length, WIDTH, dtype=torch.float64, requires_grad=True)
+    y, expected = (
+        mixer(x, Rows(causal, **spacing))[0],
+        references.MIXERS[name](mixer, x[0], causal, **spacing),
+    )
+    leaves = [x, *mixer.parameters()]
+    pairs = zip(gradients(y, leaves), gradients(expected, leaves), strict=True)
+    return (y - expected).abs().max().item(), max((a - b).abs().max().item() for a, b in pairs)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("length", [1, 2, 11])
+@pytest.mark.parametrize("name", MIXERS)
+def test_matches_its_definition(name, length, causal):
+    assert max(largest_errors(name, length, causal)) < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("length", "causal"), [(31, True), (33, False), (101, True), (101, False), (1061, True)]
+)
+@pytest.mark.parametrize("name", ["s4d", "mamba"])
+def test_state_spaces_match_their_recurrence_across_chunks(name, length, causal):
+    output, gradient = largest_errors(name, length, causal)
+    print(f"{name}, length {length}: outputs differ by {output:.1e}, gradients by {gradient:.1e}")
+    assert max(output, gradient) < 1e-9
+
+
+@pytest.mark.parametrize("name", ["s4d", "mamba"])
+def test_state_spaces_scale_their_step_with_the_spacing(name):
+    assert max(largest_errors(name, 9, False, spacing=0.5)) < 1e-9
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("name", ["s4d", "mamba"])
+def test_state_spaces_stay_finite_and_close_in_bf16(name, causal):
+    torch.manual_seed(0)
+    mixer, x = MIXERS[name](16), torch.randn(1, 4096, 16, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = mixer(x, Rows(causal))
+    exact = mixer(x, Rows(causal))
+    error = (y - exact).norm() / exact.norm()
+    print(f"{name}: relative error in bf16 {error:.1e}")
+    assert error < 0.03
+    assert all(gradient.isfinite().all() for gradient in gradients(y, [x, *mixer.parameters()]))
+
+
+@pytest.mark.parametrize("name", MIXERS)
+def test_flow_is_one_way_when_causal_and_two_way_otherwise(name):
+    torch.manual_seed(0)
+    mixer, x = small_mixer(name).double(), torch.randn(1, 5, WIDTH, dtype=torch.float64, requires_grad=True)
+    for causal, expected in [(True, [1, 1, 1, 0, 0]), (False, [1] * 5)]:
+        (influence,) = gradients(mixer(x, Rows(causal))[0, 2], [x])
+        assert (influence[0].norm(dim=1) > 1e-12).tolist() == expected
+
+
+@pytest.mark.parametrize("name", MIXERS)
+def test_only_state_spaces_name_state_space_parameters(name):
+    mixer = small_mixer(name)
+    special = set(mixer.state_space_parameters())
+    assert special < set(mixer.parameters())
+    assert bool(special) == (name in ("s4d", "mamba"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (Attention, {"n_heads": 3}),
+        (Conv, {"levels": 0}),
+        (S4D, {"d_state": 0}),
+        (Mamba, {"d_head": 0}),
+        (Mamba, {"expand": 0}),
+        (LSTM, {"expand": -1}),
+    ],
+)
+def test_a_bad_size_is_named(kind, options):
+    with pytest.raises(UsageError, match=next(iter(options))):
+        kind(WIDTH, **options)
