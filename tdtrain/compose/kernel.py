@@ -139,7 +139,7 @@ class PooledKernel(nn.Module):
         self.kernel, self.encoding = kernel, encoding
 
     def forward(self, totals: Tensor, counts: Tensor | None) -> Tensor:
-        """One axis's matrices, from the sum `(frames, A, D)` and number `(frames, A)` of each slice's cells."""
+        """One axis's matrices, from each slice's sum `(frames, A, D)` and number of cells `(frames, A)`."""
         means = totals if counts is None else totals / counts.clamp(min=1).unsqueeze(-1)
         coords = torch.arange(totals.shape[1], device=totals.device).view(1, -1, 1)
         rows = Rows(mask=None if counts is None else counts > 0, coords=coords, encoding=self.encoding)

@@ -102,7 +102,7 @@ class Composition(nn.Module):
             )
 
     def build_layer(self, index: int, step: Step) -> Sequence[nn.Module]:
-        """The operations of one layer, each `(h, packing) -> h`. Norm, residual and MLP are added round them."""
+        """One layer's operations, each `(h, packing) -> h`. Norm, residual and MLP are added round them."""
         raise NotImplementedError
 
     def forward(self, x: Tensor, present: Tensor | None = None) -> Tensor:
@@ -122,7 +122,7 @@ class Composition(nn.Module):
     def new_mixer(self, axis: str | None = None) -> nn.Module:
         source = self._sources[0]
         if isinstance(source, Mapping):
-            if axis not in source:
+            if axis is None or axis not in source:
                 wanted = "one mixer for all axes" if axis is None else f"a mixer for axis {axis!r}"
                 raise UsageError(
                     f"{type(self).__name__} needs {wanted}, but was given mixers for {list(source)}."
@@ -131,8 +131,8 @@ class Composition(nn.Module):
         mixer = source if isinstance(source, nn.Module) or not callable(source) else source()
         if not isinstance(mixer, nn.Module):
             raise UsageError(
-                f"{type(self).__name__} needs a mixer: a module, or a factory with no arguments that returns one. "
-                f"It got mixer={mixer!r}."
+                f"{type(self).__name__} needs a mixer: a module, or a factory with no arguments that "
+                f"returns one. It got mixer={mixer!r}."
             )
         return mixer
 

@@ -11,7 +11,7 @@ from tdtrain.mixers.encodings import Encoding
 
 
 class Sweep(nn.Module):
-    """`facts` holds what is the same for every call; the mask and coordinates come with each block of rows."""
+    """`facts` is the same for every call; the mask and coordinates come with each block of rows."""
 
     def __init__(
         self, mixer: nn.Module, grouping: Grouping, facts: Rows, encoding: Encoding | None, chunk: int | None
@@ -30,10 +30,8 @@ class Sweep(nn.Module):
         mixed = []
         for i, part in enumerate(x.split(self.chunk)):
             own = slice(i * self.chunk, (i + 1) * self.chunk)
-            shared_coords = coords is None or len(coords) == 1
-            mixed.append(
-                self._mix(part, None if mask is None else mask[own], coords if shared_coords else coords[own])
-            )  # type: ignore[index]
+            own_coords = coords if coords is None or len(coords) == 1 else coords[own]
+            mixed.append(self._mix(part, None if mask is None else mask[own], own_coords))
         return torch.cat(mixed)
 
     def _mix(self, x: Tensor, mask: Tensor | None, coords: Tensor | None) -> Tensor:
@@ -46,8 +44,8 @@ class Sweep(nn.Module):
         if not isinstance(y, Tensor) or y.shape != (*x.shape[:2], width):
             got = f"shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
             raise UsageError(
-                f"The mixer {type(self.mixer).__name__} changed shape: given {tuple(x.shape)}, it returned {got}. "
-                "A mixer must map (M, L, D) to a tensor of the same shape."
+                f"The mixer {type(self.mixer).__name__} changed shape: given {tuple(x.shape)}, "
+                f"it returned {got}. A mixer must map (M, L, D) to a tensor of the same shape."
             )
         return y
 

@@ -97,7 +97,8 @@ class Layout(nn.Module):
         self.groupings = nn.ModuleDict()
 
     def rows(self, grouping: Grouping) -> RowIndex:
-        key = f"{grouping.axes[0]}-{grouping.axes[-1]}-{sum(2**axis for axis in grouping.flipped)}-{grouping.fill}"
+        flipped = sum(2**axis for axis in grouping.flipped)
+        key = f"{grouping.axes[0]}-{grouping.axes[-1]}-{flipped}-{grouping.fill}"
         if key not in self.groupings:
             self.groupings[key] = RowIndex(self.mask, self.index, grouping)
         return self.groupings[key]  # type: ignore[return-value]

@@ -11,7 +11,7 @@ from tdtrain.mixers.base import Mixer, Rows, depthwise_conv
 class Conv(Mixer):
     """`levels` depthwise convolutions with dilations 1, 2, 4…
 
-    Together they reach `(kernel_size - 1) · (2**levels - 1)` cells: all behind when causal, else half each way.
+    They reach `(kernel_size - 1) · (2**levels - 1)` cells: all behind when causal, else half each way.
     """
 
     keeps_gaps = True

@@ -38,8 +38,8 @@ class Rotary(Encoding):
         per_axis = x.shape[-1] // (2 * n_axes)
         if per_axis == 0:
             raise UsageError(
-                f"Rotary positions on {n_axes} axes need heads at least {2 * n_axes} wide, not {x.shape[-1]}. "
-                "Raise d_model or lower n_heads."
+                f"Rotary positions on {n_axes} axes need heads at least {2 * n_axes} wide, "
+                f"not {x.shape[-1]}. Raise d_model or lower n_heads."
             )
         # From a quarter turn per cell down to about a quarter turn over the whole axis.
         rates = [

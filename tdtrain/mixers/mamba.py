@@ -98,7 +98,7 @@ def _previous(per_chunk: Tensor) -> Tensor:
 
 
 def _decays(log_decay: Tensor) -> Tensor:
-    """`(..., Q)` to `(..., Q, Q)`: the decay from each column to each later row. The caller masks the rest."""
+    """`(..., Q)` to `(..., Q, Q)`: the decay from each column to each later row. Callers mask the rest."""
     return _exp(log_decay.unsqueeze(-1) - log_decay.unsqueeze(-2))
 
 

@@ -97,7 +97,7 @@ class LatticeModel(nn.Module):
             **options,
         )
         self.norm = nn.LayerNorm(d_model)
-        self.head: nn.Module = nn.Linear(d_model, d_output if pool else d_output * patches.volume)
+        self.head = nn.Linear(d_model, d_output if pool else d_output * patches.volume)
         for norm in (self.norm, *(branch.norm for branch in self.stack.branches)):
             norm.eps = norm_eps  # type: ignore[union-attr]
 

@@ -12,7 +12,7 @@ from tdtrain.lattice.geometry import Lattice, checked_trained_shape
 
 
 class Patches(nn.Module):
-    """Patches over the spatial axes. One is present if any of its cells is; edges are padded with absent cells."""
+    """Spatial patches. One is present if any of its cells is; edges are padded with absent cells."""
 
     valid: Tensor | None
 
@@ -45,7 +45,7 @@ class Patches(nn.Module):
         return None if present is None else present.unsqueeze(-1)
 
     def split(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The patches `(B, [T,] *grid, volume·C)`, and which of their cells exist, `(B, [T,] *grid, volume)`."""
+        """The patches `(B, [T,] *grid, volume·C)`, and which of their cells exist, `(..., volume)`."""
         return (self._cut(x), None) if mask is None else (self._cut(torch.where(mask, x, 0)), self._cut(mask))
 
     def merge(self, patches: Tensor, mask: Tensor | None) -> Tensor:
@@ -74,7 +74,7 @@ class Patches(nn.Module):
 
 
 class Embedding(nn.Module):
-    """A linear map whose bias is a mean over the patch's present cells, so an absent cell is not taken for a 0."""
+    """A linear map with a bias for each present cell of a patch, so an absent cell is not taken for a 0."""
 
     def __init__(self, d_input: int, volume: int, d_model: int) -> None:
         super().__init__()

@@ -14,9 +14,9 @@ TIME_SPAN = 1000  # time has no fixed length; its slowest wave turns once in abo
 
 
 class AddedPositions(nn.Module):
-    """A table per axis (`factorized`), one per cell (`full`), or fixed waves (`sincos`). Time always gets waves.
+    """A table per axis (`factorized`), one per cell (`full`), or fixed waves (`sincos`, and any time axis).
 
-    Learned tables start at the scale of the inputs: with a std of 0.02, cumsum is learned several times slower.
+    Learned tables start at the scale of the inputs: with a std of 0.02, cumsum trains far slower.
     They belong to `trained_shape`, and are resampled for a lattice of another shape.
     """
 
@@ -26,11 +26,12 @@ class AddedPositions(nn.Module):
         if kind == "sincos" and d_model < 2 * n_axes:
             raise UsageError(f"sincos positions on {n_axes} axes need d_model of at least {2 * n_axes}.")
         self.kind, self.trained_shape, self.d_model = kind, tuple(trained_shape), d_model
-        shapes = {
+        by_kind: dict[str, list[tuple[int, ...]]] = {
             "factorized": [(size,) for size in trained_shape],
             "full": [self.trained_shape],
             "sincos": [],
-        }[kind]
+        }
+        shapes = by_kind[kind]
         self.tables = nn.ParameterList(torch.randn(*shape, d_model) / len(shapes) ** 0.5 for shape in shapes)
 
     def forward(self, h: Tensor, packing: Packing) -> Tensor:

@@ -55,6 +55,6 @@ class ViT(LatticeModel):
         model = cls(lattice, checkpoint.channels, d_output or 1, **checkpoint.architecture)
         checkpoint.load_into(model, with_head=n_classes is None and d_output > 0)
         if not d_output:
-            model.head = nn.Identity()
+            model.head = nn.Identity()  # type: ignore[assignment]
         model.requires_grad_(not freeze).head.requires_grad_(True)
         return model.eval()

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,7 +26,7 @@ TRAINING_STEPS = 200
 def check_mixer(factory: MixerChoice, *, causal: bool = True, d_model: int = 16) -> None:
     """Check a mixer along axes and over flattened cells, with and without time and masks.
 
-    `factory` is what `LatticeModel` takes as its mixer; if it takes no arguments, give its width as `d_model`.
+    `factory` is what `LatticeModel` takes as its mixer; if it has no arguments, `d_model` is its width.
     `causal=False` is for a mixer that is two-way on purpose, and so is not for a causal time axis.
     """
     build = partial(_model, mixer=factory, causal=causal, d_model=d_model)
@@ -48,16 +49,16 @@ def check_composition(
     *,
     causal: bool = True,
     d_model: int = 16,
-    **options: object,
+    **options: Any,
 ) -> None:
-    """Check a composition on lattices of ranks 1 to 3, with and without time and masks. `options` go to it."""
+    """Check a composition on ranks 1 to 3, with and without time and masks. `options` go to it."""
     build = partial(_model, composition=cls, mixer=mixer, causal=causal, d_model=d_model, **options)
     checks = _checks([build], causal) | {"trainability": partial(_trainability, build)}
     run_checks(f"The composition {_name(cls)}", checks)
 
 
-def _model(lattice: Lattice, **options: object) -> LatticeModel:
-    settings: dict = {
+def _model(lattice: Lattice, **options: Any) -> LatticeModel:
+    settings: dict[str, Any] = {
         "n_layers": max(len(lattice.axis_names), 2),
         "n_heads": N_HEADS,
         "mlp_ratio": 0,

@@ -26,7 +26,7 @@ class Problem(Exception):
 
 
 def run_checks(subject: str, checks: Mapping[str, Callable[[], None]]) -> None:
-    """Run each check from the same seed. The first is a precondition: if it fails, the rest would only echo it."""
+    """Run each check from the same seed. If the first fails, the rest are skipped: they would echo it."""
     failures: dict[str, str] = {}
     crash = None
     for index, (name, check) in enumerate(checks.items()):

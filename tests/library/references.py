@@ -4,6 +4,7 @@ This is the only test module that knows where the library keeps its weights.
 """
 
 import itertools
+from collections import defaultdict
 
 import torch
 from torch.nn import functional as F
@@ -29,18 +30,19 @@ def mix(mixer, tokens, causal):
 
 
 def sweep(mixer, h, exists, dim, causal, backward=False):
-    out = torch.zeros_like(h)
+    """Lines with the same cells present share a call, which keeps the tests quick."""
+    out, alike = torch.zeros_like(h), defaultdict(list)
     for line in lines(exists.shape, dim):
-        if not exists[line].any():
-            continue
-        cells = torch.arange(h.shape[dim])
-        cells = cells.flip(0) if backward else cells
-        kept = exists[line][cells]
-        if getattr(mixer, "keeps_gaps", False):
-            tokens = torch.where(kept[:, None], h[line][cells], 0)
-            out[line][cells[kept]] = mixer(tokens[None], Rows(causal, kept[None]))[0][kept]
-        else:
-            out[line][cells[kept]] = mix(mixer, h[line][cells[kept]], causal)
+        alike[tuple(exists[line].tolist())].append(line)
+    alike.pop((False,) * h.shape[dim], None)
+    for pattern, group in alike.items():
+        with_gaps = getattr(mixer, "keeps_gaps", False)
+        cells = [i for i, present in enumerate(pattern) if present or with_gaps][:: -1 if backward else 1]
+        kept = torch.tensor(pattern)[cells].expand(len(group), -1)
+        tokens = torch.where(kept[..., None], torch.stack([h[line] for line in group])[:, cells], 0)
+        rows = [Rows(causal, kept if with_gaps else None)] if isinstance(mixer, Mixer) else []
+        for line, mixed in zip(group, torch.where(kept[..., None], mixer(tokens, *rows), 0), strict=True):
+            out[line][cells] = mixed
     return out
 
 

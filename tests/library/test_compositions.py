@@ -2,10 +2,10 @@
 
 import itertools
 
+import hypothesis
 import pytest
 import references
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from scenes import SETTINGS, SHAPES, WIDTH, assert_exact, gradients, scene, small_mixer, stack_and_reference
 from torch import nn
@@ -152,8 +152,8 @@ def test_kernel_options(kernel, gate, rank):
     assert_absent_cells_are_unread(stack_and_reference("kernel", "gru", given.lattice, **options)[0], given)
 
 
-@settings(derandomize=True, deadline=None, max_examples=40, database=None)
-@given(
+@hypothesis.settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@hypothesis.given(
     pair=st.sampled_from(PAIRS),
     shape=st.lists(st.integers(1, 3), min_size=1, max_size=3),
     setting=st.sampled_from(SETTINGS),
