@@ -1,0 +1,18 @@
+# @package _global_
+# The next frame of a field that spreads and drifts round absent cells.
+task:
+  name: diffusion
+  shape: [6, 6]
+  names: null
+  frames: 4
+  substeps: 1
+  spread: 0.3
+  drift: 0.6
+  rollout: 4
+  occupancy: 0.8
+  mask: per_sample
+  n_val: 512
+  n_test: 512
+  seed: 0
+
+batch_size: 16

@@ -1,0 +1,13 @@
+# @package _global_
+# Each cell is told which cell of its line to copy.
+task:
+  name: gather
+  shape: [6, 6]
+  names: null
+  axis: -1
+  permutation: per_line
+  occupancy: 1.0
+  mask: per_sample
+  n_val: 512
+  n_test: 512
+  seed: 0

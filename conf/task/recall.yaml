@@ -1,0 +1,13 @@
+# @package _global_
+# Keys, values and queries scattered over the lattice; scored by accuracy.
+task:
+  name: recall
+  shape: [6, 6]
+  names: null
+  n_pairs: 8
+  n_values: 8
+  occupancy: 1.0
+  mask: per_sample
+  n_val: 512
+  n_test: 512
+  seed: 0

@@ -1,0 +1,13 @@
+# @package _global_
+# y[i, j] = x[j, i]: the source shares neither row nor column.
+task:
+  name: transpose
+  shape: [6, 6]
+  names: null
+  swap: [-2, -1]
+  tile: null
+  occupancy: 1.0
+  mask: per_sample
+  n_val: 512
+  n_test: 512
+  seed: 0

@@ -1,0 +1,97 @@
+"""The next frame of a field that spreads and drifts round absent cells."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from tdtrain.data import Batch, SyntheticTask
+from tdtrain.data.task import Findings, Predict
+from tdtrain.errors import UsageError
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Diffusion(SyntheticTask):
+    """In each of `substeps` per frame, a cell hands shares of its content to its present neighbours.
+
+    `spread` is the share that goes to all sides alike, and `drift` the most that goes with the sample's
+    velocity. That velocity is no input: it takes two frames to see, so the first frame is not scored.
+    """
+
+    time = True
+
+    def __init__(
+        self,
+        frames: Annotated[int, Field(ge=2)] = 4,
+        substeps: PositiveInt = 1,
+        spread: Share = 0.3,
+        drift: Share = 0.6,
+        rollout: PositiveInt = 4,
+        occupancy: Annotated[float, Field(gt=0, le=1)] = 0.8,
+        **options: Any,
+    ) -> None:
+        if spread + drift > 1:
+            raise UsageError(
+                f"task.spread={spread} and task.drift={drift} add up to more than 1, so a cell would give more "
+                "than it has. Lower them, and raise task.substeps for a faster field."
+            )
+        self.frames, self.substeps, self.rollout = frames, substeps, rollout
+        self.spread, self.drift = spread, drift
+        super().__init__(occupancy=occupancy, **options)
+
+    def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
+        start = torch.randn(present.shape, generator=rng, dtype=torch.float32)
+        velocity = 2 * torch.rand(len(present), self.lattice.rank, generator=rng, dtype=torch.float32) - 1
+        later = list(self.evolve(start, present, velocity, self.frames))
+        x, y = torch.stack([start, *later[:-1]], 1), torch.stack(later, 1)
+        y[:, 0] = torch.nan
+        return Batch(x.unsqueeze(-1), y.unsqueeze(-1), extra={"velocity": velocity})
+
+    def evolve(self, field: Tensor, present: Tensor, velocity: Tensor, frames: int) -> Iterator[Tensor]:
+        """The frames that follow `field`, `(B, *shape)`. Edges and absent cells are walls, so nothing is lost."""
+        rank = self.lattice.rank
+        for _ in range(frames):
+            for _ in range(self.substeps):
+                change = torch.zeros_like(field)
+                for axis, length in enumerate(self.lattice.shape):
+                    low, high = (1 + axis, 0, length - 1), (1 + axis, 1, length - 1)
+                    push = self.drift * velocity[:, axis].view(-1, *[1] * rank)
+                    up, down = ((self.spread / 2 + (sign * push).relu()) / rank for sign in (1, -1))
+                    flow = up * field.narrow(*low) - down * field.narrow(*high)
+                    flow = torch.where(present.narrow(*low) & present.narrow(*high), flow, 0)
+                    change.narrow(*low).sub_(flow)
+                    change.narrow(*high).add_(flow)
+                field = field + change
+            yield field
+
+    def baselines(self) -> dict[str, Predict]:
+        return super().baselines() | {"persistence": _last_frame}
+
+    def findings(self, predict: Predict, batch_size: int) -> Findings:
+        findings = super().findings(predict, batch_size)
+        findings.test_metrics = {
+            "rollout_mse": self.rollout_error(predict, batch_size),
+            "rollout_mse_persistence": self.rollout_error(_last_frame, batch_size),
+        }
+        return findings
+
+    def rollout_error(self, predict: Predict, batch_size: int) -> float:
+        """The mean squared error over `rollout` frames, each predicted from the predictions before it."""
+        total = count = 0.0
+        for batch in self.batches("test", batch_size):
+            assert batch.extra
+            last = batch.x[:, -1, ..., 0]
+            present = ~last.isnan()
+            for truth in self.evolve(last, present, batch.extra["velocity"], self.rollout):
+                frame = predict(batch)[:, -1]
+                total += (frame[..., 0] - truth)[present].double().square().sum().item()
+                count += present.sum().item()
+                batch = batch._replace(x=torch.cat([batch.x[:, 1:], frame.unsqueeze(1)], 1))
+        return total / count
+
+
+def _last_frame(batch: Batch) -> Tensor:
+    return batch.x.nan_to_num()

@@ -1,0 +1,31 @@
+"""Each cell is told which cell of its line to copy: routing that depends on the content."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tdtrain.data import Batch, SyntheticTask
+
+
+class Gather(SyntheticTask):
+    """`x` is a value and the one-hot place of the source. A cell whose source is absent is not scored.
+
+    With `permutation="shared"` all lines of a sample are shuffled alike, which one matrix per axis can do.
+    """
+
+    def __init__(
+        self, axis: int | str = -1, permutation: Literal["per_line", "shared"] = "per_line", **options: Any
+    ) -> None:
+        self.axis, self.permutation = axis, permutation
+        super().__init__(**options)
+
+    def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
+        dim = 1 + self.lattice.axis_index(self.axis)
+        values = torch.randn(present.shape, generator=rng, dtype=torch.float32)
+        varying = range(present.ndim) if self.permutation == "per_line" else (0, dim)
+        shape = [size if each in varying else 1 for each, size in enumerate(present.shape)]
+        source = torch.rand(shape, generator=rng, dtype=torch.float32).argsort(dim).expand_as(present)
+        x = torch.cat([values.unsqueeze(-1), F.one_hot(source, present.shape[dim])], -1)
+        return Batch(x, torch.where(present, values, torch.nan).gather(dim, source).unsqueeze(-1))

@@ -1,0 +1,49 @@
+"""y[i, j] = x[j, i]: each cell copies one that shares neither its row nor its column."""
+
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from tdtrain.data import Batch, SyntheticTask
+from tdtrain.errors import UsageError
+
+
+class Transpose(SyntheticTask):
+    """Exchanges the axes `swap`, within squares of side `tile` if that is given.
+
+    A cell whose mirror image is absent is not scored.
+    """
+
+    def __init__(
+        self, swap: tuple[int | str, int | str] = (-2, -1), tile: PositiveInt | None = None, **options: Any
+    ) -> None:
+        self.swap, self.tile = swap, tile
+        super().__init__(**options)
+
+    def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
+        dims, side = self._squares()
+        x = torch.randn(present.shape, generator=rng, dtype=torch.float32)
+        planes = torch.where(present, x, torch.nan).movedim(dims, (-2, -1))
+        squares = planes.unflatten(-1, (-1, side)).unflatten(
+            -3, (-1, side)
+        )  # (..., down, side, across, side)
+        y = squares.transpose(-3, -1).reshape(planes.shape).movedim((-2, -1), dims)
+        return Batch(x.unsqueeze(-1), y.unsqueeze(-1).contiguous())
+
+    def _squares(self) -> tuple[tuple[int, ...], int]:
+        """The two dimensions of a batch that are exchanged, and the side of a square."""
+        axes = [self.lattice.axis_index(axis) for axis in self.swap] if self.lattice.rank > 1 else []
+        if len(set(axes)) != 2:
+            raise UsageError(
+                f"task.swap={list(self.swap)} must name two different axes, and task.shape gives {self.lattice}."
+            )
+        lengths = [self.lattice.shape[axis] for axis in axes]
+        side = self.tile or max(lengths)
+        if any(length % side for length in lengths):
+            raise UsageError(
+                f"Axes of lengths {lengths[0]} and {lengths[1]} cannot be cut into squares of side {side}. "
+                "Make them equal in task.shape, or set task.tile to a number that divides both."
+            )
+        return tuple(1 + axis for axis in axes), side
