@@ -159,6 +159,7 @@ class PooledKernels(nn.Module):
             -1, *shape, width
         )  # one frame per sample and step: time is never pooled
         mask = None if packing.mask is None else packing.mask.reshape(-1, *shape, 1).to(h.dtype).contiguous()
+        frames = grid.shape[0]  # not len(), which would fix the batch size of an exported program
         totals = _slice_sums(grid)
         if mask is None:
             matrices = [
@@ -176,9 +177,9 @@ class PooledKernels(nn.Module):
             mixed = _apply_kernels(matrices, cells.transpose(1, 2))
             return packing.pack(mixed.flatten(1, 2).transpose(1, 2).contiguous().view(*packing.dims, -1))
 
-        values = mix(packing.unpack(self.value(h)).reshape(len(grid), n_cells, self.n_heads, -1))
+        values = mix(packing.unpack(self.value(h)).reshape(frames, n_cells, self.n_heads, -1))
         if mask is not None and self.normalised:  # so that the weights on present cells add up to 1
-            mass = mix(mask.view(len(grid), n_cells, 1, 1).expand(-1, -1, self.n_heads, 1))
+            mass = mix(mask.view(frames, n_cells, 1, 1).expand(-1, -1, self.n_heads, 1))
             mass = mass.clamp(min=torch.finfo(mass.dtype).tiny ** 0.5)
             values = (values.unflatten(-1, (self.n_heads, -1)) / mass.unsqueeze(-1)).flatten(-2)
         return self.out(values)

@@ -1,5 +1,6 @@
 """LSTM and GRU, through PyTorch's fused recurrences."""
 
+import torch
 from torch import Tensor, nn
 
 from tdtrain.mixers.base import TwoScans, check_expand
@@ -11,6 +12,11 @@ class _Recurrence(nn.Module):
         self.cell = cell
 
     def forward(self, x: Tensor, spacing: float) -> Tensor:
+        if x.device.type == "cpu" and torch.is_autocast_enabled(
+            "cpu"
+        ):  # many CPUs have no half-precision LSTM
+            with torch.autocast("cpu", enabled=False):
+                return self.cell(x.to(next(self.cell.parameters()).dtype))[0]
         return self.cell(x)[0]
 
 

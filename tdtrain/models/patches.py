@@ -84,5 +84,7 @@ class Embedding(nn.Module):
 
     def forward(self, x: Tensor, exists: Tensor | None) -> Tensor:
         if exists is None:
-            return F.linear(x, self.weight, self.cell_bias.mean(0))
-        return F.linear(x, self.weight) + exists.to(x.dtype) @ (self.cell_bias / len(self.cell_bias))
+            h = F.linear(x, self.weight, self.cell_bias.mean(0))
+        else:
+            h = F.linear(x, self.weight) + exists.to(x.dtype) @ (self.cell_bias / len(self.cell_bias))
+        return h.to(self.weight.dtype)  # under autocast, the residual stream stays in full precision

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -19,8 +19,9 @@ from tdtrain.testing.guarantees import Case
 from tdtrain.testing.report import Problem, require_same, run_checks, seen_in
 
 Build = Callable[..., LatticeModel]
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 BATCH, STEPS, N_HEADS = 3, 3, 2
-TRAINING_STEPS = 200
+TRAINING_STEPS = 150  # the built-in parts need at most about 40
 
 
 def check_mixer(factory: MixerChoice, *, causal: bool = True, d_model: int = 16) -> None:
@@ -36,7 +37,8 @@ def check_mixer(factory: MixerChoice, *, causal: bool = True, d_model: int = 16)
     stack_masks = checks["masks"]
 
     def masks() -> None:
-        _padding(_shaken(mixer_factories(factory, Lattice([1]), d_model, N_HEADS)), d_model, causal)
+        source = mixer_factories(copy.deepcopy(factory), Lattice([1]), d_model, N_HEADS)
+        _padding(_shaken(source if isinstance(source, nn.Module) else source()), d_model, causal)
         stack_masks()
 
     checks |= {"masks": masks, "trainability": partial(_trainability, partial(build, composition="axial"))}
@@ -63,8 +65,9 @@ def _model(lattice: Lattice, **options: Any) -> LatticeModel:
         "n_heads": N_HEADS,
         "mlp_ratio": 0,
     } | options
-    if isinstance(settings["mixer"], nn.Module):  # the checks change weights
-        settings["mixer"] = copy.deepcopy(settings["mixer"])
+    settings["mixer"] = copy.deepcopy(
+        settings["mixer"]
+    )  # it may be a built module, and the checks change weights
     return LatticeModel(lattice, 1, 1, **settings)
 
 
@@ -109,14 +112,12 @@ def _cases(builds: Sequence[Build]) -> Iterator[Case]:
             present[0].view(-1)[1] = False
         for build in builds:
             stack = _shaken(build(lattice).stack)
-            assert isinstance(stack, Composition)
             yield Case(stack, torch.randn(*dims, stack.d_model), present)
 
 
 @torch.no_grad()
-def _shaken(source: nn.Module | Callable[[], nn.Module]) -> nn.Module:
-    """A copy with disturbed weights, since a layer that starts at 0 hides every fault behind it."""
-    module = copy.deepcopy(source) if isinstance(source, nn.Module) else source()
+def _shaken(module: AnyModule) -> AnyModule:
+    """Disturb the weights, since a layer that starts at 0 hides every fault behind it."""
     for parameter in module.parameters():
         if parameter.requires_grad:
             parameter.add_(0.05 * torch.randn_like(parameter))

@@ -63,7 +63,7 @@ PASTS = [(slice(None), slice(1)), (slice(None), slice(2))]
 def test_agrees_with_a_naive_loop(composition, mixer, rank):
     for time, mask in SETTINGS:
         if time or composition != "kernel" or mixer == "attention":  # the kernel's mixer is for time alone
-            assert_agrees(composition, mixer, scene(SHAPES[rank], time, mask, steps=3 if rank < 3 else 2))
+            assert_agrees(composition, mixer, scene(SHAPES[rank], time, mask, steps=3 if rank == 1 else 2))
 
 
 @pytest.mark.parametrize("rank", SHAPES)

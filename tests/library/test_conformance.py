@@ -70,7 +70,7 @@ class IgnoresPadding(Mixer):
         return h.cumsum(1) if rows.causal else h + h.mean(1, keepdim=True)
 
 
-@pytest.mark.parametrize("mixer", MIXERS)
+@pytest.mark.parametrize("mixer", ["attention", "gru", "conv"])  # one for each way of treating padding
 def test_built_in_mixers_conform(mixer):
     assert check_mixer(MIXERS[mixer]) is None
 

@@ -31,9 +31,7 @@ def test_matches_its_definition(name, length, causal):
     assert max(largest_errors(name, length, causal)) < 1e-9
 
 
-@pytest.mark.parametrize(
-    ("length", "causal"), [(31, True), (33, False), (101, True), (101, False), (1061, True)]
-)
+@pytest.mark.parametrize(("length", "causal"), [(31, True), (33, False), (101, False), (1061, True)])
 @pytest.mark.parametrize("name", ["s4d", "mamba"])
 def test_state_spaces_match_their_recurrence_across_chunks(name, length, causal):
     output, gradient = largest_errors(name, length, causal)

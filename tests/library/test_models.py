@@ -38,7 +38,7 @@ def test_whole_models_keep_the_guarantees(composition, positions, pool):
         given = scene((3, 4), time, "per_step" if time else "per_sample", batch=3, steps=2)
         present = given.present.clone()
         present[1] = False
-        model = build(given.lattice, composition, positions=positions, pool=pool, patch=patch)
+        model = build(given.lattice, composition, positions=positions, pool=pool, patch=patch, mlp_ratio=0)
         y = model(given.x, present)
         assert y.shape == ((3, 3) if pool else (*present.shape, 3))
         assert_exact(model(given.x[2:].nan_to_num(1, 2, 3), present[2:]), y[2:])
@@ -298,6 +298,13 @@ def test_cuda_equals_cpu(composition, mixer):
             y = model(given.x.to(device), None if given.present is None else given.present.to(device))
             results.append([value.cpu() for value in (y, *gradients(y, model.parameters()))])
         torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)  # waves of time are made in float32
+
+
+def test_an_exported_kernel_takes_any_batch_size():
+    given = scene((3, 2), mask="fixed", batch=5)
+    model = build(given.lattice, "kernel", n_layers=1, mlp_ratio=0).eval()
+    program = torch.export.export(model, (given.x[:2],), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    assert_exact(program.module()(given.x), model(given.x))
 
 
 def test_the_models_import_torch_alone():
