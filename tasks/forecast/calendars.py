@@ -93,9 +93,15 @@ class Frequency(NamedTuple):
         count, name = re.findall(r"^(\d*)\s*(.*)$", text.strip().lower(), flags=re.DOTALL)[0]
         for long, (unit, size, short) in UNITS.items():
             # 15m and 10ms may mean minutes and milliseconds, so only M and MS alone are months
-            if re.fullmatch(f"{long}s?|{short}", name) and int(count or 1) and not (count and name in ("m", "ms")):
+            if (
+                re.fullmatch(f"{long}s?|{short}", name)
+                and int(count or 1)
+                and not (count and name in ("m", "ms"))
+            ):
                 return cls(unit, size * int(count or 1))
-        raise UsageError(f"task.frequency={text} is not understood. Try 15min, hour, day, weekday, 2weeks or month.")
+        raise UsageError(
+            f"task.frequency={text} is not understood. Try 15min, hour, day, weekday, 2weeks or month."
+        )
 
     @classmethod
     def infer(cls, stamps: Stamps) -> Self:
@@ -126,7 +132,9 @@ class Frequency(NamedTuple):
 
     def __str__(self) -> str:
         name, size = next(
-            (name, size) for name, (unit, size, _) in UNITS.items() if unit == self.unit and self.every % size == 0
+            (name, size)
+            for name, (unit, size, _) in UNITS.items()
+            if unit == self.unit and self.every % size == 0
         )
         return f"{self.every // size} {name}{'s' * (self.every > size)}"
 
@@ -137,13 +145,24 @@ def _unit_of(stamps: Stamps) -> str:
     wall, first = np.unique(stamps.wall, return_index=True)
     gaps = np.diff(wall)
     four_weekly = len(gaps) > 1 and not (gaps % (28 * DAY)).any()
-    if len(gaps) and gaps.min() >= 25 * DAY and np.diff(stamps.ticks("month")[first]).all() and not four_weekly:
+    if (
+        len(gaps)
+        and gaps.min() >= 25 * DAY
+        and np.diff(stamps.ticks("month")[first]).all()
+        and not four_weekly
+    ):
         return "month"
     if not len(gaps) or not stamps.whole_days_apart:
         return "microsecond"
     days = stamps.ticks("day")[first]
-    working = len(days) >= 15 and np.median(np.diff(days)) == 1 and np.is_busday(days.astype("datetime64[D]")).all()
+    working = (
+        len(days) >= 15 and np.median(np.diff(days)) == 1 and np.is_busday(days.astype("datetime64[D]")).all()
+    )
     return "weekday" if working and stamps.calendar == "standard" else "day"
+
+
+def _month_length(time: Any) -> int:
+    return time.days_in_month if isinstance(time, pd.Timestamp) else time.daysinmonth
 
 
 class Calendar:
@@ -162,7 +181,7 @@ class Calendar:
         self.year_days = YEAR_DAYS.get(stamps.calendar, 365.2425)
         last = int(stamps.instants.argmax())
         self._last_time, self._last_tick = stamps.times[last], int(ticks[last])
-        self._month_ends = unit == "month" and all(time.day == time.daysinmonth for time in stamps.times)
+        self._month_ends = unit == "month" and all(time.day == _month_length(time) for time in stamps.times)
         self._clock_shift = np.zeros(1, np.int64), np.zeros(1, np.int64)
         if unit == "microsecond" and stamps.wall is not None and (stamps.wall != stamps.instants).any():
             order = np.argsort(ticks)
@@ -185,7 +204,7 @@ class Calendar:
             return last + timedelta(microseconds=ahead)
         if unit == "month":
             month = last.replace(year=1970 + tick // 12, month=tick % 12 + 1, day=1)
-            return month.replace(day=month.daysinmonth if self._month_ends else min(last.day, month.daysinmonth))
+            return month.replace(day=min(31 if self._month_ends else last.day, _month_length(month)))
         if isinstance(last, pd.Timestamp):
             return last + (pd.offsets.BDay(ahead) if unit == "weekday" else pd.DateOffset(days=ahead))
         return last + timedelta(days=ahead)
@@ -204,4 +223,7 @@ class Calendar:
             return 0, "no gaps"
         i = int(np.diff(held).argmax())
         size = int(held[i + 1] - held[i] - 1)
-        return size, f"no data for the {size:,} steps between {self.name(held[i])} and {self.name(held[i + 1])}"
+        return (
+            size,
+            f"no data for the {size:,} steps between {self.name(held[i])} and {self.name(held[i + 1])}",
+        )

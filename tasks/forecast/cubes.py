@@ -24,7 +24,9 @@ def open_grid(source: str) -> "xr.Dataset":
     require_extra("grid", "xarray", "zarr" if path.is_dir() else "netCDF4")
     import xarray as xr
 
-    options: dict[str, Any] = {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "netcdf4"}
+    options: dict[str, Any] = (
+        {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "netcdf4"}
+    )
     try:
         return xr.open_dataset(path, cache=False, decode_coords="all", decode_timedelta=False, **options)
     except (OSError, ValueError, KeyError, OverflowError) as error:
@@ -35,7 +37,9 @@ def find_name(source: str, kind: str, name: str, names: list[str], key: str) -> 
     """The file's own spelling of a variable or dimension."""
     found = [name] if name in names else [each for each in names if plain_name(each) == plain_name(name)]
     if len(found) != 1:
-        raise UsageError(f"{source} has no {kind} {name!r}.{suggestion(name, names)} It has {names}. Check {key}.")
+        raise UsageError(
+            f"{source} has no {kind} {name!r}.{suggestion(name, names)} It has {names}. Check {key}."
+        )
     return found[0]
 
 
@@ -45,7 +49,9 @@ def time_dimension(source: str, dataset: "xr.Dataset", given: list[str]) -> str:
     if len(given) > 1:
         raise UsageError(f"task.time names one dimension of a grid, not {given}.")
     dated = [name for name in dimensions if _holds_dates(dataset[name].to_numpy())]
-    return find_name(source, "dimension", (given or (dated if len(dated) == 1 else ["time"]))[0], dimensions, "task.time")
+    return find_name(
+        source, "dimension", (given or (dated if len(dated) == 1 else ["time"]))[0], dimensions, "task.time"
+    )
 
 
 def grid_stamps(source: str, coordinate: "xr.DataArray") -> Stamps:
@@ -70,7 +76,9 @@ def coordinate_labels(source: str, coordinate: "xr.DataArray") -> list[Any]:
     values = coordinate.to_numpy()
     labels = values.tolist() if values.dtype.kind in "iuf" else values.astype(str).tolist()
     if pd.isna(values).any() or len(set(labels)) < len(labels):
-        raise UsageError(f"Coordinate {coordinate.name!r} of {source} has a missing or repeated label. Mend it.")
+        raise UsageError(
+            f"Coordinate {coordinate.name!r} of {source} has a missing or repeated label. Mend it."
+        )
     return labels
 
 
@@ -90,7 +98,12 @@ class Cube:
     """`(steps, keys, channels)` values that stay on disk. `cells` is each key's place in a frame, or -1."""
 
     def __init__(
-        self, source: str, variables: list["xr.DataArray"], sizes: dict[str, int], calendar: Calendar, cells: np.ndarray
+        self,
+        source: str,
+        variables: list["xr.DataArray"],
+        sizes: dict[str, int],
+        calendar: Calendar,
+        cells: np.ndarray,
     ) -> None:
         self.source, self.variables, self.cells = source, variables, cells
         self.time, *_ = self.sizes = sizes
@@ -123,7 +136,9 @@ class Cube:
             raise UsageError(f"Cannot read {variable.name!r} from {self.source}: {error}") from error
         values = part.set_dims(self.sizes | {self.time: len(frames)}).to_numpy().reshape(len(frames), -1)
         if np.isinf(values).any():
-            raise UsageError(f"Variable {variable.name!r} of {self.source} has infinite values. Make them NaN.")
+            raise UsageError(
+                f"Variable {variable.name!r} of {self.source} has infinite values. Make them NaN."
+            )
         return values
 
 

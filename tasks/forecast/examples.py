@@ -10,7 +10,12 @@ from tdtrain.data.draws import mix_seed
 if TYPE_CHECKING:
     import xarray as xr
 
-SHOP_COLUMNS: tuple[list[str], list[str], list[str], list[str]] = (["date"], ["shop", "product"], ["sales"], [])
+SHOP_COLUMNS: tuple[list[str], list[str], list[str], list[str]] = (
+    ["date"],
+    ["shop", "product"],
+    ["sales"],
+    [],
+)
 
 
 def shop_sales(seed: int) -> pd.DataFrame:
@@ -23,7 +28,9 @@ def shop_sales(seed: int) -> pd.DataFrame:
     days = np.arange(len(dates))[:, None, None]
     week = 0.3 * np.sin(2 * np.pi * days / 7 + np.arange(len(products)))
     size = rng.uniform(3, 6, (len(shops), len(products)))
-    sales = np.exp(size + days / 3000 + week + rushes[..., None] + rng.normal(0, 0.03, (len(dates), *size.shape)))
+    sales = np.exp(
+        size + days / 3000 + week + rushes[..., None] + rng.normal(0, 0.03, (len(dates), *size.shape))
+    )
     index = pd.MultiIndex.from_product([dates, shops, products], names=["date", "shop", "product"])
     table = pd.DataFrame({"sales": sales.ravel().round(1)}, index).reset_index()
     unsold = (table["shop"] == "west") & (table["product"] == "fruit")
@@ -40,5 +47,9 @@ def drifting_waves(seed: int) -> "xr.Dataset":
     waves = np.sin(np.pi * (x - days) / 6 + phases[0]) + 0.5 * np.sin(np.pi * (x + y - days) / 4 + phases[1])
     field = 15 + y / 4 + waves + rng.normal(0, 0.2, waves.shape)
     field[:, 3:5, 4:7] = np.nan
-    coords = {"time": pd.date_range("2022-01-01", periods=len(field)), "lat": 40.0 + y.ravel(), "lon": 1.0 * x.ravel()}
+    coords = {
+        "time": pd.date_range("2022-01-01", periods=len(field)),
+        "lat": 40.0 + y.ravel(),
+        "lon": 1.0 * x.ravel(),
+    }
     return xr.Dataset({"temperature": (("time", "lat", "lon"), field)}, coords)

@@ -1,12 +1,81 @@
 """What the model sees of a window: numbers near 1, whatever the size or trend of the series."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from .cycles import HARMONICS
+from .calendars import Calendar
+from .cycles import HARMONICS, cycle_features, weekday_surplus
 from .scales import divide
 from .windows import Framing, Windows
 
 FLOOR = 0.1  # of the training std: a calm window may still be followed by a jump
+RECENT_CHANGES = 12
+RECENT_STEPS = 3
+
+
+class Inputs(NamedTuple):
+    """The features that a run has besides each window's own shape."""
+
+    cycles: list[float]
+    weekdays: bool
+    gaps: bool
+    """Only if training has missing inputs: without them a model cannot learn what their flags mean."""
+    levels: bool
+    """Where targets lie in their training range. It misleads a model once they leave that range."""
+
+    def count(self, framing: Framing, n_covariates: int) -> int:
+        steps = framing.context // framing.time_tokens
+        recent = min(steps, RECENT_STEPS)
+        each = steps + min(steps - 1, RECENT_CHANGES) + 2 + self.gaps * (recent + 1)
+        of_series = each * (1 + n_covariates) + (recent + 1) * (self.levels + n_covariates)
+        return of_series + 2 * HARMONICS * len(self.cycles) + 7 * self.weekdays
+
+    def of_cells(
+        self, targets: Windows, covariates: Windows, calendar: Calendar, ends: np.ndarray
+    ) -> np.ndarray:
+        """`(windows, tokens, series, features)`. A key's covariates are shown to each of its targets."""
+        n_windows, n_tokens = ends.shape
+        parts = [
+            self._tokens(targets, n_tokens, self.levels),
+            cycle_features(calendar, self.cycles, ends)[:, :, None, None],
+        ]
+        cells = parts[0].shape[:-1]
+        if self.weekdays:
+            parts.append(weekday_surplus(calendar, ends)[:, :, None, None])
+        if covariates.filled.size:
+            parts.append(self._tokens(covariates, n_tokens, levels=True).reshape(*cells[:-1], 1, -1))
+        whole = [np.broadcast_to(part, (*cells, part.shape[-1])) for part in parts]
+        features = np.concatenate(whole, -1, dtype=np.float32)
+        return features.reshape(n_windows, n_tokens, -1, features.shape[-1])
+
+    def _tokens(self, windows: Windows, n_tokens: int, levels: bool) -> np.ndarray:
+        """`(windows, tokens, keys, channels, features)`. Ratios without a bound go through arcsinh."""
+
+        def pieces(values: np.ndarray) -> np.ndarray:
+            return values.reshape(*values.shape[:-1], n_tokens, -1)
+
+        def squashed(values: np.ndarray, size: np.ndarray) -> np.ndarray:
+            return np.arcsinh(divide(values, size[..., None]).astype(np.float32))
+
+        scale, level, mean = correction_scale(windows), windows.level[..., None], windows.mean[..., None]
+        shape = pieces(divide(windows.filled - windows.level, scale).astype(np.float32))
+        parts = [
+            shape,
+            np.arcsinh(2 * np.diff(shape[..., -RECENT_CHANGES - 1 :])),
+            squashed(windows.spread[..., None], windows.std).repeat(n_tokens, -2),
+            squashed(level, scale).repeat(n_tokens, -2)
+            / 2,  # how far off 0 is, for series that move in proportion
+        ]
+        if self.gaps:
+            missing = pieces(np.isnan(windows.observed))
+            parts += [missing[..., -RECENT_STEPS:], missing.mean(-1, keepdims=True)]
+        if levels:
+            latest = np.concatenate(
+                [pieces(windows.filled)[..., -RECENT_STEPS:], level.repeat(n_tokens, -2)], -1
+            )
+            parts.append(squashed(latest - mean, windows.std))
+        return np.moveaxis(np.concatenate(parts, -1, dtype=np.float32), -2, 1)
 
 
 def correction_scale(windows: Windows) -> np.ndarray:
@@ -17,31 +86,3 @@ def correction_scale(windows: Windows) -> np.ndarray:
 def token_ends(origins: np.ndarray, framing: Framing) -> np.ndarray:
     """`(windows, tokens)`: the step that follows each token. The last is the origin."""
     return origins[:, None] + np.arange(1 - framing.time_tokens, 1) * (framing.context // framing.time_tokens)
-
-
-def feature_count(framing: Framing, n_covariates: int, cycles: list[float], gap_flags: bool) -> int:
-    steps = framing.context // framing.time_tokens
-    return (steps * (1 + gap_flags) + 2) * (1 + n_covariates) + 2 * HARMONICS * len(cycles)
-
-
-def cell_features(targets: Windows, covariates: Windows, cycles: np.ndarray, gap_flags: bool) -> np.ndarray:
-    """`(windows, tokens, series, features)`. A key's covariates are shown to each of its targets."""
-    n_windows, n_tokens, _ = cycles.shape
-    own = _tokens(targets, n_tokens, gap_flags)
-    cells = own.shape[:-1]
-    shared = _tokens(covariates, n_tokens, gap_flags)
-    parts = [own, shared.reshape(*cells[:-1], 1, -1), cycles[:, :, None, None]]
-    features = np.concatenate([np.broadcast_to(part, (*cells, part.shape[-1])) for part in parts], -1, dtype=np.float32)
-    return features.reshape(n_windows, n_tokens, -1, features.shape[-1])
-
-
-def _tokens(windows: Windows, n_tokens: int, gap_flags: bool) -> np.ndarray:
-    """`(windows, tokens, keys, channels, features)`: the shape of the window, then its level and size."""
-    scale = correction_scale(windows)
-    steps = [divide(windows.filled - windows.level, scale)]
-    if gap_flags:
-        steps.append(np.isnan(windows.observed))
-    *lead, context = windows.filled.shape
-    pieces = [each.reshape(*lead, n_tokens, context // n_tokens) for each in steps]
-    size = np.arcsinh(divide(np.stack([windows.level - windows.mean, windows.spread], -1), windows.std[..., None]))
-    return np.moveaxis(np.concatenate([*pieces, size.repeat(n_tokens, -2)], -1, dtype=np.float32), -2, 1)

@@ -34,7 +34,9 @@ def forecast_figure(
         plot.plot(steps, forecast[:, 0], ".-", color="C0", markersize=2, label=f"forecast, {ahead} ahead")
         if len(quantiles) > 1:
             band = f"{quantiles[-1] - quantiles[0]:.0%} band"
-            plot.fill_between(steps, forecast[:, 1], forecast[:, -1], color="C0", alpha=0.25, linewidth=0, label=band)
+            plot.fill_between(
+                steps, forecast[:, 1], forecast[:, -1], color="C0", alpha=0.25, linewidth=0, label=band
+            )
         plot.set_title(_short(title, 2 * MOST_LETTERS), loc="left", fontsize="medium")
     ticks = np.unique(np.linspace(steps[0], steps[-1], 5).astype(int))
     plots[-1].set_xticks(ticks, [calendar.name(step) for step in ticks], fontsize="small")
@@ -46,11 +48,15 @@ def horizon_figure(table: pd.DataFrame, forecasters: Sequence[str]) -> Figure:
     figure = new_figure(6, 3.5)
     plot = figure.subplots()
     if len(table) == 1:
-        plot.bar(forecasters, [table[f"mae_{name}"].item() for name in forecasters], color=["C0"] + ["0.6"] * 4)
+        plot.bar(
+            forecasters, [table[f"mae_{name}"].item() for name in forecasters], color=["C0"] + ["0.6"] * 4
+        )
         plot.set_xlabel("1 step ahead")
     else:
         for name in forecasters:
-            plot.plot(table["horizon"], table[f"mae_{name}"], linewidth=2.5 if name == "model" else 1, label=name)
+            plot.plot(
+                table["horizon"], table[f"mae_{name}"], linewidth=2.5 if name == "model" else 1, label=name
+            )
         plot.xaxis.set_major_locator(MaxNLocator(integer=True))
         plot.set_xlabel("steps ahead")
         figure.legend(loc="outside right upper", frameon=False)
@@ -88,7 +94,9 @@ def error_map(layout: Layout, totals: np.ndarray, counts: np.ndarray) -> Figure:
     figure = new_figure(9, 5)
     plot = figure.subplots()
     errors = sums[0] / np.where(sums[1] > 0, sums[1], np.nan)
-    figure.colorbar(plot.imshow(errors, origin="lower", aspect="auto", interpolation="nearest"), label="test MAE")
+    figure.colorbar(
+        plot.imshow(errors, origin="lower", aspect="auto", interpolation="nearest"), label="test MAE"
+    )
     for axis, name in ((plot.yaxis, down), (plot.xaxis, across)):
         labels = layout.axes[name]
         ticks = np.arange(0, len(labels), -(-len(labels) // MOST_LABELS))

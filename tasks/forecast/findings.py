@@ -27,12 +27,16 @@ class Errors:
 
     def table(self, over: int, groups: np.ndarray) -> pd.DataFrame:
         """Means within each group of series (`over=1`) or of leads (`over=0`)."""
-        totals = pd.DataFrame({name: sums.sum(over) for name, sums in self.sums.items()}).groupby(groups).sum()
+        totals = (
+            pd.DataFrame({name: sums.sum(over) for name, sums in self.sums.items()}).groupby(groups).sum()
+        )
         totals = totals[totals["count"] > 0]
         return totals.div(totals["count"], axis=0).assign(count=totals["count"])
 
 
-def forecast_findings(panel: Panel, recipe: Recipe, origins: np.ndarray, predict: Predict, batch_size: int) -> Findings:
+def forecast_findings(
+    panel: Panel, recipe: Recipe, origins: np.ndarray, predict: Predict, batch_size: int
+) -> Findings:
     horizon, layout, quantiles = recipe.framing.horizon, panel.layout, recipe.quantiles
     errors, below = Errors(), np.zeros(len(quantiles))
     for start in range(0, len(origins), batch_size):
@@ -59,7 +63,9 @@ def forecast_findings(panel: Panel, recipe: Recipe, origins: np.ndarray, predict
         tables={"errors_by_horizon": by_horizon, "errors_by_label": by_label},
     )
     if quantiles:
-        findings.tables["quantiles"] = pd.DataFrame({"quantile": quantiles, "share_below": below / counts.sum()})
+        findings.tables["quantiles"] = pd.DataFrame(
+            {"quantile": quantiles, "share_below": below / counts.sum()}
+        )
     if len(layout.axes) > 1:
         findings.figures["error_map"] = error_map(layout, errors.sums["mae_model"].sum(1), counts)
     return findings
@@ -91,7 +97,9 @@ def _latest_forecasts(
     forecasts = np.full((len(series), len(steps), 1 + len(recipe.quantiles)), np.nan)
     for start in range(0, len(ends), batch_size):
         group = ends[start : start + batch_size]
-        for origin, forecast in zip(group, predict(recipe.batch(panel, group))[:, series].numpy(), strict=True):
+        for origin, forecast in zip(
+            group, predict(recipe.batch(panel, group))[:, series].numpy(), strict=True
+        ):
             forecasts[:, origin - steps[0] :][:, :horizon] = forecast
     keys, targets = np.divmod(series, len(panel.layout.targets))
     history = np.stack([panel.history.values[step : step + 1][0, keys, targets] for step in steps], 1)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .baselines import BASELINES, baseline_forecasts, fit_ridge
-from .cycles import cycle_lengths
-from .features import correction_scale
+from .baselines import Ridges, simple_forecast
+from .cycles import cycle_lengths, has_weekday_effects
+from .features import Inputs, correction_scale
 from .history import chunks
 from .objective import Error
 from .panel import Panel
@@ -39,46 +39,54 @@ def fit_recipe(
         size = scales.mean.size * (framing.context + framing.horizon)
         origins = np.sort(np.random.default_rng(0).permutation(training_origins)[: max(budget // size, 8)])
         for group in np.array_split(origins, min(len(origins) * size // GROUP_VALUES + 1, len(origins))):
-            windows = Windows.cut(panel.history, group, framing, scales).channels(slice(len(panel.layout.targets)))
+            windows = Windows.cut(panel.history, group, framing, scales).channels(
+                slice(len(panel.layout.targets))
+            )
             yield windows, windows.targets(panel.history, group)
 
-    ridge = fit_ridge(examples(RIDGE_VALUES), framing)
+    ridges = Ridges.fit(examples(RIDGE_VALUES), framing)
     if anchor == "best":
-        anchor = _best_baseline(examples(ANCHOR_VALUES), ridge, metric)
-    band = _band(examples(ANCHOR_VALUES), ridge, anchor, quantiles)
-    cycles = cycle_lengths(panel.calendar, framing.season, stop) if calendar_features else []
+        anchor = _best_anchor(examples(ANCHOR_VALUES), ridges, metric)
+    band = _band(examples(ANCHOR_VALUES), ridges, anchor, quantiles)
+    inputs = Inputs(
+        cycles=cycle_lengths(panel.calendar, framing.season, stop) if calendar_features else [],
+        weekdays=calendar_features and has_weekday_effects(panel.calendar, stop),
+        gaps=_has_gaps(panel, stop, scales),
+        levels=anchor == "linear",
+    )
     return Recipe(
         panel.layout,
         panel.calendar.frequency,
         framing,
         scales,
-        ridge,
+        ridges,
         anchor,
         quantiles,
         band,
-        cycles,
-        _has_gaps(panel, stop, scales),
+        inputs,
         panel.dayfirst,
     )
 
 
-def _best_baseline(examples: Examples, ridge: np.ndarray, metric: Error) -> str:
-    totals = dict.fromkeys(map(str, BASELINES), 0.0)
+def _best_anchor(examples: Examples, ridges: Ridges, metric: Error) -> str:
+    """`linear` is no candidate: it always fits the training steps well, and fails once a series leaves their range."""
+    totals = dict.fromkeys(("persistence", "seasonal", "mean", "local"), 0.0)
     for windows, targets in examples:
-        for name, forecast in baseline_forecasts(windows, ridge).items():
+        for name in totals:
+            forecast = simple_forecast(name, windows, ridges)
             error = divide(targets - forecast, windows.std) if metric.startswith("z_") else targets - forecast
             totals[name] += np.nansum(np.abs(error) ** (2 if metric.endswith("mse") else 1))
     return min(totals, key=totals.__getitem__)
 
 
-def _band(examples: Examples, ridge: np.ndarray, anchor: str, quantiles: tuple[float, ...]) -> np.ndarray:
-    band = np.zeros((ridge.shape[1], len(quantiles)))
+def _band(examples: Examples, ridges: Ridges, anchor: str, quantiles: tuple[float, ...]) -> np.ndarray:
+    band = np.zeros((ridges.linear.shape[1], len(quantiles)))
     if not quantiles:
         return band
     errors = []
     for windows, targets in examples:
         scale = correction_scale(windows)
-        errors.append(divide(targets - baseline_forecasts(windows, ridge)[anchor], scale)[scale[..., 0] > 0])
+        errors.append(divide(targets - simple_forecast(anchor, windows, ridges), scale)[scale[..., 0] > 0])
     for lead, at_lead in enumerate(np.concatenate(errors).T):
         if len(known := at_lead[~np.isnan(at_lead)]):
             band[lead] = np.quantile(known, quantiles)

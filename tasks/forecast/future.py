@@ -38,10 +38,14 @@ def forecast_future(panel: Panel, recipe: Recipe, objective: ForecastObjective, 
             f"run needs a context of {needed:,}. Add earlier rows, from {panel.calendar.name(origin - needed)} on."
         )
     if origin < panel.calendar.length:
-        note(f"The last steps of {panel.source} are empty, so the forecast starts at {panel.calendar.name(origin)}.")
+        note(
+            f"The last steps of {panel.source} are empty, so the forecast starts at {panel.calendar.name(origin)}."
+        )
     doubts = {
-        f"have too short a history, under {needed} steps, so their forecasts are rough": known & (first > origin - needed),
-        f"have no value in the last {context} steps, so their forecasts rest on older ones": known & (last < origin - context),
+        f"have too short a history, under {needed} steps, so their forecasts are rough": known
+        & (first > origin - needed),
+        f"have no value in the last {context} steps, so their forecasts rest on older ones": known
+        & (last < origin - context),
         f"are not in {panel.source}, and get no forecast": panel.layout.exists & ~known,
     }
     for doubt, series in doubts.items():

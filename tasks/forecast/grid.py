@@ -77,11 +77,18 @@ class Grid(Forecasting):
             layout = self.trained.layout
             axes, targets, covariates = list(layout.axes), layout.targets, layout.covariates
         numeric = [str(name) for name, variable in dataset.data_vars.items() if variable.dtype.kind in "iufb"]
-        covariates = [find_name(source, "numeric variable", each, numeric, "task.covariates") for each in covariates]
+        covariates = [
+            find_name(source, "numeric variable", each, numeric, "task.covariates") for each in covariates
+        ]
         timed = [name for name in numeric if time in dataset[name].dims and name not in covariates]
         if not targets and len(timed) != 1:
-            raise UsageError(f"Set task.target to one or more of the variables of {source} that have time: {timed}.")
-        targets = [find_name(source, "numeric variable in time", each, timed, "task.target") for each in targets or timed]
+            raise UsageError(
+                f"Set task.target to one or more of the variables of {source} that have time: {timed}."
+            )
+        targets = [
+            find_name(source, "numeric variable in time", each, timed, "task.target")
+            for each in targets or timed
+        ]
         dimensions = [str(name) for name in dataset[targets[0]].dims if name != time]
         axes = [find_name(source, "dimension", each, dimensions, "task.axes") for each in axes] or dimensions
         if any(len(set(names)) < len(names) for names in (axes, targets, covariates)):
@@ -113,7 +120,9 @@ class Grid(Forecasting):
             layout = self.trained.layout
             cells = _trained_cells(chosen, layout)
             if unknown := exists.sum() - (exists[cells] & layout.exists)[cells >= 0].sum():
-                note(f"{source} has values in {unknown:,} cells that had none in training. They are left out.")
+                note(
+                    f"{source} has values in {unknown:,} cells that had none in training. They are left out."
+                )
         else:
             cells = np.flatnonzero(exists.any(1))
             labels = {axis: coordinate_labels(source, dataset[axis]) for axis in axes}

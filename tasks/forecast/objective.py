@@ -39,7 +39,9 @@ class ForecastObjective(Regression):
         assert batch.extra
         unit = batch.extra["std"] if self.error.startswith("z_") else torch.tensor(self.typical_std)
         scored = ~batch.y.isnan() & (unit > 0)
-        error = torch.where(scored, batch.y - self._unsorted(output, batch), 0) / torch.where(unit > 0, unit, 1)
+        error = torch.where(scored, batch.y - self._unsorted(output, batch), 0) / torch.where(
+            unit > 0, unit, 1
+        )
         point = error[..., :1]
         losses = point.abs() if self.error.endswith("mae") else point.square()
         if self.quantiles:
@@ -50,7 +52,9 @@ class ForecastObjective(Regression):
         error = batch.y - prediction
         point, scored = error[..., :1], ~batch.y.isnan()
         z, scaled = (point / size.to(point.device) for size in (self.series_std, self.naive_error))
-        has_std, has_naive = (scored & ~size.isnan().to(point.device) for size in (self.series_std, self.naive_error))
+        has_std, has_naive = (
+            scored & ~size.isnan().to(point.device) for size in (self.series_std, self.naive_error)
+        )
         tallies = super().tally(prediction[..., :1], batch) | {
             "mase": Tally.per_sample(scaled.abs(), has_naive),
             "z_mse": Tally.per_sample(z.square(), has_std),
@@ -72,7 +76,9 @@ class ForecastObjective(Regression):
     def _unsorted(self, output: Tensor, batch: Batch) -> Tensor:
         assert batch.extra
         last = output[:, -1] if self.timed else output
-        steps = last.flatten(1, -2)[:, self.cells.to(output.device)].unflatten(-1, (-1, 1 + len(self.quantiles)))
+        steps = last.flatten(1, -2)[:, self.cells.to(output.device)].unflatten(
+            -1, (-1, 1 + len(self.quantiles))
+        )
         scale = batch.extra["scale"]
         point = batch.extra[self.anchor] + scale * steps[..., :1]
         return torch.cat([point, point.detach() + scale * (self.band.to(output.device) + steps[..., 1:])], -1)

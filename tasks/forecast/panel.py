@@ -72,7 +72,9 @@ class Layout:
 
     def names(self, series: np.ndarray, most: int = 5) -> str:
         places = self.places()
-        shown = [" / ".join(str(self.labels[axis][places[axis][i]]) for axis in places) for i in series[:most]]
+        shown = [
+            " / ".join(str(self.labels[axis][places[axis][i]]) for axis in places) for i in series[:most]
+        ]
         return "; ".join(shown) + (f" and {len(series) - most:,} more" if len(series) > most else "")
 
 

@@ -1,6 +1,6 @@
 """From a table's rows to series on a calendar."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -19,16 +19,26 @@ Duplicates = Literal["mean", "sum"]
 class Rows:
     """A sheet's rows, each with its step, labels and numbers."""
 
-    def __init__(self, sheet: Sheet, axes: list[str], calendar: Calendar, steps: np.ndarray, numbers: np.ndarray) -> None:
+    def __init__(
+        self, sheet: Sheet, axes: list[str], calendar: Calendar, steps: np.ndarray, numbers: np.ndarray
+    ) -> None:
         self.sheet, self.calendar, self.steps, self.numbers = sheet, calendar, steps, numbers
         self.codes: dict[str, np.ndarray] = {}
         self.labels: dict[str, pd.Index] = {}
         for axis in axes:
-            self.codes[axis], distinct = pd.factorize(sheet.rows[axis])
-            self.labels[axis] = as_labels(distinct)
-            if (blank := self.codes[axis] < 0).any():
+            codes, spellings = pd.factorize(sheet.rows[axis])
+            if (blank := codes < 0).any():
                 where = rows_text(sheet.rows.index[blank])
-                raise UsageError(f"Column {axis!r} of {sheet.name} has no label in {where}. Fill it in or remove it.")
+                raise UsageError(
+                    f"Column {axis!r} of {sheet.name} has no label in {where}. Fill it in or remove it."
+                )
+            same, self.labels[axis] = pd.factorize(_as_labels(spellings))
+            self.codes[axis] = same[codes]
+
+    def as_given(self, axis: str, labels: np.ndarray) -> Any:
+        """These labels in the sheet's own spelling and type."""
+        _, first_rows = np.unique(self.codes[axis], return_index=True)
+        return self.sheet.rows[axis].array[first_rows[self.labels[axis].get_indexer(labels)]]
 
     def layout(self, targets: list[str], covariates: list[str], max_values: int) -> Layout:
         """The series of these rows. Labels are sorted, so that the order of the rows does not matter."""
@@ -99,9 +109,10 @@ class Rows:
         return f" for {', '.join(labels)}" if labels else ""
 
 
-def as_labels(values: pd.Index) -> pd.Index:
-    """As text, so that the 7 of a Parquet file is the 7 of a CSV file."""
-    text = values.astype(str)
+def _as_labels(values: pd.Index) -> pd.Index:
+    """As text, so that Parquet's 7 is a CSV file's 7, and without the differences that nobody can see."""
+    text = values.astype(str).str.replace("[\u00a0\u202f]", " ", regex=True)
+    text = text.str.replace("[\x00\u200b\ufeff]", "", regex=True).str.normalize("NFC")
     return text.str.removesuffix(".0") if values.dtype.kind == "f" else text
 
 

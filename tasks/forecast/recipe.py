@@ -11,10 +11,9 @@ from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description
 from tdtrain.lattice.geometry import Lattice
 
-from .baselines import baseline_forecasts
+from .baselines import BASELINES, Ridges, simple_forecast
 from .calendars import Frequency
-from .cycles import cycle_features
-from .features import cell_features, correction_scale, feature_count, token_ends
+from .features import Inputs, correction_scale, token_ends
 from .panel import Layout, Panel
 from .scales import Scales
 from .windows import Framing, Windows
@@ -28,15 +27,13 @@ class Recipe:
     frequency: Frequency
     framing: Framing
     scales: Scales
-    ridge: np.ndarray
+    ridges: Ridges
     anchor: str
-    """The baseline that the model corrects."""
+    """The simple forecast that the model corrects."""
     quantiles: tuple[float, ...]
     band: np.ndarray
     """`(horizon, quantiles)` of the anchor's scaled errors: the untrained model's band."""
-    cycles: list[float]
-    gap_flags: bool
-    """Whether training had missing inputs, without which a model cannot learn what their flags mean."""
+    inputs: Inputs
     dayfirst: bool | None
 
     @classmethod
@@ -47,12 +44,11 @@ class Recipe:
             Frequency(**facts["frequency"]),
             Framing(**facts["framing"]),
             Scales(*(arrays[name] for name in Scales._fields)),
-            arrays["ridge"],
+            Ridges(*(arrays[name] for name in Ridges._fields)),
             facts["anchor"],
             tuple(facts["quantiles"]),
             arrays["band"],
-            facts["cycles"],
-            facts["gap_flags"],
+            Inputs(**facts["inputs"]),
             facts["dayfirst"],
         )
 
@@ -62,18 +58,17 @@ class Recipe:
             "framing": self.framing._asdict(),
             "anchor": self.anchor,
             "quantiles": list(self.quantiles),
-            "cycles": self.cycles,
-            "gap_flags": self.gap_flags,
+            "inputs": self.inputs._asdict(),
             "dayfirst": self.dayfirst,
         }
         return Description(
             self.lattice,
-            d_input=feature_count(self.framing, len(self.layout.covariates), self.cycles, self.gap_flags),
+            d_input=self.inputs.count(self.framing, len(self.layout.covariates)),
             d_output=self.framing.horizon * (1 + len(self.quantiles)),
             zero_head=True,
             steps=self.framing.time_tokens,
             facts=facts,
-            arrays=self.scales._asdict() | {"ridge": self.ridge, "band": self.band},
+            arrays=self.scales._asdict() | self.ridges._asdict() | {"band": self.band},
         )
 
     @cached_property
@@ -86,15 +81,19 @@ class Recipe:
         n_targets = len(self.layout.targets)
         windows = everything.channels(slice(n_targets))
         covariates = everything.channels(slice(n_targets, None))
-        cycles = cycle_features(panel.calendar, self.cycles, token_ends(origins, self.framing))
-        features = cell_features(windows, covariates, cycles, self.gap_flags)
+        features = self.inputs.of_cells(
+            windows, covariates, panel.calendar, token_ends(origins, self.framing)
+        )
         active = ~np.isnan(windows.observed).all(-1).reshape(len(origins), 1, -1)
         present = None
         if (active != self.layout.exists.ravel()).any():
             present = self._on_lattice(active.repeat(self.framing.time_tokens, 1))
         y = np.full(windows.seasonal.shape, np.nan) if future else windows.targets(panel.history, origins)
-        extra = baseline_forecasts(windows, self.ridge) | {"scale": correction_scale(windows), "std": windows.std}
-        return Batch(self._on_lattice(features), _by_series(y), present, {k: _by_series(v) for k, v in extra.items()})
+        extra = {name: simple_forecast(name, windows, self.ridges) for name in {*BASELINES, self.anchor}}
+        extra |= {"scale": correction_scale(windows), "std": windows.std}
+        return Batch(
+            self._on_lattice(features), _by_series(y), present, {k: _by_series(v) for k, v in extra.items()}
+        )
 
     def _on_lattice(self, series: np.ndarray) -> torch.Tensor:
         """`(B, tokens, series, ...)` to `(B, [T,] *shape, ...)`."""

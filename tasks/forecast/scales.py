@@ -35,7 +35,9 @@ class Scales(NamedTuple):
         with np.errstate(invalid="ignore"):
             mean = total / count
             std, naive_error = np.sqrt(squares / count - mean**2), change / changes
-        return cls(shift + mean, np.where(std > 0, std, np.nan), np.where(naive_error > 0, naive_error, np.nan))
+        return cls(
+            shift + mean, np.where(std > 0, std, np.nan), np.where(naive_error > 0, naive_error, np.nan)
+        )
 
 
 def divide(values: np.ndarray, size: np.ndarray) -> np.ndarray:

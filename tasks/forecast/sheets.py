@@ -178,7 +178,9 @@ def _read_dataset(source: str, wanted: Sequence[str]) -> Sheet:
         raise UsageError(f"{source} is neither a file nor a data set that can be loaded: {cause}") from error
     dataset = datasets.concatenate_datasets(list(loaded.values())) if isinstance(loaded, dict) else loaded
     headers = _headers(source, dataset.column_names, wanted)
-    return _from_arrow(source, dataset.select_columns(list(headers.values())).with_format("arrow")[:], headers)
+    return _from_arrow(
+        source, dataset.select_columns(list(headers.values())).with_format("arrow")[:], headers
+    )
 
 
 def _from_arrow(name: str, table: Any, headers: dict[str, str]) -> Sheet:

@@ -28,8 +28,18 @@ PERIODS = [
 ]
 DAYS = [
     *(f"%Y{gap}%m{gap}%d" for gap in "-/."),
-    *(gap.join([*pair, year]) for gap in "/.-" for pair in (("%d", "%m"), ("%m", "%d")) for year in ("%Y", "%y")),
-    *(gap.join(["%d", month, year]) for gap in (" ", "-", "") for month in ("%b", "%B") for year in ("%Y", "%y")),
+    *(
+        gap.join([*pair, year])
+        for gap in "/.-"
+        for pair in (("%d", "%m"), ("%m", "%d"))
+        for year in ("%Y", "%y")
+    ),
+    *(
+        gap.join(["%d", month, year])
+        for gap in (" ", "-", "")
+        for month in ("%b", "%B")
+        for year in ("%Y", "%y")
+    ),
     *(f"{month} %d{comma} %Y" for month in ("%b", "%B") for comma in (",", "")),
     *("%Y %b %d", "%Y %B %d", "%Y%m%d"),
 ]
@@ -54,7 +64,9 @@ class Spelling:
     def write(self, times: list[Any]) -> pd.DataFrame:
         if self.format is None:
             return pd.DataFrame({self.columns[0]: times})
-        texts = [time.strftime(self.format.replace("%q", str(time.quarter)) + "%z" * self.offset) for time in times]
+        texts = [
+            time.strftime(self.format.replace("%q", str(time.quarter)) + "%z" * self.offset) for time in times
+        ]
         if self.offset:
             texts = [f"{text[:-2]}:{text[-2:]}" for text in texts]
         table = pd.DataFrame([text.split(" ", len(self.columns) - 1) for text in texts], columns=self.columns)
@@ -71,12 +83,16 @@ def read_stamps(
     """Each row's place among the distinct times, those times, and their spelling."""
     rows = sheet.rows[columns]
     if (blank := rows.isna().any(axis=1)).any():
-        raise UsageError(f"{sheet.name} has no time in {columns}, in {rows_text(rows.index[blank])}. Mend or remove it.")
+        raise UsageError(
+            f"{sheet.name} has no time in {columns}, in {rows_text(rows.index[blank])}. Mend or remove it."
+        )
     codes = rows.groupby(columns, sort=False).ngroup().to_numpy()
     distinct = rows[~pd.Index(codes).duplicated()]
     if len(columns) == 1 and distinct.dtypes.iloc[0].kind == "M":
         return codes, Stamps.of_dates(pd.DatetimeIndex(distinct.iloc[:, 0])), Spelling((columns[0],))
-    parts = [distinct[name].astype(str).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True) for name in columns]
+    parts = [
+        distinct[name].astype(str).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True) for name in columns
+    ]
     text = parts[0].str.cat(parts[1:], sep=" ") if parts[1:] else parts[0]
     where = f"{'+'.join(columns)!r} of {sheet.name}"
     whole = text.str.fullmatch(r"-?[0-9]{1,18}( [0-9]+)*")
@@ -90,7 +106,10 @@ def read_stamps(
 
 
 def _format_of_parts(columns: list[str]) -> str | None:
-    codes = [next((code for part, code in PARTS.items() if re.fullmatch(part, plain_name(name))), "") for name in columns]
+    codes = [
+        next((code for part, code in PARTS.items() if re.fullmatch(part, plain_name(name))), "")
+        for name in columns
+    ]
     if "%Y" not in codes or "" in codes or len(set(codes)) < len(codes):
         return None
     format = " ".join(codes)
@@ -112,15 +131,21 @@ def _read_dates(
 ) -> tuple[Stamps, Spelling]:
     format = format and format.removesuffix("%z").strip()
     text, offsets = _split_offsets(where, given)
-    formats = [format] if format else _formats_for(text.iloc[len(text) // 2], text.iloc[text.str.len().argmax()])
+    formats = (
+        [format] if format else _formats_for(text.iloc[len(text) // 2], text.iloc[text.str.len().argmax()])
+    )
     if dayfirst is not None:
         formats = [each for each in formats if Spelling((), each).dayfirst in (None, dayfirst)] or formats
     try:
         readings = {each: _parse(text, each) for each in formats}
     except (ValueError, re.error) as error:
         raise UsageError(f"task.time_format={format!r} cannot be used: {error}") from error
-    _require_read(where, given, min((dates.isna() for dates in readings.values()), key=np.sum, default=given.notna()))
-    fitting = [Spelling((), each, offsets is not None) for each, dates in readings.items() if dates.notna().all()]
+    _require_read(
+        where, given, min((dates.isna() for dates in readings.values()), key=np.sum, default=given.notna())
+    )
+    fitting = [
+        Spelling((), each, offsets is not None) for each, dates in readings.items() if dates.notna().all()
+    ]
     if {True, False} <= {spelling.dayfirst for spelling in fitting}:
         if usually_dayfirst is None:
             raise UsageError(
@@ -149,7 +174,11 @@ def _split_offsets(where: str, given: pd.Series) -> tuple[pd.Series, pd.Timedelt
 
 def _formats_for(*samples: str) -> list[str]:
     """The known formats that fit one of the samples."""
-    timed = [f"{day}{gap}{clock}" for day, gap, clock in product(DAYS, " T", CLOCKS) if gap == " " or day == DAYS[0]]
+    timed = [
+        f"{day}{gap}{clock}"
+        for day, gap, clock in product(DAYS, " T", CLOCKS)
+        if gap == " " or day == DAYS[0]
+    ]
     formats = [*PERIODS, *DAYS, *(timed if any(re.search(r"\d[ T]\d", each) for each in samples) else ())]
     fitting = [each for each in formats if any(_fits(sample, each) for sample in samples)]
     return sorted(fitting, key=lambda each: -each.count("%"))
@@ -174,8 +203,12 @@ def _parse(text: pd.Series, format: str) -> pd.Series:
     """NaT where the text does not fit."""
     readable, known = _for_strptime(text, format)
     dates = pd.to_datetime(readable, format=known, errors="coerce")
-    if re.fullmatch(r"%Y-%m-%d[ T]%H:%M.*", format) and (others := dates.isna() & (text.str.len() >= 10)).any():
-        dates = dates.fillna(pd.to_datetime(text[others], format="ISO8601", errors="coerce"))  # a bare midnight
+    if (timed := re.fullmatch(r"(.*)[ T]%[HI]:.*", format)) and dates.isna().any():
+        # Midnight is often written as a bare date, and an ISO time without its seconds.
+        others = text[dates.isna() & (text.str.len() >= 10)] if timed[1] == DAYS[0] else text[dates.isna()]
+        dates = dates.fillna(
+            pd.to_datetime(others, format="ISO8601" if timed[1] == DAYS[0] else timed[1], errors="coerce")
+        )
     if "%q" in format:
         parts = {"year": dates.dt.year, "month": 3 * dates.dt.month - 2, "day": 1}
         return pd.to_datetime(pd.DataFrame(parts), errors="coerce")

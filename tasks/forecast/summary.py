@@ -25,7 +25,7 @@ def describe_panel(
         "time": f"{calendar.length:,} steps, {calendar.span(range(calendar.length))}, {gaps}",
         "occupancy": f"{lattice.n_valid:,} series in {lattice.n_cells:,} cells ({lattice.n_valid / lattice.n_cells:.1%})",
         "missing": f"{_missing_share(panel):.1%} of the series' values",
-        "windows": f"context {context}, horizon {horizon}; the model corrects the {recipe.anchor} baseline",
+        "windows": f"context {context}, horizon {horizon}; the model corrects the {recipe.anchor} forecast",
     }
     for name, held in origins.items():
         if len(held):

@@ -12,7 +12,7 @@ from tdtrain.errors import UsageError
 
 from .examples import SHOP_COLUMNS, shop_sales
 from .panel import Panel
-from .pivot import Duplicates, Rows, as_labels
+from .pivot import Duplicates, Rows
 from .quantities import Decimal, read_quantities
 from .sheets import Sheet, read_sheet
 from .stamps import INTEGER, Spelling, read_stamps
@@ -43,40 +43,46 @@ class Table(Forecasting):
 
     def write_forecast(self, forward: Forward, target: Path) -> None:
         write = table_writer(target)
-        panel, sheet, spelling = self._read()
+        panel, rows, spelling = self._read()
+        sheet = rows.sheet
         forecast, layout = self.forecast(panel, forward), panel.layout
         given = ~np.isnan(forecast.values).all((1, 2, 3))
         keys, leads = np.nonzero(given[:, None].repeat(len(forecast.times), 1))
         times = spelling.write(forecast.times).iloc[leads]
         columns = [(sheet.headers[name], times[name].array) for name in times]
         for axis, labels in layout.axes.items():
-            own = pd.Index(sheet.rows[axis].unique())  # of the input's own type
             places = layout.places()[axis][keys * len(layout.targets)]
-            columns.append((sheet.headers[axis], own[as_labels(own).get_indexer(labels)[places]]))
+            columns.append((sheet.headers[axis], rows.as_given(axis, np.array(labels, object)[places])))
         for i, name in enumerate(layout.targets):
-            columns += [(each, v[keys, leads]) for each, v in forecast.of_target(i, sheet.headers[name]).items()]
+            columns += [
+                (each, v[keys, leads]) for each, v in forecast.of_target(i, sheet.headers[name]).items()
+            ]
         if len(dict(columns)) < len(columns):
             raise UsageError(f"A column of {sheet.name} has the name of a quantile's column. Rename it.")
         write(target, pd.DataFrame(dict(columns)))
 
-    def _read(self) -> tuple[Panel, Sheet, Spelling]:
+    def _read(self) -> tuple[Panel, Rows, Spelling]:
         time, axes, targets, covariates = self._columns()
         wanted = [*time, *axes, *targets, *covariates]
         if self.path is None:
             sheet = Sheet("a generated example", shop_sales(self.seed), {name: name for name in wanted})
         else:
-            sheet = read_sheet(self.path, wanted, self.encoding, None if self.sheet is None else str(self.sheet))
+            sheet = read_sheet(
+                self.path, wanted, self.encoding, None if self.sheet is None else str(self.sheet)
+            )
         counted = self.trained and self.trained.frequency.unit == "number"
         time_format = self.time_format or (INTEGER if counted else None)
         usually_dayfirst = self.trained.dayfirst if self.trained else None
         codes, stamps, spelling = read_stamps(sheet, time, time_format, self.dayfirst, usually_dayfirst)
         calendar = self.calendar_of(sheet.name, stamps)
         missing = [self.missing] if isinstance(self.missing, str | int | float) else self.missing
-        numbers = read_quantities(sheet, [*targets, *covariates], self.decimal, [str(each) for each in missing])
+        numbers = read_quantities(
+            sheet, [*targets, *covariates], self.decimal, [str(each) for each in missing]
+        )
         rows = Rows(sheet, axes, calendar, calendar.steps[codes], numbers)
         layout = self.trained.layout if self.trained else rows.layout(targets, covariates, self.max_values)
         history = rows.history(layout, self.duplicates, self.max_values)
-        return Panel(sheet.name, layout, calendar, history, spelling.dayfirst), sheet, spelling
+        return Panel(sheet.name, layout, calendar, history, spelling.dayfirst), rows, spelling
 
     def _columns(self) -> tuple[list[str], list[str], list[str], list[str]]:
         """The names of the time, axis, target and covariate columns."""
@@ -90,5 +96,7 @@ class Table(Forecasting):
             return SHOP_COLUMNS
         if not time or not targets:
             key = "task.target, the column to forecast" if time else "task.time, the column of dates or steps"
-            raise UsageError(f"Set {key}, as in: task.time=Month task.axes=[State,Industry] task.target=Turnover")
+            raise UsageError(
+                f"Set {key}, as in: task.time=Month task.axes=[State,Industry] task.target=Turnover"
+            )
         return time, axes, targets, covariates

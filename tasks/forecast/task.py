@@ -16,7 +16,7 @@ from tdtrain.data.description import Description
 from tdtrain.data.task import Findings, Forward, Predict, Split, Task
 from tdtrain.errors import UsageError
 
-from .baselines import BASELINES, Baseline
+from .baselines import BASELINES, Anchor
 from .calendars import Calendar, Frequency, Stamps
 from .fitting import fit_recipe
 from .future import Forecast, forecast_future
@@ -49,7 +49,7 @@ class Forecasting(Task):
     season: PositiveInt | None = None
     calendar_features: bool = True
     time_tokens: PositiveInt = 1
-    anchor: Literal["best"] | Baseline = "best"
+    anchor: Literal["best"] | Anchor = "best"
     loss: Error = "mae"
     metric: Error = "mae"
     max_values: PositiveInt = 100_000_000
@@ -90,7 +90,9 @@ class Forecasting(Task):
         """Each window's first target step. A finished run needs the test windows alone."""
         scorable = scorable_steps(self.panel)
         splits = SPLITS[-1:] if self.trained else SPLITS
-        found = {name: split_origins(self.panel, self.framing, name, self.steps[name], scorable) for name in splits}
+        found = {
+            name: split_origins(self.panel, self.framing, name, self.steps[name], scorable) for name in splits
+        }
         return {name: found.get(name, np.arange(0)) for name in SPLITS}
 
     @cached_property
@@ -147,8 +149,6 @@ class Forecasting(Task):
     def predict_file(
         cls, trained: Description, options: dict[str, Any], forward: Forward, source: Path, target: Path
     ) -> None:
-        if target.exists() and source.exists() and target.samefile(source):
-            raise UsageError(f"output={target} would replace the input. Choose another name.")
         cls.for_evaluation(trained, **options | {"path": str(source)}).write_forecast(forward, target)
 
     def forecast(self, panel: Panel, forward: Forward) -> Forecast:
@@ -173,8 +173,15 @@ class Forecasting(Task):
         }
         settings["quantiles"] = sorted(set(self.quantiles)), list(recipe.quantiles)
         settings["anchor"] = self.anchor != "best" and self.anchor, recipe.anchor
-        for key, known in {"axes": layout.axes, "target": layout.targets, "covariates": layout.covariates}.items():
-            settings[key] = sorted(map(plain_name, listed(getattr(self, key)))), sorted(map(plain_name, known))
+        for key, known in {
+            "axes": layout.axes,
+            "target": layout.targets,
+            "covariates": layout.covariates,
+        }.items():
+            settings[key] = (
+                sorted(map(plain_name, listed(getattr(self, key)))),
+                sorted(map(plain_name, known)),
+            )
         for key, (given, trained) in settings.items():
             if given and given != trained:
                 raise UsageError(

@@ -49,8 +49,13 @@ class Windows:
         offsets = filled - last  # exactly 0 in a flat window, where a mean would round
         level, spread = last + offsets.mean(-1, keepdims=True), offsets.std(-1, keepdims=True)
         known = ~np.isnan(scales.std[..., None])
-        mean, std = np.where(known, scales.mean[..., None], level), np.where(known, scales.std[..., None], spread)
-        return cls(observed, filled, started, np.where(np.isnan(seasonal), last, seasonal), level, spread, mean, std)
+        mean, std = (
+            np.where(known, scales.mean[..., None], level),
+            np.where(known, scales.std[..., None], spread),
+        )
+        return cls(
+            observed, filled, started, np.where(np.isnan(seasonal), last, seasonal), level, spread, mean, std
+        )
 
     def channels(self, which: slice) -> "Windows":
         return Windows(*(array[:, :, which] for array in vars(self).values()))

@@ -30,13 +30,21 @@ def _write_workbook(path: Path, table: pd.DataFrame) -> None:
     from openpyxl.utils.exceptions import IllegalCharacterError
 
     if len(table) > XLSX_ROWS:
-        raise UsageError(f"The forecast has {len(table):,} rows, and a sheet holds {XLSX_ROWS:,}. Write a .csv file.")
+        raise UsageError(
+            f"The forecast has {len(table):,} rows, and a sheet holds {XLSX_ROWS:,}. Write a .csv file."
+        )
     table = table.astype(dict.fromkeys(table.select_dtypes("datetimetz"), str))  # Excel has no time zones
-    with replacing(path) as partial, partial.open("wb") as file, pd.ExcelWriter(file, engine="openpyxl") as book:
+    with (
+        replacing(path) as partial,
+        partial.open("wb") as file,
+        pd.ExcelWriter(file, engine="openpyxl") as book,
+    ):
         try:
             table.to_excel(book, sheet_name="forecast", index=False)
         except IllegalCharacterError as error:
-            raise UsageError("A label holds a control character, which xlsx cannot. Write a .csv file.") from error
+            raise UsageError(
+                "A label holds a control character, which xlsx cannot. Write a .csv file."
+            ) from error
         for row in book.sheets["forecast"].iter_rows():
             for cell in row:
                 if cell.data_type in ("f", "e"):  # openpyxl takes =A1 for a formula, and #N/A for an error

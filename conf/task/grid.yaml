@@ -1,0 +1,35 @@
+# @package _global_
+# Forecast the variables in a NetCDF file or Zarr store; without task.path, a generated example.
+task:
+  name: grid
+  path: null
+  time: null
+  axes: null
+  target: null
+  covariates: null
+  context: null
+  horizon: 1
+  split: [0.7, 0.1, 0.2]
+  quantiles: []
+  frequency: null
+  season: null
+  calendar_features: true
+  time_tokens: 1
+  anchor: best
+  loss: z_mae
+  metric: mae
+  max_values: 100000000
+  seed: 0
+
+batch_size: 8
+optim:
+  lr: 0.003
+  weight_decay: 0.1
+  warmup: 0.05
+  ema: 0.99
+trainer:
+  max_steps: 1000
+  val_check_interval: 125
+model:
+  d_model: 32
+  n_layers: 2

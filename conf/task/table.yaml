@@ -1,0 +1,42 @@
+# @package _global_
+# Forecast the series in a CSV, xlsx or Parquet table; without task.path, a generated example.
+task:
+  name: table
+  path: null
+  time: null
+  axes: null
+  target: null
+  covariates: null
+  context: null
+  horizon: 1
+  split: [0.7, 0.1, 0.2]
+  quantiles: []
+  frequency: null
+  season: null
+  calendar_features: true
+  time_tokens: 1
+  anchor: best
+  loss: z_mae
+  metric: mae
+  max_values: 100000000
+  seed: 0
+  time_format: null
+  dayfirst: null
+  decimal: null
+  missing: []
+  duplicates: null
+  encoding: utf-8
+  sheet: null
+
+batch_size: 8
+optim:
+  lr: 0.003
+  weight_decay: 0.1
+  warmup: 0.05
+  ema: 0.99
+trainer:
+  max_steps: 1000
+  val_check_interval: 125
+model:
+  d_model: 32
+  n_layers: 2
