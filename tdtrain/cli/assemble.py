@@ -45,7 +45,7 @@ def task_options(kind: type[Task], given: dict[str, Any]) -> dict[str, Any]:
     for constructor in (vars(each)["__init__"] for each in kind.mro()[:-1] if "__init__" in vars(each)):
         hints, parameters = get_type_hints(constructor, include_extras=True), _parameters(constructor)
         for p in parameters:
-            if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
+            if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and not p.name.startswith("_"):
                 required = p.default is p.empty and constructor is kind.__init__
                 fields.setdefault(p.name, (hints.get(p.name, Any), ... if required else None))
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):

@@ -1,8 +1,13 @@
 """What `auto` means on this machine. torch is imported only to ask about GPUs."""
 
+from typing import TYPE_CHECKING
+
 from tdtrain.errors import UsageError
 from tdtrain.training.cluster import Cluster
 from tdtrain.training.settings import TrainerSettings
+
+if TYPE_CHECKING:
+    import torch
 
 
 def process_count(trainer: TrainerSettings) -> int:
@@ -52,6 +57,16 @@ def settled(trainer: TrainerSettings, cluster: Cluster) -> TrainerSettings:
             "precision": precision or trainer.precision,
         }
     )
+
+
+def own_device(trainer: TrainerSettings) -> "torch.device":
+    """This process's device, under settled settings."""
+    import torch
+
+    if trainer.accelerator == "cpu":
+        return torch.device("cpu")
+    local = Cluster.detect().rank % process_count(trainer)
+    return torch.device("cuda", trainer.devices[local] if isinstance(trainer.devices, list) else local)
 
 
 def _gpus(trainer: TrainerSettings) -> int:

@@ -6,7 +6,7 @@ import yaml
 
 from tdtrain.cli import launch
 from tdtrain.cli.config import resolve, split_config_dir
-from tdtrain.cli.hardware import process_count, settled
+from tdtrain.cli.hardware import own_device, process_count, settled
 from tdtrain.cli.overrides import parse
 from tdtrain.cli.sweep import sweep
 from tdtrain.training.cluster import Cluster
@@ -32,6 +32,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _train(config: dict[str, Any], typed: set[str]) -> None:
+    from tdtrain.analysis.cost import refuse_if_hopeless
     from tdtrain.cli.advice import advise
     from tdtrain.cli.assemble import build_architecture, build_task, starting_model
     from tdtrain.cli.inherit import inherit
@@ -48,6 +49,10 @@ def _train(config: dict[str, Any], typed: set[str]) -> None:
         return report_finished(RunFolder(settings.out))
     task = build_task(settings.task)
     architecture = build_architecture(settings, task.description)
+    if settings.check_memory:
+        share = -(-settings.batch_size // (process_count(settings.trainer) * settings.trainer.num_nodes))
+        device = own_device(settings.trainer)
+        refuse_if_hopeless(task.description, architecture, share, device, settings.trainer.precision)
     predictor, pretrained = starting_model(settings, task.description, architecture)
     show_facts(task.summary())
     advise(settings, architecture, predictor)

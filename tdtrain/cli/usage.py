@@ -27,11 +27,16 @@ COMMANDS = {
     ),
     "compare": (
         "Compare compositions and mixers fairly, with a verdict.",
-        "task=NAME [candidates=[flatten/attention,axial/lstm]] [seeds=3] [KEY=VALUE ...] [out=DIR]",
+        "task=NAME [candidates=[flatten/attention,axial/lstm]] [seeds=3] [KEY=VALUE ...] [out=DIR]\n\n"
+        "  The same command with the same out= resumes. Keys of train apply to every candidate.\n"
+        "  lrs=[A,B,C]       the learning rates to search; by default optim.lr times 1/3, 1 and 3\n"
+        "  match=parameters  what is made equal: parameters, flops, time or none\n"
+        "  jobs=N            runs side by side; by default one for each GPU or core\n"
+        "  launcher=slurm    submit each run, with slurm.partition=..., slurm.time=MINUTES, ...",
     ),
     "cost": (
         "Estimate each composition's size, memory and speed, before training.",
-        "task=NAME [task.shape=[32,32,32]] [task.occupancy=0.4] [KEY=VALUE ...]",
+        "task=NAME [task.shape=[32,32,32]] [task.occupancy=0.4] [candidates=[...]] [output=FILE.json]",
     ),
     "receptive-field": (
         "Draw which cells a trained model reads for one cell.",

@@ -1,9 +1,8 @@
 """Predictors that ignore their input: the level to beat."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,9 +15,8 @@ def constant_baseline(values: Tensor) -> Predict:
     return partial(_repeat_values, values)
 
 
-def majority_baseline(training_labels: Iterable[np.ndarray], n_classes: int) -> Predict:
-    """Predicts the commonest training class."""
-    counts = sum(np.bincount(labels[labels >= 0], minlength=n_classes) for labels in training_labels)
+def majority_baseline(counts: Sequence[int] | Tensor) -> Predict:
+    """Predicts the commonest class, from each class's number of training targets."""
     return partial(_repeat_logits, torch.as_tensor(counts, dtype=torch.float32))
 
 

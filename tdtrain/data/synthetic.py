@@ -117,7 +117,7 @@ class SyntheticTask(Task):
         )
         if self.n_classes:
             self.objective = Classification()
-            self._chance = majority_baseline([pilot.y.numpy()], self.n_classes)
+            self._chance = majority_baseline(pilot.y[pilot.y >= 0].bincount(minlength=self.n_classes))
         else:
             scaling = Scaling.fit([pilot.y.numpy()])
             self.description = replace(self.description, output_scaling=scaling)

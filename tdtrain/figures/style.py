@@ -19,4 +19,4 @@ def literal(text: object) -> str:
 
 def save_figure(figure: Figure, path: Path) -> None:
     with replacing(path) as partial:
-        figure.savefig(partial, format=path.suffix.lstrip(".") or "png", metadata={"Software": None})
+        figure.savefig(partial, format=path.suffix.lstrip(".") or "png")

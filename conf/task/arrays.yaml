@@ -1,0 +1,23 @@
+# @package _global_
+# Your own x and y, from an .npz file or a folder of .npy files.
+task:
+  name: arrays
+  path: ???
+  test_path: null
+  x: x
+  y: y
+  rank: null
+  names: null
+  time: false
+  kind: auto
+  loss: mse
+  split: [0.8, 0.1, 0.1]
+  symmetries: []
+  seed: 0
+
+batch_size: 16
+optim:
+  weight_decay: 0.05
+trainer:
+  max_steps: 2000
+  val_check_interval: 200

@@ -1,0 +1,36 @@
+"""Shuffled splits of independent samples."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from tdtrain.data.draws import generator
+from tdtrain.errors import UsageError
+
+Shares = Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=3, max_length=3)]
+"""Train, validation and test: fractions that add up to 1, or numbers of samples."""
+
+
+def shuffled_splits(n: int, shares: Shares, seed: int, given: dict[str, int]) -> dict[str, Tensor]:
+    """Each split's sample indices. `given` has the sizes of the splits that come from files of their own."""
+    counted = all(share == int(share) for share in shares) and sum(shares) > 1
+    if not counted and abs(sum(shares) - 1) > 1e-6:
+        raise UsageError(f"task.split={shares} must add up to 1, or be three numbers of samples.")
+    wanted = dict(zip(("train", "val", "test"), shares, strict=True))
+    drawn = [split for split in ("val", "test") if split not in given]
+    sizes = {split: int(wanted[split]) if counted else max(round(wanted[split] * n), 1) for split in drawn}
+    sizes["train"] = int(wanted["train"]) if counted else n - sum(sizes.values())
+    if min(sizes.values()) < 1 or sum(sizes.values()) > n or min(shares[: 2 + ("test" in drawn)]) <= 0:
+        raise UsageError(
+            f"task.split={shares} cannot be cut from {n:,} samples: each split needs at least one."
+        )
+    order = torch.randperm(n, generator=generator("split", seed))[: sum(sizes.values())]
+    splits = {
+        split: part.sort().values for split, part in zip(sizes, order.split([*sizes.values()]), strict=True)
+    }
+    for split, size in given.items():
+        order = torch.randperm(size, generator=generator("split", split, seed))
+        splits[split] = order[: int(wanted[split]) or size if counted else size].sort().values
+    return splits

@@ -1,0 +1,35 @@
+"""Augmenting with the symmetries of a lattice."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from tdtrain.data.draws import Draw
+
+Symmetry = Literal["flip", "reflect", "transpose"]
+"""Reversing an axis; the same about cell 0, as on a periodic grid; swapping the last two axes."""
+
+
+def randomly_moved(
+    fields: list[Tensor], axes: Sequence[int], symmetries: Sequence[Symmetry], draw: Draw
+) -> list[Tensor]:
+    """Each sample gets its own element of the group, the same in all `fields`."""
+    moves = [
+        (symmetry, axis)
+        for symmetry in symmetries
+        for axis in (axes[-1:] if symmetry == "transpose" else axes)
+    ]
+    for (symmetry, axis), chosen in zip(moves, (draw.uniform(len(moves)) < 0.5).T, strict=True):
+        fields = [
+            torch.where(chosen.view(-1, *[1] * (field.ndim - 1)), _moved(field, symmetry, axis), field)
+            for field in fields
+        ]
+    return fields
+
+
+def _moved(field: Tensor, symmetry: Symmetry, axis: int) -> Tensor:
+    if symmetry == "transpose":
+        return field.transpose(axis - 1, axis)
+    return field.flip(axis).roll(int(symmetry == "reflect"), axis)

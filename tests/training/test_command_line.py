@@ -1,0 +1,122 @@
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from runs import ROOT, SMALL_LATTICE, TINY, command, finish, start, train
+
+from tdtrain.cli.assemble import TASKS, task_class, task_options
+from tdtrain.cli.config import resolve
+from tdtrain.cli.overrides import parse
+from tdtrain.cli.usage import GROUPS, choices
+from tdtrain.mixers import MIXERS
+from tdtrain.training.settings import Settings
+
+
+def test_help_lists_everything_without_the_slow_imports():
+    script = "import sys; from tdtrain.cli.main import main; main(['--help']); print(sorted(sys.modules))"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    for name in (*TASKS, *MIXERS, "flatten", "axial", "kernel", "vit"):
+        assert f"  {name} " in printed
+    assert "'torch'" not in printed
+    assert "'hydra'" not in printed
+
+
+@pytest.mark.parametrize("choice", [f"{group}={name}" for group in GROUPS for name in choices(group)])
+def test_every_config_is_accepted(choice):
+    checked = Settings.check(resolve([choice], allow_missing=True))
+    assert (
+        task_options(task_class(checked.task.name), checked.task.others).keys() == checked.task.others.keys()
+    )
+
+
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        ("model=flaten", "Did you mean 'flatten'"),
+        ("optim.rl=1", "no key optim.rl"),
+        ("modle=axial", "Did you mean 'model'"),
+        ("+model.d_modle=4", "Did you mean 'd_model'"),
+        ("+task.colour=1", "task.colour"),
+        ("batch_size=0", "batch_size=0"),
+        ("optim.lr=fast", "optim.lr=fast"),
+        ("task.shape=[4,0]", "task.shape"),
+        ("task.shape=4,4", "task.shape=[a,b]"),
+        ("task.shape=[100000,100000]", "limit"),
+        ("task.axis=colunm", "Did you mean 'column'"),
+        ("task.occupancy=0.001", "empty mask"),
+        ("model.n_heads=3", "n_heads=3"),
+        ("model.positions=rotery", "Did you mean 'rotary'"),
+        ("trainer.max_epochs=3", "counted in steps"),
+        ("trainer.max_step=3", "Did you mean 'max_steps'"),
+        ("trainer.precision=16-true", "trainer.precision"),
+        ("task=arrays", "task.path"),
+        ("task=arrays task.path=nowhere.npz", "nowhere.npz"),
+        ("mixer=nowhere.py:Mixer", "nowhere.py"),
+        ("optim.lr", "key=value"),
+        ("optim.lr=1e30 task.n_val=2", "Lower optim.lr"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, refused, mistake, named):
+    assert named in refused("train", *TINY, *mistake.split(), f"out={tmp_path}")
+    assert not (tmp_path / "result.json").exists()
+
+
+def test_a_normal_run_is_quiet_and_makes_its_own_folder(tmp_path):
+    printed, errors = finish(start("null", *SMALL_LATTICE, cwd=tmp_path))
+    assert errors == ""
+    assert "chance" in printed
+    assert len(list(tmp_path.glob("outputs/*/result.json"))) == 1
+
+
+def test_no_positions_gets_a_notice(tmp_path, capsys):
+    train(tmp_path, *SMALL_LATTICE, "model.positions=none")
+    assert "blind to order" in capsys.readouterr().out
+
+
+def test_a_hybrid_is_set_from_the_command_line(tmp_path):
+    import tdtrain
+
+    hybrid = [
+        "model=axial",
+        "model.mixers.row=mamba",
+        "model.order=[column,row]",
+        "model.directions.row=backward",
+    ]
+    train(tmp_path, *SMALL_LATTICE, *hybrid)
+    stack = tdtrain.load(tmp_path).model.stack
+    assert list(stack.plan) == [("column", "both"), ("row", "backward")]
+    assert [type(m) for m in stack.modules() if type(m) in MIXERS.values()] == [
+        MIXERS["attention"],
+        MIXERS["mamba"],
+    ]
+
+
+def test_a_config_folder_of_ones_own(tmp_path, capsys):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\nbatch_size: 77\n")
+    command("train", "--config-dir", tmp_path, "experiment=mine", "--cfg")
+    assert "batch_size: 77" in capsys.readouterr().out
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.text("ab 1é[](){}'\"\\=:#/.-", min_size=1))
+def test_a_path_is_taken_as_typed(name):
+    assert parse([f"task.path=data/{name}"])[0].value() == f"data/{name}"
+
+
+def test_a_wheel_runs_outside_the_checkout_and_installs_one_package(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"tdtrain"}
+        wheel.extractall(tmp_path)
+    script = (
+        "import sys, tdtrain.tasks; from tdtrain.cli.main import run;"
+        f"assert tdtrain.tasks.__file__.startswith({str(tmp_path)!r}); run('train')"
+    )
+    subprocess.run([sys.executable, "-c", script, *TINY, *SMALL_LATTICE, "out=run"], cwd=tmp_path, check=True)
+    assert (tmp_path / "run/result.json").exists()

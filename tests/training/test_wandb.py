@@ -1,0 +1,119 @@
+"""What W&B logged, read back from its own offline files."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import yaml
+from runs import ROOT, SMALL_LATTICE, TINY, finish, result, rows, start, train
+from wandb.proto.wandb_internal_pb2 import Record
+
+from tdtrain.cli.config import resolve
+from tdtrain.cli.main import main
+from tdtrain.training.settings import Settings
+
+LOGGED = [*SMALL_LATTICE, "logger=wandb"]
+
+
+def files(out):
+    return sorted(out.glob("wandb/offline-run-*/*.wandb"))
+
+
+def records(file, kind):
+    """The file is a LevelDB log: blocks of 32 KiB, cut into chunks that each have a header of 7 bytes."""
+    data, at, pending, found = file.read_bytes(), 7, b"", []
+    while at + 7 <= len(data):
+        size, part = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        pending += data[at + 7 : at + 7 + size]
+        at += 7 + size
+        at += -at % 32768 if -at % 32768 < 7 else 0
+        if part in (1, 4):  # whole, or last
+            record, pending = Record.FromString(pending), b""
+            found += [getattr(record, kind)] * record.HasField(kind)
+    return found
+
+
+def values(items):
+    return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def history(file):
+    return [values(record.item) for record in records(file, "history")]
+
+
+def test_config_curves_figures_scores_and_weights_are_logged(tmp_path):
+    names = [
+        "logger.project=p",
+        "logger.entity=e",
+        "logger.group=g",
+        "logger.tags=[a,b]",
+        "logger.log_model=true",
+    ]
+    scores = train(tmp_path, *LOGGED, *names)
+    (file,) = files(tmp_path)
+    run = records(file, "run")[0]
+    assert (run.project, run.entity, run.run_group, list(run.tags)) == ("p", "e", "g", ["a", "b"])
+    assert values(run.config.update)["model"]["d_model"] == 8
+    *curves, last = history(file)
+    for logged, row in zip(curves, rows(tmp_path), strict=True):
+        expected = {
+            key.replace("step", "trainer/global_step"): float(value) for key, value in row.items() if value
+        }
+        assert {key: logged[key] for key in expected} == expected
+    assert {"lr", "grad_norm", "samples_per_second", "train/loss", "val/mse"} <= curves[-1].keys()
+    assert last["figures/prediction/_type"] == "image-file"
+    assert any(metric.step_metric == "trainer/global_step" for metric in records(file, "metric"))
+    printed = subprocess.check_output([sys.executable, "-m", "wandb", "leet", "summary", file], text=True)
+    assert json.dumps(scores["test"]["mse"]) in printed
+    assert json.dumps(scores["baselines"]["chance"]["test"]["mse"]) in printed
+    assert "model.safetensors" in [entry.path for entry in records(file, "artifact")[0].manifest.contents]
+    assert records(file, "exit")[0].exit_code == 0
+
+
+def test_a_resumed_run_keeps_its_id_and_its_steps(tmp_path, stop_at):
+    stop_at(4)
+    assert main(["train", *TINY, *LOGGED, f"out={tmp_path}"]) == 143
+    for folder in tmp_path.glob("wandb/offline-run-*"):  # its name has the time in whole seconds
+        folder.rename(folder.with_name("offline-run-0"))
+    train(tmp_path, *LOGGED)
+    first, second = files(tmp_path)
+    assert records(first, "run")[0].run_id == records(second, "run")[0].run_id
+    steps = [row["trainer/global_step"] for row in history(first) + history(second)[:-1]]
+    assert steps == list(range(13))
+
+
+def test_a_crash_is_recorded_as_a_crash(tmp_path, refused):
+    assert "NaN" in refused("train", *TINY, *LOGGED, "optim.lr=1e30", f"out={tmp_path}")
+    assert records(files(tmp_path)[0], "exit")[0].exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "reason"), [({}, "not logged in"), ({"WANDB_API_KEY": "0" * 40}, "cannot be reached")]
+)
+def test_without_a_login_or_a_server_it_goes_on_offline(tmp_path, key, reason):
+    env = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # it never answers
+        env |= key | {
+            "WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}",
+            "NETRC": str(tmp_path / "none"),
+        }
+        printed, _ = finish(start(tmp_path, *LOGGED, env=env))
+    assert reason in printed
+    assert "wandb sync" in printed
+    assert len(history(files(tmp_path)[0])) == result(tmp_path)["steps"] + 2
+
+
+def test_the_sweep_file_makes_commands_that_train_accepts():
+    sweep = yaml.safe_load((ROOT / "scripts/wandb_sweep.yaml").read_text())
+    fixed = [word for word in sweep["command"] if "=" in word]
+    for pick in (0, -1):
+        chosen = {
+            key: spec.get("values", [spec.get("min"), spec.get("max")])[pick]
+            for key, spec in sweep["parameters"].items()
+        }
+        settings = Settings.check(resolve([*fixed, *(f"{key}={value}" for key, value in chosen.items())]))
+        assert (settings.logger.kind, settings.optim.lr) == ("wandb", chosen["optim.lr"])
+    assert "${args_no_hyphens}" in sweep["command"]
