@@ -35,8 +35,8 @@ class Diffusion(SyntheticTask):
     ) -> None:
         if spread + drift > 1:
             raise UsageError(
-                f"task.spread={spread} and task.drift={drift} add up to more than 1, so a cell would give more "
-                "than it has. Lower them, and raise task.substeps for a faster field."
+                f"task.spread={spread} and task.drift={drift} add up to more than 1, so a cell would give "
+                "more than it has. Lower them, and raise task.substeps for a faster field."
             )
         self.frames, self.substeps, self.rollout = frames, substeps, rollout
         self.spread, self.drift = spread, drift
@@ -51,7 +51,7 @@ class Diffusion(SyntheticTask):
         return Batch(x.unsqueeze(-1), y.unsqueeze(-1), extra={"velocity": velocity})
 
     def evolve(self, field: Tensor, present: Tensor, velocity: Tensor, frames: int) -> Iterator[Tensor]:
-        """The frames that follow `field`, `(B, *shape)`. Edges and absent cells are walls, so nothing is lost."""
+        """The frames that follow `field`, `(B, *shape)`. Edges and absent cells are walls."""
         rank = self.lattice.rank
         for _ in range(frames):
             for _ in range(self.substeps):

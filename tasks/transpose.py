@@ -37,7 +37,7 @@ class Transpose(SyntheticTask):
         axes = [self.lattice.axis_index(axis) for axis in self.swap] if self.lattice.rank > 1 else []
         if len(set(axes)) != 2:
             raise UsageError(
-                f"task.swap={list(self.swap)} must name two different axes, and task.shape gives {self.lattice}."
+                f"task.swap={list(self.swap)} must name two different axes of the lattice, {self.lattice}."
             )
         lengths = [self.lattice.shape[axis] for axis in axes]
         side = self.tile or max(lengths)

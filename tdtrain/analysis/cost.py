@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from importlib import import_module
 from typing import NamedTuple
 
 import torch
 
-from tdtrain.analysis.memory import free_memory, in_bytes
+from tdtrain.analysis.memory import free_memory, in_bytes, resident_memory
 from tdtrain.analysis.probe import Probe, Reading
 from tdtrain.data.description import Description
 from tdtrain.errors import UsageError
@@ -17,6 +18,11 @@ PROBE_SHARE = 0.25  # of the free memory
 PROBE_BYTES = 2**30
 WEIGHT_COPIES = 5  # the weights, their gradients, AdamW's two moments, and the best weights so far
 PASSES = 3  # the backward pass takes twice the forward pass's arithmetic
+RUN_BYTES = 70e6  # the kernels' code, the trainer and the figures
+HEAP_BLOCK, HEAP_SLACK = (
+    2**25,
+    1.5,
+)  # glibc keeps smaller blocks in a heap, which fragments by about this much
 FEW_SAMPLES = 4  # enough to see what a further sample adds
 
 
@@ -29,6 +35,8 @@ class Cost(NamedTuple):
     flops: float
     memory: float
     """The peak of all tensors, in bytes."""
+    footprint: float
+    """What those take from the device, with the gaps that the allocator leaves."""
     seconds: float
     extrapolated: bool
 
@@ -37,8 +45,8 @@ def estimate(probe: Probe, batch_size: int) -> Cost:
     parameters = probe.parameters()
     weights, free = _weight_bytes(probe, parameters), free_memory(probe.device)
     if weights > free / 2:
-        return Cost(probe.tokens, parameters, math.nan, weights, math.nan, extrapolated=True)
-    room = min(PROBE_SHARE * free, PROBE_BYTES)
+        return Cost(probe.tokens, parameters, math.nan, weights, weights, math.nan, extrapolated=True)
+    room = _room(free)
     readings = list(_climb(probe, room, timed=True))
     one = _extrapolate(readings, probe.cells)
 
@@ -53,14 +61,22 @@ def estimate(probe: Probe, batch_size: int) -> Cost:
         return 1 + max(added, 0) * (batch_size - 1)
 
     flops, *probed = (sum(reading.flops.values()) for reading in (one, alone, together))
+    memory = one.memory * for_batch(alone.memory, together.memory)
     return Cost(
         probe.tokens,
         parameters,
         PASSES * flops * for_batch(*probed),
-        weights + one.memory * for_batch(alone.memory, together.memory),
+        weights + memory,
+        weights + (_resident(together, memory) if probe.device.type == "cpu" else memory),
         one.seconds * for_batch(alone.seconds, together.seconds),
         extrapolated=(together.cells, samples) != (probe.cells, batch_size),
     )
+
+
+def count_flops(probe: Probe) -> float:
+    """Of a step on one sample. Quicker than `estimate`, because nothing is timed."""
+    readings = list(_climb(probe, _room(free_memory(probe.device)), timed=False))
+    return PASSES * sum(_extrapolate(readings, probe.cells).flops.values())
 
 
 def refuse_if_hopeless(
@@ -78,8 +94,8 @@ def refuse_if_hopeless(
         return
     if needed:
         raise UsageError(
-            f"One step of {architecture.composition} on {batch_size} sample(s) of {probe.tokens:,} tokens needs "
-            f"about {in_bytes(needed)}, and {in_bytes(free)} is free on {device}. Try one of:\n"
+            f"One step of {architecture.composition} on {batch_size} sample(s) of {probe.tokens:,} tokens "
+            f"needs about {in_bytes(needed)}, and {in_bytes(free)} is free on {device}. Try one of:\n"
             "  fewer tokens, with patches: model.patch=4\n"
             "  a smaller batch_size, with trainer.accumulate_grad_batches to make up for it\n"
             "  model.checkpoint=true, which recomputes activations, or a smaller model.d_model\n"
@@ -92,7 +108,7 @@ def _memory_if_over(probe: Probe, batch_size: int, free: int) -> float | None:
     weights, readings = _weight_bytes(probe, probe.parameters()), []
     if weights > free:
         return weights
-    for reading in _climb(probe, min(PROBE_SHARE * free, PROBE_BYTES), timed=False):
+    for reading in _climb(probe, _room(free), timed=False):
         readings.append(reading)
         if weights + batch_size * reading.memory * (probe.cells / reading.cells) ** 2 <= free:
             return None  # it fits even if memory is quadratic from here on
@@ -100,12 +116,30 @@ def _memory_if_over(probe: Probe, batch_size: int, free: int) -> float | None:
     return needed if needed > free else None
 
 
+def process_memory() -> float:
+    """What a run on the CPU holds besides its model's tensors. Call it once the task has been built."""
+    import_module("tdtrain.training.fit")
+    return resident_memory() + RUN_BYTES
+
+
+def _resident(reading: Reading, memory: float) -> float:
+    """The pages that the blocks of `reading` occupy, once they have grown to `memory` in all."""
+    growth = memory / reading.memory
+    return growth * sum(
+        used * (HEAP_SLACK if size * growth < HEAP_BLOCK else 1) for size, used in reading.blocks.items()
+    )
+
+
+def _room(free: int) -> float:
+    return min(PROBE_SHARE * free, PROBE_BYTES)
+
+
 def _weight_bytes(probe: Probe, parameters: int) -> int:
     return WEIGHT_COPIES * parameters * (8 if probe.precision == "64-true" else 4)
 
 
 def _climb(probe: Probe, room: float, timed: bool) -> Iterator[Reading]:
-    """Single samples on ever larger lattices, for as long as the next is sure to fit and likely to be quick."""
+    """Single samples on ever larger lattices, while the next is sure to fit and likely to be quick."""
     readings: list[Reading] = []
     for rung in probe.ladder():
         if readings:
@@ -133,4 +167,4 @@ def _extrapolate(readings: list[Reading], cells: int) -> Reading:
         power(before.seconds, last.seconds), power(*(sum(r.flops.values()) for r in (before, last)))
     )
     memory = last.memory * growth ** power(before.memory, last.memory)
-    return Reading(cells, memory, flops, last.seconds * growth**slowing)
+    return last._replace(cells=cells, memory=memory, flops=flops, seconds=last.seconds * growth**slowing)

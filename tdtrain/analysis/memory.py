@@ -1,5 +1,6 @@
 """How much memory a run may take on this machine."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,8 +36,10 @@ def in_bytes(size: float) -> str:
     return with_prefix(size, "B")
 
 
-def with_prefix(amount: float, unit: str = "") -> str:
+def with_prefix(amount: float | None, unit: str = "") -> str:
     """Three digits and a decimal prefix, as in 1.23 GB."""
+    if amount is None or math.isnan(amount):
+        return "-"
     power = min((len(f"{float(f'{amount:.3g}'):.0f}") - 1) // 3, 6)
     return f"{amount / 1000**power:.3g} {' kMGTPE'[power].strip()}{unit}".strip()
 

@@ -46,28 +46,36 @@ class Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.peak = self.held = 0
+        self.blocks: Counter[int] = Counter()
+        """The bytes that have been written to, by the size of the block that holds them."""
+        self.peak_blocks: dict[int, int] = {}
         self.flops: Counter[str] = Counter()
         self.counts_flops = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **kwargs or {})
+        output, kind = func(*args, **kwargs or {}), func.overloadpacket
         known = {id(storage) for storage in _storages((args, kwargs))}  # views and in-place results
         for storage in _storages(output):
             if id(storage) not in known:
                 known.add(id(storage))
-                self.held += storage.nbytes()
-                weakref.finalize(storage, self._release, storage.nbytes())
-        self.peak = max(self.peak, self.held)
+                size = storage.nbytes()
+                # Half of oneDNN's workspace for a recurrence lies unused until that layer's backward pass.
+                idle = kind.__name__ == "mkldnn_rnn_layer" and storage is output[-1].untyped_storage()
+                written = size // 2 if idle else size
+                self._add(size, written)
+                weakref.finalize(storage, self._add, -size, -written)
+        if self.held > self.peak:
+            self.peak, self.peak_blocks = self.held, dict(self.blocks)
         if self.counts_flops:
-            kind = func.overloadpacket
             if kind.__name__ in FORMULAS:
                 self.flops[kind.__name__] += int(FORMULAS[kind.__name__](*args))
             elif kind in flop_registry:
                 self.flops[kind.__name__] += flop_registry[kind](*args, **kwargs or {}, out_val=output)
         return output
 
-    def _release(self, size: int) -> None:
-        self.held -= size
+    def _add(self, size: int, written: int) -> None:
+        self.held += size
+        self.blocks[abs(size)] += written
 
 
 def _storages(values: Any) -> list[Any]:

@@ -32,6 +32,8 @@ class Reading(NamedTuple):
     flops: dict[str, int]
     """Of the forward pass, by kind of operation."""
     seconds: float
+    blocks: dict[int, int]
+    """At the peak, the bytes in use by size of block."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Probe:
                 times = []
                 while len(times) < TIMED_STEPS and sum(times) < TIMING_SECONDS:
                     times.append(self._step(predictor, *batch, optimiser=optimiser))
-        return Reading(self.cells, meter.peak, dict(meter.flops), min(times))
+        return Reading(self.cells, meter.peak, dict(meter.flops), min(times), meter.peak_blocks)
 
     def _step(
         self,
