@@ -1,13 +1,21 @@
 """Intervals for scores that vary with the seed and with the draw of the test set."""
 
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
+from scipy.special import stdtrit
 
+RISK = 0.05
 ROUNDING = 1e-6  # a relative gap that float32 cannot vouch for
 WINDOW_BLOCKS = 3  # a window of one block would miss a third of the variance of overlapping forecasts
+FREEDOMS = np.array([1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10, 20, 50, 1000])
+
+Critical = Callable[[float], float]
+"""From degrees of freedom to the number of standard errors that an interval reaches."""
 
 
 class Interval(NamedTuple):
@@ -43,23 +51,49 @@ class Variance(NamedTuple):
     freedom: float
 
 
-def interval(scores: Scores, block: int, risk: float) -> Interval:
-    """Holds the score of endless seeds on endless test data, but for a share `risk` of comparisons."""
-    reach = _reach([_of_seeds(scores), _of_samples(scores.influence, scores.counts, block)], risk)
+def for_claims(count: int) -> Critical:
+    """`count` intervals all hold, but for the `RISK` (Bonferroni)."""
+    return lambda freedom: -stdtrit(freedom, RISK / 2 / max(count, 1))
+
+
+def for_all_pairs(count: int) -> Critical:
+    """The same for all differences among `count` candidates (Tukey), interpolated since it is slow."""
+
+    def critical(freedom: float) -> float:
+        at = np.clip(FREEDOMS.searchsorted(freedom), 1, len(FREEDOMS) - 1)
+        ends = FREEDOMS[at - 1 : at + 1]
+        logs = [math.log(_tukey(count, end)) for end in ends]
+        return math.exp(np.interp(-1 / freedom, -1 / ends, logs))
+
+    return critical if count > 2 else for_claims(1)
+
+
+@cache
+def _tukey(count: int, freedom: float) -> float:
+    return stats.studentized_range.isf(RISK, count, freedom) / math.sqrt(2)
+
+
+def interval(scores: Scores, block: int, critical: Critical) -> Interval:
+    """For the score that endless seeds would have on endless test data."""
+    reach = _reach([_of_seeds(scores), _of_samples(scores.influence, scores.counts, block)], critical)
     return Interval(scores.mean, scores.mean - reach, scores.mean + reach)
 
 
-def difference(first: Scores, second: Scores, block: int, risk: float) -> Interval:
+def difference(first: Scores, second: Scores, block: int, critical: Critical) -> Interval:
     """The same for `first` minus `second`. Samples are paired, so what makes one hard for both cancels."""
     paired = _of_samples(first.influence - second.influence, first.counts, block)
-    reach = _reach([_of_seeds(first), _of_seeds(second), paired], risk)
+    reach = _reach([_of_seeds(first, second), paired], critical)
     gap, reach = first.mean - second.mean, max(reach, ROUNDING * abs(second.mean))
     return Interval(gap, gap - reach, gap + reach)
 
 
-def _of_seeds(scores: Scores) -> Variance:
-    seeds = len(scores.totals)
-    return Variance(scores.by_seed.var(ddof=1) / seeds, seeds - 1) if seeds > 1 else Variance(0, 1)
+def _of_seeds(*predictors: Scores) -> Variance:
+    """Of the sum or difference of their means, with Welch's degrees of freedom."""
+    runs = [each.by_seed for each in predictors if len(each.totals) > 1]
+    parts = [Variance(scores.var(ddof=1) / len(scores), len(scores) - 1) for scores in runs]
+    if not (total := sum(part.size for part in parts)):
+        return Variance(0, 1)
+    return Variance(total, 1 / sum((part.size / total) ** 2 / part.freedom for part in parts))
 
 
 def _of_samples(influence: np.ndarray, counts: np.ndarray, block: int) -> Variance:
@@ -74,10 +108,10 @@ def _of_samples(influence: np.ndarray, counts: np.ndarray, block: int) -> Varian
     return Variance(np.square(sums).sum() / window * n / (n - window), min(n / window, scored) - 1)
 
 
-def _reach(parts: list[Variance], risk: float) -> float:
-    """Student's t for a sum of variances, with Satterthwaite's degrees of freedom."""
-    total = sum(part.size for part in parts)
-    if not 0 < total < math.inf:
-        return float(total)
-    freedom = 1 / sum((part.size / total) ** 2 / part.freedom for part in parts)
-    return float(stats.t.isf(risk / 2, freedom) * math.sqrt(total))
+def _reach(parts: list[Variance], critical: Critical) -> float:
+    """Each source with its own critical value (Banerjee's rule).
+
+    Pooling their degrees of freedom would trust a few seeds that agree by luck: with two seeds, identical
+    candidates would be told apart in up to a tenth of comparisons.
+    """
+    return math.sqrt(sum(part.size * critical(part.freedom) ** 2 for part in parts))

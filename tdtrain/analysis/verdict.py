@@ -1,14 +1,19 @@
 """Who won, and how sure that is. Validation makes the choice, and the test split judges it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tdtrain.analysis.statistics import Interval, Scores, difference, interval
-
-RISK = 0.05
+from tdtrain.analysis.statistics import (
+    Critical,
+    Interval,
+    Scores,
+    difference,
+    for_all_pairs,
+    for_claims,
+    interval,
+)
 
 
 class Entry(NamedTuple):
@@ -33,21 +38,21 @@ class Contest:
         return -scores.mean if self.higher_is_better else scores.mean
 
     def interval(self, entry: Entry) -> Interval:
-        return interval(entry.test, self.block, RISK / max(len(self.candidates), 1))
+        return interval(entry.test, self.block, for_claims(len(self.candidates)))
 
     def behind_best(self, name: str) -> Interval:
         """How much worse than the best a candidate or baseline is on test."""
         assert self.best is not None
         count = len(self.candidates)
         # Any candidate might have come first, so the risk is spread over all that might have been compared.
-        comparisons = max(math.comb(count, 2), 1) if name in self.candidates else count
+        critical = for_all_pairs(count) if name in self.candidates else for_claims(count)
         own = (self.baselines | self.candidates)[name]
-        return self._behind(own, self.candidates[self.best], comparisons)
+        return self._behind(own, self.candidates[self.best], critical)
 
     def beats_baselines(self, name: str) -> bool | None:
         """Clearly ahead of every baseline; None if the task has none."""
         gaps = [
-            self._behind(baseline, self.candidates[name], len(self.candidates))
+            self._behind(baseline, self.candidates[name], for_claims(len(self.candidates)))
             for baseline in self.baselines.values()
         ]
         return all(gap.low > 0 for gap in gaps) if gaps else None
@@ -76,9 +81,9 @@ class Contest:
     def _one_seed(self) -> bool:
         return any(len(entry.test.totals) == 1 for entry in self.candidates.values())
 
-    def _behind(self, own: Entry, other: Entry, comparisons: int) -> Interval:
+    def _behind(self, own: Entry, other: Entry, critical: Critical) -> Interval:
         first, second = (other, own) if self.higher_is_better else (own, other)
-        return difference(first.test, second.test, self.block, RISK / comparisons)
+        return difference(first.test, second.test, self.block, critical)
 
     def _standing(self, best: str, tied: list[str], behind: list[str], ahead: list[str]) -> str:
         errors = {name: self.error(entry.test) for name, entry in self.candidates.items()}

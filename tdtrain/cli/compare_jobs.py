@@ -1,6 +1,7 @@
 """Runs side by side on this machine, each in a process of its own."""
 
 import fcntl
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -17,10 +18,17 @@ from typing import Protocol
 import torch
 
 from tdtrain.analysis.comparison import LOG, THREADS, Run
-from tdtrain.cli.main import main
+from tdtrain.cli.main import keep_freed_memory, main
 from tdtrain.files import write_text
 
-PRELOAD = ["torch._dynamo", "tdtrain.training.fit", "tdtrain.cli.train", "tdtrain.cli.assemble", __name__]
+PRELOAD = [
+    "torch._dynamo",
+    "matplotlib.backends.backend_agg",
+    "tdtrain.training.fit",
+    "tdtrain.cli.train",
+    "tdtrain.cli.assemble",
+    __name__,
+]
 
 
 class Pool(Protocol):
@@ -37,6 +45,8 @@ class Pool(Protocol):
 
 def train_logged(arguments: list[str], folder: Path) -> int:
     """`tdtrain train`, with all that this process prints going to the run's log."""
+    gc.freeze()  # or each collection walks, and so copies, all that was imported before the fork
+    keep_freed_memory()
     with _turn(folder), (folder / LOG).open("w") as log:
         write_text(folder / THREADS, str(torch.get_num_threads()))
         for stream in (sys.stdout, sys.stderr):
