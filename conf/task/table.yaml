@@ -32,11 +32,16 @@ batch_size: 8
 optim:
   lr: 0.003
   weight_decay: 0.1
+  betas: [0.9, 0.999]
   warmup: 0.05
   ema: 0.99
 trainer:
-  max_steps: 1000
-  val_check_interval: 125
+  max_steps: 600
+  val_check_interval: 50
 model:
   d_model: 32
-  n_layers: 2
+  n_layers: 3
+  n_heads: 4
+  mlp_ratio: 2
+  dropout: 0.0
+  positions: factorized

@@ -14,7 +14,7 @@ RIDGE_PENALTY = 1.0
 
 
 class Ridges(NamedTuple):
-    """Regressions shared by all series: `(context + 1, horizon)` weights, the last row being the intercept."""
+    """Regressions shared by all series: `(context + 1, horizon)` weights, with the intercept last."""
 
     linear: np.ndarray
     """About each series' training mean."""

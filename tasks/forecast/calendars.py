@@ -115,9 +115,9 @@ class Frequency(NamedTuple):
             usual = cls(unit, int(np.quantile(gaps, 0.5, method="lower")))
             odd = int((gaps % usual.every != 0).argmax())
             raise UsageError(
-                f"The times are unevenly spaced: typically {usual} apart, but {stamps.times[first[odd]]} is followed "
-                f"by {stamps.times[first[odd + 1]]}. Mend that, or set task.frequency={str(usual).replace(' ', '')} "
-                "to put each time in the step that holds it."
+                f"The times are unevenly spaced: typically {usual} apart, but {stamps.times[first[odd]]} is "
+                f"followed by {stamps.times[first[odd + 1]]}. Mend that, or set "
+                f"task.frequency={str(usual).replace(' ', '')} to put each time in the step that holds it."
             )
         return cls(unit, every)
 

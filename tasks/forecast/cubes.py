@@ -113,8 +113,9 @@ class Cube:
         if (repeated := self.frames[calendar.steps] != np.arange(len(calendar.steps))).any():
             step = calendar.steps[repeated.argmax()]
             raise UsageError(
-                f"{source} has the time {calendar.name(step)} more than once, at positions {repeated.argmax()} and "
-                f"{self.frames[step]} of {self.time!r}. Remove one, or set a finer task.frequency."
+                f"{source} has the time {calendar.name(step)} more than once, at positions "
+                f"{repeated.argmax()} and {self.frames[step]} of {self.time!r}. Remove one, or set a finer "
+                "task.frequency."
             )
 
     def __getitem__(self, steps: slice, /) -> np.ndarray:

@@ -19,7 +19,7 @@ SHOP_COLUMNS: tuple[list[str], list[str], list[str], list[str]] = (
 
 
 def shop_sales(seed: int) -> pd.DataFrame:
-    """Two years of daily sales. A rush in one shop reaches the next a day later, which no lone series shows."""
+    """Daily sales. A rush in one shop reaches the next a day later, which no lone series shows."""
     rng = np.random.default_rng(mix_seed("shops", seed))
     dates = pd.date_range("2022-01-01", periods=730).strftime("%Y-%m-%d")
     shops, products = ["east", "north", "south", "west"], ["bread", "coffee", "fruit"]

@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
     levels: bool
     """Where targets lie in their training range. It misleads a model once they leave that range."""
 
-    def count(self, framing: Framing, n_covariates: int) -> int:
+    def width(self, framing: Framing, n_covariates: int) -> int:
         steps = framing.context // framing.time_tokens
         recent = min(steps, RECENT_STEPS)
         each = steps + min(steps - 1, RECENT_CHANGES) + 2 + self.gaps * (recent + 1)

@@ -69,7 +69,7 @@ def fit_recipe(
 
 
 def _best_anchor(examples: Examples, ridges: Ridges, metric: Error) -> str:
-    """`linear` is no candidate: it always fits the training steps well, and fails once a series leaves their range."""
+    """`linear` is no candidate: it fits the training steps well, and fails outside their range."""
     totals = dict.fromkeys(("persistence", "seasonal", "mean", "local"), 0.0)
     for windows, targets in examples:
         for name in totals:

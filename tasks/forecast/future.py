@@ -34,12 +34,14 @@ def forecast_future(panel: Panel, recipe: Recipe, objective: ForecastObjective, 
     needed = max(context, season) if recipe.anchor == "seasonal" else context
     if origin < needed:
         raise UsageError(
-            f"The history in {panel.source} is too short: it has {origin:,} steps of {recipe.frequency}, and the "
-            f"run needs a context of {needed:,}. Add earlier rows, from {panel.calendar.name(origin - needed)} on."
+            f"The history in {panel.source} is too short: it has {origin:,} steps of {recipe.frequency}, and "
+            f"the run needs a context of {needed:,}. Add earlier rows, from "
+            f"{panel.calendar.name(origin - needed)} on."
         )
     if origin < panel.calendar.length:
         note(
-            f"The last steps of {panel.source} are empty, so the forecast starts at {panel.calendar.name(origin)}."
+            f"The last steps of {panel.source} are empty, so the forecast starts at "
+            f"{panel.calendar.name(origin)}."
         )
     doubts = {
         f"have too short a history, under {needed} steps, so their forecasts are rough": known

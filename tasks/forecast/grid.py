@@ -40,7 +40,7 @@ class Selection(NamedTuple):
 
 @dataclass(kw_only=True, eq=False)
 class Grid(Forecasting):
-    """`time` and `axes` name dimensions, `target` and `covariates` variables. The file's own are the default."""
+    """`time` and `axes` name dimensions; `target` and `covariates` name variables."""
 
     def read(self) -> Panel:
         return self._panel(self._select())[0]
@@ -97,8 +97,8 @@ class Grid(Forecasting):
             has, needs = set(dataset[name].dims), {time, *axes}
             if has - needs or (name in targets and has != needs):
                 raise UsageError(
-                    f"Variable {name!r} of {source} has the dimensions {list(dataset[name].dims)}, but the lattice "
-                    f"has {[time, *axes]}. Check task.axes, task.target and task.covariates."
+                    f"Variable {name!r} of {source} has the dimensions {list(dataset[name].dims)}, but the "
+                    f"lattice has {[time, *axes]}. Check task.axes, task.target and task.covariates."
                 )
         return Selection(source, dataset, time, axes, targets, covariates)
 
@@ -148,8 +148,9 @@ def _trained_cells(chosen: Selection, layout: Layout) -> np.ndarray:
         labels = coordinate_labels(chosen.source, chosen.dataset[axis])
         if axis not in chosen.dataset.coords and labels != known:
             raise UsageError(
-                f"Dimension {axis!r} of {chosen.source} has no coordinate, so its {len(labels):,} cells cannot be "
-                f"matched to the run's {len(known):,}. Give it the coordinate that the training file had."
+                f"Dimension {axis!r} of {chosen.source} has no coordinate, so its {len(labels):,} cells "
+                f"cannot be matched to the run's {len(known):,}. Give it the coordinate that the training "
+                "file had."
             )
         places = (places[:, None] * len(known) + label_places(chosen.source, axis, labels, known)).ravel()
     cells = np.full(math.prod(layout.sizes.values()), -1)

@@ -92,8 +92,8 @@ def unknown_labels(source: str, axis: str, unknown: list[Any], known: list[Any])
     more = f" and {len(unknown) - 5:,} more" if len(unknown) > 5 else ""
     hint = suggestion(unknown[0], map(str, known[:1000])) if isinstance(unknown[0], str) else ""
     return UsageError(
-        f"{source} has {axis} {', '.join(map(repr, unknown[:5]))}{more}, which the run was not trained on.{hint} "
-        "Correct or remove that data, or train again with it."
+        f"{source} has {axis} {', '.join(map(repr, unknown[:5]))}{more}, which the run was not trained "
+        f"on.{hint} Correct or remove that data, or train again with it."
     )
 
 

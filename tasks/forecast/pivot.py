@@ -68,8 +68,9 @@ class Rows:
         if (unknown := seen & ~(layout.exists[keys] & kept[:, None])).any():
             row, target = np.argwhere(unknown)[0]
             raise UsageError(
-                f"{self.sheet.name} has {layout.targets[target]}{self._key(row)}, a series that the run was not "
-                f"trained on, in {rows_text(self.sheet.rows.index[unknown.any(1)])}. Remove it, or train again."
+                f"{self.sheet.name} has {layout.targets[target]}{self._key(row)}, a series that the run was "
+                f"not trained on, in {rows_text(self.sheet.rows.index[unknown.any(1)])}. Remove it, or train "
+                "again."
             )
         places = np.where(kept, self.steps * n_keys + keys, -1)  # a spare row takes the keys without a target
         values = np.full((self.calendar.length * n_keys + 1, width), np.nan)
@@ -99,9 +100,10 @@ class Rows:
             return
         row = int((pd.Index(places).duplicated() & (places >= 0)).argmax())
         raise UsageError(
-            f"{self.sheet.name} has the time {self.calendar.name(self.steps[row])} more than once{self._key(row)}, in "
-            f"{rows_text(self.sheet.rows.index[places == places[row]])}. Add the column that tells them apart to "
-            "task.axes, or join duplicates with task.duplicates=mean or task.duplicates=sum."
+            f"{self.sheet.name} has the time {self.calendar.name(self.steps[row])} more than "
+            f"once{self._key(row)}, in {rows_text(self.sheet.rows.index[places == places[row]])}. Add the "
+            "column that tells them apart to task.axes, or join duplicates with task.duplicates=mean or "
+            "task.duplicates=sum."
         )
 
     def _key(self, row: int) -> str:

@@ -67,8 +67,9 @@ def _decimal_mark(sheet: Sheet, texts: dict[str, pd.Series]) -> Decimal:
         for text in marked:
             if len(either := text[_fits(text, "point")]):
                 raise UsageError(
-                    f"In column {text.name!r} of {sheet.name}, {either.iloc[0]!r} (row {either.index[0]}) could "
-                    "hold a decimal mark or a thousands mark. Set task.decimal=point or task.decimal=comma."
+                    f"In column {text.name!r} of {sheet.name}, {either.iloc[0]!r} (row {either.index[0]}) "
+                    "could hold a decimal mark or a thousands mark. Set task.decimal=point or "
+                    "task.decimal=comma."
                 )
     return "comma" if comma > point else "point"
 

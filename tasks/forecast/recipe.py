@@ -63,7 +63,7 @@ class Recipe:
         }
         return Description(
             self.lattice,
-            d_input=self.inputs.count(self.framing, len(self.layout.covariates)),
+            d_input=self.inputs.width(self.framing, len(self.layout.covariates)),
             d_output=self.framing.horizon * (1 + len(self.quantiles)),
             zero_head=True,
             steps=self.framing.time_tokens,

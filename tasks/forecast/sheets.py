@@ -208,8 +208,8 @@ def _locate(source: str, header: Sequence[str], wanted: Sequence[str]) -> dict[s
         if not found:
             columns = [cell.strip()[:40] for cell in header if cell.strip()]
             raise UsageError(
-                f"{source} has no column {name!r}.{suggestion(name, columns)} Its columns are {columns[:30]}. "
-                "Check task.time, task.axes, task.target and task.covariates."
+                f"{source} has no column {name!r}.{suggestion(name, columns)} Its columns are "
+                f"{columns[:30]}. Check task.time, task.axes, task.target and task.covariates."
             )
         if len(found) > 1:
             raise UsageError(f"{source} has {len(found)} columns named {name!r}. Rename all but one.")

@@ -20,7 +20,7 @@ SPLITS: tuple[Split, ...] = ("train", "val", "test")
 def split_steps(split: Sequence[float], length: int) -> dict[Split, range]:
     """From three shares that add up to 1, or three step counts."""
     sizes = [Fraction(str(size)) for size in split]  # as written: in floats, 0.7 + 0.1 is less than 0.8
-    if len(sizes) == 3 and min(sizes) >= 0 and abs(sum(sizes) - 1) < 1e-6:
+    if len(sizes) == 3 and min(sizes) >= 0 and math.isclose(sum(sizes), 1, abs_tol=1e-6):
         ends = [math.floor(share * length) for share in accumulate(sizes[:2])] + [length]
     elif len(sizes) == 3 and all(size >= 0 and size.denominator == 1 for size in sizes):
         ends = [int(end) for end in accumulate(sizes)]

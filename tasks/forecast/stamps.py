@@ -18,7 +18,8 @@ from .sheets import Sheet, plain_name
 INTEGER = "integer"
 COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 PARTS = {
-    "y.*": "%Y", "q.*": "%q", "mo.*|mth": "%m", "w.*": "%V", "d.*": "%d", "h.*": "%H", "mi.*": "%M", "s.*": "%S",
+    "y.*": "%Y", "q.*": "%q", "mo.*|mth": "%m", "w.*": "%V", "d.*": "%d",
+    "h.*": "%H", "mi.*": "%M", "s.*": "%S",
 }  # fmt: skip
 PERIODS = [
     *(f"%Y{gap}{part}" for gap in ("", " ", "-", "/", ".") for part in ("Q%q", "M%m", "%b", "%B")),

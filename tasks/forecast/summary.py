@@ -12,7 +12,8 @@ from .recipe import Recipe
 def describe_panel(
     panel: Panel, recipe: Recipe, steps: dict[Split, range], origins: dict[Split, np.ndarray]
 ) -> dict[str, str]:
-    layout, calendar, lattice = panel.layout, panel.calendar, recipe.lattice
+    layout, calendar = panel.layout, panel.calendar
+    series, cells = recipe.lattice.n_valid, recipe.lattice.n_cells
     context, horizon, season, _ = recipe.framing
     lacking = calendar.length - len(np.unique(calendar.steps))
     gaps = f"{lacking:,} of them missing; {calendar.longest_gap()[1]}" if lacking else "no gaps"
@@ -23,7 +24,7 @@ def describe_panel(
         "covariates": ", ".join(layout.covariates),
         "frequency": f"{calendar.frequency}, with a season of {season}",
         "time": f"{calendar.length:,} steps, {calendar.span(range(calendar.length))}, {gaps}",
-        "occupancy": f"{lattice.n_valid:,} series in {lattice.n_cells:,} cells ({lattice.n_valid / lattice.n_cells:.1%})",
+        "occupancy": f"{series:,} series in {cells:,} cells ({series / cells:.1%})",
         "missing": f"{_missing_share(panel):.1%} of the series' values",
         "windows": f"context {context}, horizon {horizon}; the model corrects the {recipe.anchor} forecast",
     }

@@ -34,7 +34,7 @@ Names = str | int | Sequence[str | int] | None
 
 @dataclass(kw_only=True, eq=False)
 class Forecasting(Task):
-    """The fields are the `task.*` keys. The data is read when it is first needed, which `predict` never does."""
+    """The fields are the `task.*` keys. The data is read when it is first needed."""
 
     path: str | None = None
     time: Names = None
@@ -50,7 +50,7 @@ class Forecasting(Task):
     calendar_features: bool = True
     time_tokens: PositiveInt = 1
     anchor: Literal["best"] | Anchor = "best"
-    loss: Error = "mae"
+    loss: Error = "z_mae"
     metric: Error = "mae"
     max_values: PositiveInt = 100_000_000
     seed: int = 0

@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from tdtrain.errors import UsageError
 from tdtrain.tasks.forecast.calendars import Calendar, Frequency, Stamps
 from tdtrain.tasks.forecast.sheets import Sheet
 from tdtrain.tasks.forecast.stamps import read_stamps
+
+from tdtrain.errors import UsageError
 
 
 def read(times, columns=("when",), frequency=None):
@@ -36,8 +36,10 @@ def read(times, columns=("when",), frequency=None):
         (["2020-01-16 12:00", "2020-02-15 00:00", "2020-04-16 00:00"], "1 month", "2020-05-16 00:00"),
         (["1/13/2013 23:00", "1/14/2013", "1/14/2013 2:00"], "1 hour", "01/14/2013 03:00"),
         (["2013-01-13 23:00:00", "2013-01-14", "2013-01-14 02:00:00"], "1 hour", "2013-01-14 03:00:00"),
-        (["2021-10-31T02:00+02:00", "2021-10-31T02:00+01:00", "2021-10-31T04:00+01:00"], "1 hour", "2021-10-31T05:00+01:00"),
-        (["2021-03-27T00:00+01:00", "2021-03-28T00:00+01:00", "2021-03-30T00:00+02:00"], "1 day", "2021-03-31T00:00+02:00"),
+        (["2021-10-31T02:00+02:00", "2021-10-31T02:00+01:00", "2021-10-31T04:00+01:00"],
+         "1 hour", "2021-10-31T05:00+01:00"),
+        (["2021-03-27T00:00+01:00", "2021-03-28T00:00+01:00", "2021-03-30T00:00+02:00"],
+         "1 day", "2021-03-31T00:00+02:00"),
         (["1990", "1995", "2005"], "5 units", "2010"),
         (["9", "10", "12"], "1 unit", "13"),
     ],

@@ -7,10 +7,10 @@ import pytest
 import torch
 import xarray as xr
 from forecast_samples import baseline_scores, random_network, task_of, whole
-
-from tdtrain.errors import UsageError
 from tdtrain.tasks.forecast import grid, history
 from tdtrain.tasks.forecast.grid import Grid
+
+from tdtrain.errors import UsageError
 
 OPTIONS = {"context": 6, "horizon": 2}
 

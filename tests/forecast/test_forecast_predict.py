@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 import torch
 from forecast_samples import COLUMNS, baseline_scores, random_network, sales, task_of
+from tdtrain.tasks.forecast.table import Table
 
 from tdtrain.errors import UsageError
-from tdtrain.tasks.forecast.table import Table
 
 OPTIONS = {"context": 8, "horizon": 2, "quantiles": [0.1, 0.9]}
 RECENT = sales()[-24:]

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from forecast_samples import COLUMNS, sales, task_of
+from tdtrain.tasks.forecast.table import Table
 
 from tdtrain.errors import UsageError
-from tdtrain.tasks.forecast.table import Table
 
 CLEAN = sales(steps=20)
 TEXT = CLEAN.to_csv(index=False)

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 import xarray as xr
 from forecast_samples import QUICK, sales, succeed
-
 from tdtrain.tasks.forecast.examples import drifting_waves
 
 
