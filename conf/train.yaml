@@ -12,7 +12,7 @@ defaults:
 
 out: null
 seed: 0
-batch_size: 32
+batch_size: 16
 num_workers: 0
 compile: false
 check_memory: true
@@ -51,6 +51,6 @@ trainer:
   precision: 32-true
   accumulate_grad_batches: 1
   gradient_clip_val: 1.0
-  val_check_interval: 100
+  val_check_interval: 200
   log_every_n_steps: 10
   enable_progress_bar: true

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "HF_HUB_OFFLINE": "1",
 }
+gc.set_threshold(50_000)  # as the command line does
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -5,7 +5,9 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from safetensors.torch import load_file
@@ -31,9 +33,10 @@ def command(*arguments):
     assert main([str(argument) for argument in arguments]) == 0
 
 
-def train(out, *arguments):
-    """In this process. Returns result.json."""
-    command("train", *TINY, *arguments, f"out={out}")
+def train(out, *arguments, figures=False):
+    """In this process. Returns result.json. Rendering figures would take most of the time, so it is left out."""
+    with nullcontext() if figures else patch("tdtrain.training.conclusion.save_figure"):
+        command("train", *TINY, *arguments, f"out={out}")
     return result(out)
 
 

@@ -4,5 +4,5 @@ mixer:
   name: mamba
   d_state: 16
   expand: 2.0
-  d_head: 32
+  d_head: 64
   d_conv: 4

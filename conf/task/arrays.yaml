@@ -17,7 +17,8 @@ task:
 
 batch_size: 16
 optim:
+  lr: 0.01
   weight_decay: 0.05
 trainer:
-  max_steps: 2000
-  val_check_interval: 200
+  max_steps: 1000
+  val_check_interval: 100

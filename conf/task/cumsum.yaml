@@ -10,3 +10,6 @@ task:
   n_val: 512
   n_test: 512
   seed: 0
+
+optim:
+  lr: 0.01

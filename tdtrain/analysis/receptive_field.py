@@ -41,7 +41,7 @@ def receptive_field_figure(lattice: Lattice, field: Tensor, cell: Sequence[int])
         )
         limits = (np.finfo(np.float32).tiny, max(float(np.nanmax(values)), 1e-30))
         draw_plane(axes, plane, [names[axis] for axis in pair], "", limits, "YlOrRd")
-        axes.images[0].get_cmap().set_under("white")
+        axes.images[0].set_cmap(axes.images[0].get_cmap().with_extremes(under="white"))
         if cell:
             axes.plot(cell[pair[-1]], cell[pair[0]] if len(pair) > 1 else 0, "k+", markersize=12)
     place = ", ".join(f"{name}={at}" for name, at in zip(names, cell, strict=False)) or "the output"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_module
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -45,20 +46,14 @@ def resolve(arguments: Sequence[str], allow_missing: bool = False) -> dict[str, 
         else:
             keys.append(override)
 
-    known = flatten(_compose(groups, resolve=False))
-    for override in keys:
-        key = override.key_or_group
-        if not (
-            override.is_add() or override.is_force_add() or any(f"{k}.".startswith(f"{key}.") for k in known)
-        ):
-            listed = f" tdtrain train {' '.join(groups)} --cfg lists them all."
-            raise UsageError(
-                f"There is no key {key}.{suggestion(key, [*known, *GROUPS])}{listed.replace('  ', ' ')}"
-            )
     lines = [re.sub(r"^\+(?!\+)", "++", str(override.input_line)) for override in keys]
     additions |= {f"{group}.name": spec for group, spec in own.items()}
     additions |= {"model.composition": own["model"]} if "model" in own else {}
-    config = _compose([*groups, *lines], resolve=True, additions=additions)
+    try:
+        config = _compose([*groups, *lines], resolve=True, additions=additions)
+    except UsageError:
+        _require_known(keys, groups)
+        raise
     if not allow_missing and (
         missing := [f"{key}=..." for key, value in flatten(config).items() if value == "???"]
     ):
@@ -87,6 +82,16 @@ def absolute_paths(task: dict[str, Any]) -> dict[str, Any]:
         key: Path(task[key]).expanduser() for key in ("path", "test_path") if isinstance(task.get(key), str)
     }
     return task | {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
+
+
+def _require_known(overrides: list[Override], groups: list[str]) -> None:
+    """Hydra's own advice on a mistyped key is to add it with +."""
+    known = flatten(_compose(groups, resolve=False))
+    for override in overrides:
+        key, added = override.key_or_group, override.is_add() or override.is_force_add()
+        if not added and not any(f"{each}.".startswith(f"{key}.") for each in known):
+            hint = suggestion(key, [*known, *GROUPS])
+            raise UsageError(f"There is no key {key}.{hint} Use --cfg to list the keys.")
 
 
 def _compose(overrides: list[str], resolve: bool, additions: dict[str, Any] | None = None) -> Any:

@@ -1,6 +1,9 @@
 """The `tdtrain` command: choose a command, and turn mistakes into messages."""
 
+import ctypes
+import gc
 import os
+import platform
 import signal
 import sys
 from collections.abc import Sequence
@@ -47,4 +50,16 @@ def run(command: str | None = None) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, frame: os._exit(128 + received))
     launch.follow_parent()
-    sys.exit(main([command, *sys.argv[1:]] if command else sys.argv[1:]))
+    gc.set_threshold(50_000)  # at Python's default, collecting takes a fifth of the start-up
+    keep_freed_memory()
+    status = main([command, *sys.argv[1:]] if command else sys.argv[1:])
+    gc.freeze()  # spares a last collection at exit
+    sys.exit(status)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives a step's activations back to the system, and the next step pays to map them again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**25)  # the most that it allows

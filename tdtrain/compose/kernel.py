@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tdtrain.compose.contraction import apply_kernels, project_columns, slice_sums
 from tdtrain.compose.stack import Composition, MixerSource
 from tdtrain.errors import require_choice
 from tdtrain.lattice.geometry import TIME, Lattice
@@ -155,12 +156,11 @@ class PooledKernels(nn.Module):
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
         shape = [size for size in packing.lattice.shape if size > 1]
         width, n_cells = h.shape[-1], packing.lattice.n_cells
-        grid = packing.unpack(h).reshape(
-            -1, *shape, width
-        )  # one frame per sample and step: time is never pooled
+        # One frame per sample and step: time is never pooled.
+        grid = packing.unpack(h).reshape(-1, *shape, width)
         mask = None if packing.mask is None else packing.mask.reshape(-1, *shape, 1).to(h.dtype).contiguous()
         frames = grid.shape[0]  # not len(), which would fix the batch size of an exported program
-        totals = _slice_sums(grid)
+        totals = slice_sums(grid)
         if mask is None:
             matrices = [
                 kernel(total * (total.shape[1] / n_cells), None)
@@ -169,39 +169,23 @@ class PooledKernels(nn.Module):
         else:
             matrices = [
                 kernel(total, count.squeeze(-1))
-                for kernel, total, count in zip(self.kernels, totals, _slice_sums(mask), strict=True)
+                for kernel, total, count in zip(self.kernels, totals, slice_sums(mask), strict=True)
             ]
 
         def mix(cells: Tensor) -> Tensor:
-            """`(frames, cells, H, d)` to packed `(…, n, H·d)`."""
-            mixed = _apply_kernels(matrices, cells.transpose(1, 2))
-            return packing.pack(mixed.flatten(1, 2).transpose(1, 2).contiguous().view(*packing.dims, -1))
+            """`(frames, cells, H, d)` to packed `(…, H·d, n)`."""
+            return packing.pack_columns(apply_kernels(matrices, cells.transpose(1, 2)))
 
-        values = mix(packing.unpack(self.value(h)).reshape(frames, n_cells, self.n_heads, -1))
+        weight, bias = self.out.weight, self.out.bias
+        if (
+            self.n_heads == 1 and self.normalised
+        ):  # one weighted mean of all channels commutes with a linear map
+            weight, bias = weight @ self.value.weight, self.out(self.value.bias)
+        else:
+            grid = packing.unpack(self.value(h))
+        values = mix(grid.reshape(frames, n_cells, self.n_heads, -1))
         if mask is not None and self.normalised:  # so that the weights on present cells add up to 1
             mass = mix(mask.view(frames, n_cells, 1, 1).expand(-1, -1, self.n_heads, 1))
-            mass = mass.clamp(min=torch.finfo(mass.dtype).tiny ** 0.5)
-            values = (values.unflatten(-1, (self.n_heads, -1)) / mass.unsqueeze(-1)).flatten(-2)
-        return self.out(values)
-
-
-def _slice_sums(grid: Tensor) -> list[Tensor]:
-    """For each axis of `(frames, *shape, D)`, the sum over the other axes: `(frames, A, D)`."""
-    sums = []
-    while grid.ndim > 3:
-        sums.append(grid.flatten(2, -2).sum(2))
-        grid = grid.sum(1)
-    return [*sums, grid] if grid.ndim == 3 else sums
-
-
-def _apply_kernels(matrices: list[Tensor], values: Tensor) -> Tensor:
-    """`(frames, H, cells, d)` to `(frames, H, d, cells)`.
-
-    Each product contracts the leading axis and leaves it last, so the axes rotate into place: one matrix
-    product per axis, with no copy of a matrix per line and no transposed copy of the values between axes.
-    """
-    frames, heads, _, width = values.shape
-    for matrix in matrices:
-        lines = values.reshape(frames * heads, matrix.shape[-1], -1)
-        values = torch.bmm(lines.transpose(1, 2), matrix.flatten(0, 1).transpose(1, 2).to(lines.dtype))
-    return values.reshape(frames, heads, width, -1)
+            share = 1 / mass.clamp(min=torch.finfo(mass.dtype).tiny ** 0.5)
+            values = (values.unflatten(1, (self.n_heads, -1)) * share.unsqueeze(2)).flatten(1, 2)
+        return project_columns(values, weight, bias)

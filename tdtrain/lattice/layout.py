@@ -35,6 +35,7 @@ class RowIndex(nn.Module):
     """Slots, laid out block after block and row after row. A module, so that it follows the device."""
 
     cell_of_slot: Tensor
+    """Padding has the number of cells: one past the last."""
     slot_of_cell: Tensor
     filled: Tensor
 
@@ -65,7 +66,7 @@ class RowIndex(nn.Module):
         )
         self.register_buffer("slot_of_cell", slots, persistent=False)
         self.register_buffer("filled", cells >= 0, persistent=False)
-        self.register_buffer("cell_of_slot", cells.clamp(min=0), persistent=False)
+        self.register_buffer("cell_of_slot", cells % (len(slots) + 1), persistent=False)
 
 
 def _blocks(histogram: list[tuple[int, int]], worthwhile: float) -> list[Block]:

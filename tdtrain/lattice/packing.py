@@ -62,6 +62,14 @@ class Packing:
         cells = x.reshape(self.frames, self.cells_per_frame, x.shape[-1])
         return cells if self.layout is None else _select(cells, self.layout.index)
 
+    def pack_columns(self, x: Tensor) -> Tensor:
+        """`(B·T, D, cells)` to `(frames, D, n)`."""
+        if self.layout is None:
+            return x
+        if self.per_sample:
+            x = x.transpose(0, 1).flatten(1).unsqueeze(0)
+        return x.gather(2, self.layout.index.expand(*x.shape[:2], -1))
+
     def unpack(self, h: Tensor) -> Tensor:
         """`(frames, n, D)` to `(B, [T,] *shape, D)`, with 0 at absent cells."""
         if self.layout is not None:
@@ -134,9 +142,12 @@ class Packing:
     def _map_indexed(self, function: RowFunction, h: Tensor, grouping: Grouping, with_coords: bool) -> Tensor:
         assert self.layout is not None
         index = self.layout.rows(grouping)
-        slots = _select(h, index.cell_of_slot)
+        padded = any(block.has_padding for block in index.blocks)
+        slots = _select(
+            F.pad(h, (0, 0, 0, 1)) if padded else h, index.cell_of_slot
+        )  # padding reads a cell of zeros
         coords = (
-            self.layout.coords[index.cell_of_slot, grouping.axes[0] : grouping.axes[-1] + 1]
+            self.layout.coords[index.cell_of_slot % h.shape[1], grouping.axes[0] : grouping.axes[-1] + 1]
             if with_coords
             else None
         )
@@ -150,8 +161,6 @@ class Packing:
             mask = (
                 index.filled[own].view(-1, block.length).repeat(self.frames, 1) if block.has_padding else None
             )
-            if mask is not None:
-                rows = torch.where(mask.unsqueeze(-1), rows, 0)
             where = (
                 None
                 if coords is None

@@ -6,8 +6,9 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tdtrain.errors import UsageError, require_count
-from tdtrain.mixers.base import Mixer, Rows
+from tdtrain.mixers.base import Mixer, Rows, is_eager_cpu
 
+SHORT_ROW = 16  # up to this length, the CPU's fused kernel spends more on starting each row than on its work
 QUERY_BLOCK = 512  # the most queries for which a mask or bias over all keys exists at once
 
 
@@ -43,14 +44,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
         assert rows.coords is not None
         q, k = rows.encoding.rotate(q, rows.coords), rows.encoding.rotate(k, rows.coords)
     has_bias = rows.encoding is not None and rows.encoding.has_bias
+    if is_eager_cpu(q) and q.shape[2] <= SHORT_ROW:
+        return _attend_short(q, k, v, score_mask(rows, slice(None), slice(None), k))
     if not has_bias and not rows.causal:
         return F.scaled_dot_product_attention(
             q, k, v, None if rows.mask is None else rows.mask[:, None, None]
         )
     if not has_bias and rows.step_size == 1:
-        return F.scaled_dot_product_attention(
-            q, k, v, is_causal=True
-        )  # padding comes last, so it is never seen
+        # Padding comes last, so it is never seen.
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
     length = q.shape[2]
     if length <= QUERY_BLOCK:
         return _attend_block(q, k, v, rows, 0)
@@ -62,6 +64,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
         for i, block in enumerate(q.split(QUERY_BLOCK, 2))
     ]
     return torch.cat(blocks, 2)
+
+
+def _attend_short(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Scores are laid out keys by queries: a softmax down short columns vectorises, and one along rows does not."""
+    heads = q.shape[:2]
+    q, k, v = (part.flatten(0, 1) for part in (q, k, v))
+    scores = torch.baddbmm(q.new_zeros(()), k, q.mT, beta=0, alpha=q.shape[-1] ** -0.5)
+    if mask is not None:
+        bias = mask if mask.is_floating_point() else torch.where(mask, 0, -torch.inf).to(scores.dtype)
+        scores = (scores.unflatten(0, heads) + bias.mT).flatten(0, 1)
+    return torch.bmm(scores.softmax(1).mT, v).unflatten(0, heads)
 
 
 def _attend_block(q: Tensor, k: Tensor, v: Tensor, rows: Rows, start: int) -> Tensor:

@@ -1,11 +1,10 @@
 """What a built-in mixer is told about its rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from tdtrain.errors import UsageError
 
@@ -60,11 +59,12 @@ class TwoScans(Mixer):
         self.out = nn.Linear(2 * scan_width, d_model)
 
     def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
-        if rows.causal:
-            second = self.second(x, rows.spacing)
-        else:
-            second = _reverse(self.second(_reverse(x, rows.mask), rows.spacing), rows.mask)
-        return self.out(torch.cat([self.first(x, rows.spacing), second], -1))
+        first, second = self.scan(x, x if rows.causal else _reverse(x, rows.mask), rows.spacing)
+        return self.out(torch.cat([first, second if rows.causal else _reverse(second, rows.mask)], -1))
+
+    def scan(self, first: Tensor, second: Tensor, spacing: float) -> Sequence[Tensor]:
+        """Run each scan forward over its own input."""
+        return self.first(first, spacing), self.second(second, spacing)
 
 
 def check_expand(expand: float) -> None:
@@ -82,15 +82,14 @@ def _reverse(x: Tensor, mask: Tensor | None) -> Tensor:
     return x.flatten(0, 1).index_select(0, source.flatten()).view(m, length, -1)
 
 
-def depthwise_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, *, causal: bool, dilation: int = 1
-) -> Tensor:
-    """Convolve each channel of `(M, L, D)` with its row of `weight`, `(D, taps)`, keeping the length."""
-    reach = (weight.shape[1] - 1) * dilation
-    ahead = 0 if causal else reach // 2
-    image = F.pad(x, (0, 0, reach - ahead, ahead)).unsqueeze(1).permute(0, 3, 1, 2)  # channels-last: no copy
-    out = F.conv2d(image, weight[:, None, None], bias, dilation=(1, dilation), groups=len(weight))
-    return out.permute(0, 2, 3, 1).squeeze(1)
+def trained_stride(spacing: float) -> int:
+    """On a finer grid, how many cells apart are the neighbours that a mixer was trained on."""
+    return max(round(1 / spacing), 1)
+
+
+def is_eager_cpu(x: Tensor) -> bool:
+    """Whether to take a path that was tuned for the CPU. GPUs and the compiler get PyTorch's own operators."""
+    return x.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
 def full_precision(x: Tensor) -> Tensor:

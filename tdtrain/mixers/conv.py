@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdtrain.errors import require_count
-from tdtrain.mixers.base import Mixer, Rows, depthwise_conv
+from tdtrain.mixers.base import Mixer, Rows, trained_stride
+from tdtrain.mixers.depthwise import depthwise_conv
 
 
 class Conv(Mixer):
@@ -26,8 +27,11 @@ class Conv(Mixer):
 
     def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
         value, gate = self.value_and_gate(x).chunk(2, -1)
+        stride = trained_stride(rows.spacing)
         for level, taps in enumerate(self.taps.unbind()):
             if rows.mask is not None:
                 value = torch.where(rows.mask.unsqueeze(-1), value, 0)
-            value = value + depthwise_conv(value, taps, None, causal=rows.causal, dilation=2**level)
+            value = depthwise_conv(
+                value, taps, None, causal=rows.causal, dilation=stride << level, residual=True
+            )
         return self.out(value * F.silu(gate))

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdtrain.errors import require_count
-from tdtrain.mixers.base import TwoScans, check_expand, depthwise_conv, full_precision
+from tdtrain.mixers.base import TwoScans, check_expand, full_precision
+from tdtrain.mixers.depthwise import depthwise_conv
 
 CHUNK = 32
 MIN_LOG_DECAY = -60.0  # e⁻⁶⁰ is nothing, and any less makes denormal floats, which are slow
@@ -18,7 +19,7 @@ class Mamba(TwoScans):
     """Mamba-2 with two groups of heads, one per scan. `expand` is their joint width over `d_model`."""
 
     def __init__(
-        self, d_model: int, d_state: int = 16, expand: float = 2.0, d_head: int = 32, d_conv: int = 4
+        self, d_model: int, d_state: int = 16, expand: float = 2.0, d_head: int = 64, d_conv: int = 4
     ) -> None:
         for name, value in {"d_state": d_state, "d_head": d_head, "d_conv": d_conv}.items():
             require_count(name, value)
@@ -103,4 +104,4 @@ def _decays(log_decay: Tensor) -> Tensor:
 
 
 def _exp(log_decay: Tensor) -> Tensor:
-    return log_decay.clamp(MIN_LOG_DECAY, 1).exp()
+    return F.hardtanh(log_decay, MIN_LOG_DECAY, 1).exp()  # a clamp, with a cheaper gradient

@@ -1,9 +1,14 @@
-"""LSTM and GRU, through PyTorch's fused recurrences."""
+"""LSTM and GRU."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from tdtrain.mixers.base import TwoScans, check_expand
+from tdtrain.mixers.base import TwoScans, check_expand, is_eager_cpu, trained_stride
+from tdtrain.mixers.gru_steps import run_grus
 
 
 class _Recurrence(nn.Module):
@@ -12,11 +17,6 @@ class _Recurrence(nn.Module):
         self.cell = cell
 
     def forward(self, x: Tensor, spacing: float) -> Tensor:
-        if x.device.type == "cpu" and torch.is_autocast_enabled(
-            "cpu"
-        ):  # many CPUs have no half-precision LSTM
-            with torch.autocast("cpu", enabled=False):
-                return self.cell(x.to(next(self.cell.parameters()).dtype))[0]
         return self.cell(x)[0]
 
 
@@ -24,11 +24,32 @@ class _Recurrent(TwoScans):
     """`expand` is the two scans' joint hidden width, over `d_model`."""
 
     cell: type[nn.LSTM | nn.GRU]
+    first: Any
+    second: Any
 
     def __init__(self, d_model: int, expand: float = 1.0) -> None:
         check_expand(expand)
         hidden = max(round(expand * d_model / 2), 1)
         super().__init__(lambda: _Recurrence(self.cell(d_model, hidden, batch_first=True)), hidden, d_model)
+
+    def scan(self, first: Tensor, second: Tensor, spacing: float) -> Sequence[Tensor]:
+        if (stride := trained_stride(spacing)) > 1:
+            outputs = self.scan(_interleaved(first, stride), _interleaved(second, stride), 1.0)
+            return [
+                y.unflatten(0, (-1, stride)).transpose(1, 2).flatten(1, 2)[:, : first.shape[1]]
+                for y in outputs
+            ]
+        if first.device.type == "cpu" and torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):  # many CPUs have no half-precision recurrence
+                return self.scan(first.to(self.out.weight.dtype), second.to(self.out.weight.dtype), spacing)
+        if self.cell is nn.GRU and is_eager_cpu(first):
+            return run_grus([self.first.cell, self.second.cell], [first, second])
+        return super().scan(first, second, spacing)
+
+
+def _interleaved(x: Tensor, stride: int) -> Tensor:
+    """Each row as `stride` rows, which take its tokens in turn."""
+    return F.pad(x, (0, 0, 0, -x.shape[1] % stride)).unflatten(1, (-1, stride)).transpose(1, 2).flatten(0, 1)
 
 
 class LSTM(_Recurrent):

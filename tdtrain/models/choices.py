@@ -34,7 +34,7 @@ def mixer_factories(
     if isinstance(mixer, nn.Module) or not callable(mixer):
         return mixer
     takes = inspect.signature(mixer).parameters
-    if not takes:
+    if not takes or getattr(mixer, "__init__", None) is nn.Module.__init__:
         return mixer
     if "n_heads" in takes and "n_heads" not in getattr(mixer, "keywords", ()):
         return partial(mixer, d_model, n_heads=n_heads)

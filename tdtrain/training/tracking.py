@@ -97,6 +97,7 @@ class Tracker:
                     reason = "You are not logged in to W&B"
             except Exception as error:
                 reason = f"W&B cannot be reached ({str(error).partition(chr(10))[0]})"
+                wandb.teardown()  # or the failed attempt would keep the id
         if reason:
             say(f"{reason}, so this run is logged offline.", "yellow")
         if self.run is None and mode != "disabled":

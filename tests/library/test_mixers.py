@@ -89,3 +89,12 @@ def test_only_state_spaces_name_state_space_parameters(name):
 def test_a_bad_size_is_named(kind, options):
     with pytest.raises(UsageError, match=next(iter(options))):
         kind(WIDTH, **options)
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru", "conv"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_on_a_finer_grid_each_coarse_subgrid_is_mixed_as_in_training(name, causal):
+    mixer, x = MIXERS[name](4).double(), torch.randn(2, 11, 4, dtype=torch.float64)
+    fine = mixer(x, Rows(causal, spacing=1 / 3))
+    for start in range(3):
+        torch.testing.assert_close(fine[:, start::3], mixer(x[:, start::3], Rows(causal)))

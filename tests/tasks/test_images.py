@@ -84,6 +84,7 @@ def test_predictions_name_each_file_and_keep_labels_as_text(folder, tmp_path):
         f"task.path={folder}",
         "task.split=[8,5,1]",
         "optim.lr=0.02",
+        figures=True,
     )
     command("predict", f"run={tmp_path / 'run'}", f"input={folder}", f"output={tmp_path / 'labels.csv'}")
     rows = list(csv.DictReader((tmp_path / "labels.csv").read_text().splitlines()))

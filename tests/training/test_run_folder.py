@@ -20,7 +20,7 @@ FORMAT_1 = ROOT / "tests" / "fixtures" / "run_format1"
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
-    train(out, "model=axial", *SMALL_LATTICE, "task.occupancy=0.7", "task.mask=fixed")
+    train(out, "model=axial", *SMALL_LATTICE, "task.occupancy=0.7", "task.mask=fixed", figures=True)
     return out
 
 

@@ -52,7 +52,7 @@ def test_config_curves_figures_scores_and_weights_are_logged(tmp_path):
         "logger.tags=[a,b]",
         "logger.log_model=true",
     ]
-    scores = train(tmp_path, *LOGGED, *names)
+    scores = train(tmp_path, *LOGGED, *names, figures=True)
     (file,) = files(tmp_path)
     run = records(file, "run")[0]
     assert (run.project, run.entity, run.run_group, list(run.tags)) == ("p", "e", "g", ["a", "b"])
@@ -78,7 +78,7 @@ def test_a_resumed_run_keeps_its_id_and_its_steps(tmp_path, stop_at):
     assert main(["train", *TINY, *LOGGED, f"out={tmp_path}"]) == 143
     for folder in tmp_path.glob("wandb/offline-run-*"):  # its name has the time in whole seconds
         folder.rename(folder.with_name("offline-run-0"))
-    train(tmp_path, *LOGGED)
+    train(tmp_path, *LOGGED, figures=True)
     first, second = files(tmp_path)
     assert records(first, "run")[0].run_id == records(second, "run")[0].run_id
     steps = [row["trainer/global_step"] for row in history(first) + history(second)[:-1]]

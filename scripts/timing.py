@@ -1,0 +1,119 @@
+"""Timing and weighing one forward-and-backward pass. Shared by the benchmarks."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tdtrain import Lattice, LatticeModel
+from tdtrain.analysis.meter import Meter
+from tdtrain.cli.main import keep_freed_memory
+
+WIDTH = 64
+Pass = Callable[[], None]
+
+
+class Bench(NamedTuple):
+    device: torch.device = torch.device("cpu")
+    precision: str = "float32"
+    repeats: int = 5
+    clock: Callable[[], float] = time.perf_counter
+
+    @classmethod
+    def run_parts(cls, description: str | None, *parts: Callable[["Bench"], None]) -> None:
+        """A benchmark's command line."""
+        by_name, parser = (
+            {part.__name__: part for part in parts},
+            argparse.ArgumentParser(description=description),
+        )
+        parser.add_argument("--only", choices=by_name, nargs="+", default=by_name)
+        parser.add_argument("--device", default="cpu")
+        parser.add_argument("--precision", default="float32", choices=["float32", "bf16"])
+        parser.add_argument("--repeats", default=5, type=int)
+        arguments = parser.parse_args()
+        keep_freed_memory()  # as `tdtrain train` does; it holds for every model in this process
+        torch.manual_seed(0)
+        print(f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads")
+        for name in arguments.only:
+            by_name[name](cls(torch.device(arguments.device), arguments.precision, arguments.repeats))
+
+    def one_pass(self, model: nn.Module, shape: Sequence[int], present: Tensor | None = None) -> Pass:
+        """On inputs of `shape` with one channel."""
+        model, x = model.to(self.device), torch.randn(*shape, 1, device=self.device)
+        inputs = (x,) if present is None else (x, present.to(self.device))
+
+        def run() -> None:
+            model.zero_grad()
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16"):
+                y = model(*inputs)
+            if torch.is_grad_enabled():
+                y.float().square().mean().backward()
+
+        return run
+
+    def seconds(self, *passes: Pass) -> list[float]:
+        """The median of each. They take turns, so that a busy moment slows all alike."""
+        rounds = [[self.timed(each) for each in passes] for _ in range(1 + self.repeats)]
+        return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+    def peak_bytes(self, run: Pass) -> int:
+        """Of the tensors that a pass makes."""
+        with Meter() as meter:
+            run()
+        return meter.peak
+
+    def flops(self, run: Pass) -> int:
+        """Three times those of the forward half."""
+        with Meter() as meter, torch.no_grad():
+            run()
+        return 3 * sum(meter.flops.values())
+
+    def matrix_peak(self) -> float:
+        """FLOP/s of a large matrix product."""
+        size, dtype = (
+            8192 if self.device.type == "cuda" else 2048,
+            torch.bfloat16 if self.precision == "bf16" else None,
+        )
+        matrix = torch.randn(size, size, device=self.device, dtype=dtype)
+
+        def multiply() -> None:
+            matrix @ matrix
+
+        return 2 * size**3 / min(self.timed(multiply) for _ in range(1 + self.repeats))
+
+    def timed(self, run: Pass) -> float:
+        start = self.clock()
+        run()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return self.clock() - start
+
+
+def random_mask(shape: Sequence[int], occupancy: float) -> Tensor | None:
+    return (
+        None if occupancy == 1 else torch.rand(*shape, generator=torch.Generator().manual_seed(0)) < occupancy
+    )
+
+
+def depth(shape: Sequence[int]) -> int:
+    """tdtrain's default."""
+    return max(4, 2 * len(shape))
+
+
+def our_model(shape: Sequence[int], composition: str, occupancy: float = 1, **options: Any) -> LatticeModel:
+    lattice = Lattice(shape, valid=random_mask(shape, occupancy), time=options.pop("time", False))
+    return LatticeModel(lattice, 1, 1, composition, **{"d_model": WIDTH, "n_layers": depth(shape)} | options)
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(*titles: str) -> None:
+    print()
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
