@@ -13,7 +13,7 @@ from pathlib import Path
 LIMIT = 0.3
 ATTENTION = ["flatten/attention", "axial/attention", "kernel/attention"]
 CASES = {
-    "task.shape=[8,8]": ATTENTION,
+    "task.shape=[8,8] batch_size=32": ATTENTION,
     "task.shape=[32,32] batch_size=16": [*ATTENTION, "axial/lstm", "axial/conv", "axial/s4d", "axial/mamba"],
     "task.shape=[32,32,32] batch_size=2": [*ATTENTION[1:], "axial/lstm"],
     "task.shape=[32,32,32] batch_size=8 model.n_layers=3": ["kernel/attention"],

@@ -26,6 +26,7 @@ TASKS = {
 SETTINGS = [
     "task.shape=[6,6]",
     "task.n_val=128",
+    "batch_size=16",
     "model.d_model=32",
     "model.n_layers=2",
     "trainer.max_steps=800",

@@ -19,10 +19,8 @@ PROBE_BYTES = 2**30
 WEIGHT_COPIES = 5  # the weights, their gradients, AdamW's two moments, and the best weights so far
 PASSES = 3  # the backward pass takes twice the forward pass's arithmetic
 RUN_BYTES = 70e6  # the kernels' code, the trainer and the figures
-HEAP_BLOCK, HEAP_SLACK = (
-    2**25,
-    1.5,
-)  # glibc keeps smaller blocks in a heap, which fragments by about this much
+HEAP_BLOCK = 0.9 * 2**25  # glibc keeps blocks under 2**25 bytes in a heap; estimates fall a little short
+HEAP_SLACK = 1.5  # by which that heap fragments, as scripts/check_cost.py measures
 FEW_SAMPLES = 4  # enough to see what a further sample adds
 
 

@@ -46,13 +46,12 @@ def _neighbours(miss: Callable[[Sizes], float], given: Sizes, n_heads: int) -> l
         widest *= 2
     widths = range(n_heads, widest + 1, n_heads)
 
-    def is_enough(width: int) -> bool:
-        sizes = given._replace(d_model=width)
-        return miss(sizes) >= 0 if _builds(miss, sizes) else False
+    def usable_from(width: int) -> int:
+        wider = range(width, widest, n_heads)
+        return next((each for each in wider if _builds(miss, given._replace(d_model=each))), widest)
 
-    at = bisect_left(widths, True, key=is_enough)
-    usable = [w for w in widths[max(at - 2, 0) : at + 1] if _builds(miss, given._replace(d_model=w))]
-    return usable[-2:] or [given.d_model]
+    at = bisect_left(widths, True, key=lambda width: miss(given._replace(d_model=usable_from(width))) >= 0)
+    return [usable_from(width) for width in widths[max(at - 1, 0) : at + 1]] or [given.d_model]
 
 
 def _with_tuned_mlp(miss: Callable[[Sizes], float], sizes: Sizes) -> Sizes:

@@ -32,6 +32,8 @@ FORMULAS: dict[str, Callable[..., float]] = {
     "_cudnn_rnn": lambda x, weights, *rest: _products(x, *weights),
     "_linear_pointwise": lambda x, weight, *rest: _products(x, weight),
     "mkldnn_linear": lambda x, weight, *rest: _products(x, weight),
+    "addmm_": lambda total, left, right: 2 * left.numel() * right.shape[-1],
+    "baddbmm_": lambda total, left, right: 2 * left.numel() * right.shape[-1],
     "_fft_r2c": lambda signal, *rest: _fourier(signal),
     "_fft_c2r": lambda spectrum, *rest: 2 * _fourier(spectrum),
 }

@@ -1,5 +1,6 @@
 """Training steps of the real model, on a lattice that may be cut down to something affordable."""
 
+import itertools
 import math
 import time
 import warnings
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,15 +54,17 @@ class Probe:
     @property
     def tokens(self) -> int:
         """The patches that a usual sample has: those with a present cell."""
-        counts = self.description.lattice.mask
-        for axis, size in enumerate(self._patch):
-            if size > 1:
-                counts = torch.stack([part.sum(axis) for part in counts.split(size, axis)], axis)
-        if self.description.occupancy < 1:
-            counts = 1 - (1 - self.description.occupancy) ** counts
+        lattice, absent = self.description.lattice, 1 - self.description.occupancy
+        if lattice.is_dense:  # counted without a mask, which may be huge
+            edges = [
+                ((size, length // size), (length % size, 1))
+                for length, size in zip(lattice.shape, self._patch, strict=True)
+            ]
+            kinds = [np.prod(kind, 0) for kind in itertools.product(*edges)] if edges else [(1, 1)]
         else:
-            counts = counts > 0
-        return round(counts.sum().item() * self.description.steps)
+            places = (lattice.mask.nonzero() // torch.tensor(self._patch)).T.numpy()
+            kinds = list(enumerate(np.bincount(np.bincount(np.ravel_multi_index(places, lattice.shape)))))
+        return round(float(self.description.steps * sum(n * (1 - absent**cells) for cells, n in kinds)))
 
     def parameters(self) -> int:
         """Counted on the meta device, where weights take no memory."""

@@ -66,9 +66,11 @@ def warm_up() -> None:
     multiprocessing.set_forkserver_preload(PRELOAD)
     before = dict(os.environ)
     os.environ.update(PYTHONPATH=os.pathsep.join(sys.path), PYTHONSAFEPATH="1")  # the same tdtrain as here
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # or Ctrl-C breaks its imports with a traceback
     try:
         multiprocessing.forkserver.ensure_running()
     finally:
+        signal.signal(signal.SIGINT, handler)
         _set_environment(before)
 
 
@@ -80,7 +82,6 @@ class LocalPool:
         self.jobs: dict[int, tuple[Run, Path, BaseProcess]] = {}
 
     def start(self, run: Run, arguments: list[str], folder: Path) -> None:
-        warm_up()
         slot = min(set(range(self.slots)) - self.jobs.keys())
         gpu = {"CUDA_VISIBLE_DEVICES": self.gpus[slot % len(self.gpus)]} if self.gpus else {}
         process = multiprocessing.get_context("forkserver").Process(

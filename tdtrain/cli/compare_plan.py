@@ -12,7 +12,7 @@ from tdtrain.analysis.matching import Sizes, match_sizes
 from tdtrain.analysis.memory import in_bytes
 from tdtrain.analysis.probe import Probe
 from tdtrain.cli.assemble import build_architecture
-from tdtrain.cli.candidates import COMPOSITIONS, Candidate, Lineup
+from tdtrain.cli.candidates import Candidate, Lineup
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
@@ -22,6 +22,7 @@ from tdtrain.training.resume import FREE
 from tdtrain.training.settings import Settings
 
 IN_FOLDER_NAMES = ("seed", "optim.lr")
+TWINS = frozenset({"flatten/attention", "axial/attention"})
 START_SECONDS = 2  # to build the task, and to draw the figures
 FORWARD_SHARE = 1 / 3  # of a training step
 
@@ -68,16 +69,14 @@ class Planner:
 
     def admit(self, plan: Plan, candidates: list[Candidate]) -> dict[str, str]:
         """Add those that `plan` lacks; the first sets the target. Returns why the others are left out."""
-        left_out, models = {}, {}
+        left_out: dict[str, str] = {}
+        admitted: list[str] = []
         for candidate in candidates:
-            same, why = _equivalent(candidate.settings, self.task.description.lattice)
-            if same in models:
-                left_out[candidate.name] = f"It is the same model as {models[same]}: {why}."
-                continue
             try:
+                _refuse_pointless(candidate, self.task.description.lattice, admitted)
                 if candidate.name not in plan.entrants:
                     plan.entrants[candidate.name] = self._entrant(plan, candidate)
-                models[same] = candidate.name
+                admitted.append(candidate.name)
             except UsageError as error:
                 left_out[candidate.name] = str(error)
             except Exception as error:  # a user's part may raise anything, and the others can go on
@@ -145,11 +144,14 @@ def _own_identity(candidate: Candidate) -> dict[str, Any]:
     return identity(candidate.settings, ("model.", "mixer."))
 
 
-def _equivalent(settings: Settings, lattice: Lattice) -> tuple[tuple[str, str], str]:
-    """What a candidate comes down to on this lattice, and why another might come down to the same."""
-    model, mixer = settings.model.name, settings.mixer.name
-    if model == "kernel" and not lattice.time:
-        return (model, ""), "the kernel's mixer runs along time, and this task has none"
-    if model in COMPOSITIONS[:2] and len(lattice.axis_names) == 1 and mixer == "attention":
-        return ("flatten", mixer), "on one axis, a line is the whole lattice"
-    return (model, mixer), ""
+def _refuse_pointless(candidate: Candidate, lattice: Lattice, admitted: list[str]) -> None:
+    if (
+        candidate.settings.model.name == "kernel"
+        and candidate.name != "kernel/attention"
+        and not lattice.time
+    ):
+        raise UsageError(
+            "The kernel's mixer runs along time, and this task has none, so it equals kernel/attention."
+        )
+    if len(lattice.axis_names) == 1 and candidate.name in TWINS and (twins := TWINS.intersection(admitted)):
+        raise UsageError(f"On one axis, a line is the whole lattice, so it is the same as {min(twins)}.")

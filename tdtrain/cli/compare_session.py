@@ -53,7 +53,7 @@ class Session:
         pool = None if self.local else self._slurm_pool()
         if self.local:
             warm_up()
-        self._load_parts()
+        self._check_early()
         task = build_task(self.shared.task)
         objective = task.objective
         show_facts(task.summary())
@@ -92,8 +92,11 @@ class Session:
         given = os.environ.get("OMP_NUM_THREADS", "")
         return int(given) if given.isdigit() and int(given) else max(usable_cores() // self.slots, 1)
 
-    def _load_parts(self) -> None:
-        """A misspelt file or class is a mistake to mend now, not a reason to leave a candidate out."""
+    def _check_early(self) -> None:
+        """A misspelt trainer key, file or class is a mistake to mend now, not a failure of each run."""
+        from tdtrain.training.devices import build_trainer  # after the fork server has begun its own imports
+
+        build_trainer(self.trainer)
         for candidate in self.candidates.values():
             names = {
                 Composition: candidate.settings.model.composition,

@@ -53,6 +53,8 @@ def main(arguments: list[str]) -> None:
             rows.append(_row(candidate, description, trainer, batch_size, base, free))
         except UsageError as error:
             refused[candidate.name] = str(error)
+        except RuntimeError as error:
+            refused[candidate.name] = f"A trial step, which may be on a smaller lattice, failed: {error}"
     if not rows:
         raise UsageError("\n".join(dict.fromkeys(refused.values())))
     show_table(HEADER, [_cells(row, trainer) for row in rows])

@@ -191,6 +191,7 @@ def test_slurm_jobs_go_through_sbatch(tmp_path, monkeypatch):
         ("canddiates=[axial]", "Did you mean 'candidates'"),
         ("model.gaet=linear", "no key model.gaet"),
         ("slurm.partition=x", "launcher=slurm"),
+        ("trainer.max_epochs=2", "counted in steps"),
         ("trainer.devices=2", "jobs="),
         ("model.d_model=1048576", "more than is free"),
     ],

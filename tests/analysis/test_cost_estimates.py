@@ -1,4 +1,5 @@
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -8,9 +9,13 @@ from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
 from tdtrain.analysis import cost, memory
+from tdtrain.analysis.comparison import Plan
 from tdtrain.analysis.cost import count_flops, estimate, refuse_if_hopeless
 from tdtrain.analysis.matching import Sizes, match_sizes
 from tdtrain.analysis.probe import Probe
+from tdtrain.cli.assemble import build_task
+from tdtrain.cli.candidates import line_up
+from tdtrain.cli.compare_plan import Planner
 from tdtrain.cli.main import main
 from tdtrain.data import Description
 from tdtrain.errors import UsageError
@@ -75,6 +80,7 @@ def test_tokens_are_patches_with_a_present_cell():
     valid = torch.zeros(5, 6, dtype=torch.bool)
     valid[0, 0] = valid[1, 1] = valid[4, 5] = True
     assert [probe_of((5, 6), valid=valid, patch=patch).tokens for patch in (1, 2, [5, 6])] == [3, 2, 1]
+    assert [probe_of((5, 6), patch=patch).tokens for patch in (1, 2, 4, 9)] == [30, 9, 4, 1]
     assert probe_of((20, 20), occupancy=0.5, patch=2).tokens == round(100 * (1 - 0.5**4))
 
 
@@ -161,6 +167,24 @@ def test_without_an_mlp_the_width_alone_is_matched():
         return replace(probe, architecture=replace(probe.architecture, options=options)).parameters()
 
     assert match_sizes(count, count(Sizes(37, 0)), Sizes(32, 0), 4) == Sizes(37, 0)
+
+
+def test_widths_that_a_part_refuses_are_stepped_over():
+    def count(sizes):
+        if sizes.d_model % 16:
+            raise UsageError("d_model must be a multiple of 16.")
+        return sizes.d_model**2 * (1 + sizes.mlp_ratio)
+
+    assert match_sizes(count, count(Sizes(16, 2.5)), Sizes(64, 2), 4) == Sizes(16, 2.5)
+
+
+def test_candidates_can_be_matched_in_flops():
+    lineup = line_up(["task.shape=[12,12]", "model.n_layers=2", "batch_size=2"], ["flatten", "axial/conv"])
+    plan, task = Plan({}), build_task(lineup.shared.task)
+    assert Planner(task, "flops", CPU, "32-true", math.inf).admit(plan, lineup.candidates) == {}
+    flatten, conv = plan.entrants.values()
+    assert conv.flops == pytest.approx(flatten.flops, rel=0.05)
+    assert conv.parameters > 1.5 * flatten.parameters
 
 
 def test_the_cost_command_reports_each_composition(tmp_path, capsys):

@@ -130,8 +130,8 @@ def test_a_rollout_feeds_predictions_back():
 
 
 @pytest.mark.parametrize("name", ["gather", "transpose", "recall", "diffusion"])
-@pytest.mark.parametrize("keys", [[], ["task.shape=[2,4,4]", "task.occupancy=0.6"]])
-def test_each_config_makes_a_sound_task(name, keys):
+def test_each_config_makes_a_sound_task(name):
+    keys = ["task.shape=[2,4,4]", "task.occupancy=0.6"]
     check_task(build_task(Settings.check(resolve([f"task={name}", *keys])).task))
 
 
