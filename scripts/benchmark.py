@@ -47,7 +47,7 @@ OTHERS = [
 
 
 def ours(case: Case, directions: str = "forward") -> nn.Module:
-    """With the peer's sizes: only its Transformer has an MLP, its kernels have one head, and S4D has 64 states."""
+    """As the peer: only attention has an MLP, kernels have one head, and S4D has 64 states."""
     options: dict[str, Any] = {"mlp_ratio": 0}
     if case.mixer == "attention":
         options = {"mlp_ratio": 2, "n_heads": 4}

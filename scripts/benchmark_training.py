@@ -1,5 +1,6 @@
 """What the framework adds to a step, and where compile=true pays."""
 
+import copy
 import statistics
 import sys
 import tempfile
@@ -20,7 +21,7 @@ STEPS = 100
 
 
 def overhead(bench: Bench) -> None:
-    """The default cumsum run against a bare loop: the same model and optimiser, on a batch made beforehand."""
+    """The default cumsum run against a bare loop with the same model and optimiser, on one fixed batch."""
     keys = [
         f"trainer.accelerator={bench.device.type}",
         f"trainer.max_steps={STEPS}",
@@ -53,9 +54,9 @@ def compiling(bench: Bench) -> None:
     print_header("axial, 32×32, batch 4, 2 layers", "Seconds to compile", "Speed-up")
     for mixer in ("attention", "conv", "s4d", "mamba"):
         model = our_model((32, 32), "axial", mixer=mixer, n_layers=2)
-        eager, compiled = (
-            bench.one_pass(each, (4, 32, 32)) for each in (model, torch.compile(model, fullgraph=True))
-        )  # type: ignore[arg-type]
+        shape, graph = (4, 32, 32), copy.deepcopy(model)
+        graph.compile(fullgraph=True)
+        eager, compiled = bench.one_pass(model, shape), bench.one_pass(graph, shape)
         waited, (before, after) = bench.timed(compiled), bench.seconds(eager, compiled)
         print_row(mixer, round(waited), f"{before / after:.2f}×")
 

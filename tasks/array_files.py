@@ -102,8 +102,8 @@ class Samples(NamedTuple):
             return True
         if self.y.ndim > 2:
             raise UsageError(
-                f"In {self.source}, x lies on {cells[1:]} and y has shape {self.y.shape}. y needs one value per sample "
-                "or per cell, with channels last. If the axes are miscounted, set task.rank."
+                f"In {self.source}, x lies on {cells[1:]} and y has shape {self.y.shape}. y needs values "
+                "for each sample or cell, with channels last. If the axes are miscounted, set task.rank."
             )
         return False
 

@@ -101,5 +101,5 @@ def _floats(values: np.ndarray) -> np.ndarray:
 def _require_finite(name: str, values: np.ndarray, source: Samples, rows: np.ndarray) -> None:
     if (infinite := np.isinf(values).reshape(len(rows), -1).any(1)).any():
         raise UsageError(
-            f"{name} in {source.source} is infinite in sample {rows[infinite][0]}. Use NaN for a missing value."
+            f"{name} in {source.source} is infinite in sample {rows[infinite][0]}. Use NaN for missing."
         )

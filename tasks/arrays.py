@@ -62,8 +62,8 @@ class Arrays(Task):
             )
         if not _trained and (test.x.shape[1:], test.y.shape[1:]) != (main.x.shape[1:], main.y.shape[1:]):
             raise UsageError(
-                f"task.test_path has x {test.x.shape} and y {test.y.shape}, unlike task.path's {main.x.shape} and "
-                f"{main.y.shape}. To score another grid, train without it and use tdtrain evaluate."
+                f"task.test_path has x {test.x.shape} and y {test.y.shape}, unlike task.path's "
+                f"{main.x.shape} and {main.y.shape}. To score another grid, use tdtrain evaluate."
             )
         self.description = check_fit(main, _trained) if _trained else self._describe(names, time, kind)
         if main.present is None and not (lattice := self.description.lattice).is_dense:

@@ -166,7 +166,7 @@ def _split_in(file: str) -> str | None:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips 16-bit values, and shows whatever colour lies under a transparent pixel."""
+    """Pillow's own conversion clips 16-bit values, and shows the colour under a transparent pixel."""
     if image.mode.startswith("I"):
         return Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
     if image.mode == "F":

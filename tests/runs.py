@@ -34,7 +34,7 @@ def command(*arguments):
 
 
 def train(out, *arguments, figures=False):
-    """In this process. Returns result.json. Rendering figures would take most of the time, so it is left out."""
+    """In this process. Returns result.json. Figures would take most of the time, so none is rendered."""
     with nullcontext() if figures else patch("tdtrain.training.conclusion.save_figure"):
         command("train", *TINY, *arguments, f"out={out}")
     return result(out)

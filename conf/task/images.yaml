@@ -21,7 +21,8 @@ model:
   d_model: 64
 optim:
   lr: 0.003
-  weight_decay: 0.1
+  weight_decay: 0.3
+  ema: 0.995
 trainer:
-  max_steps: 3000
-  val_check_interval: 300
+  max_steps: 2400
+  val_check_interval: 400

@@ -39,7 +39,7 @@ def receptive_field_figure(lattice: Lattice, field: Tensor, cell: Sequence[int])
         plane = np.atleast_2d(
             values[tuple(slice(None) if axis in pair else at for axis, at in enumerate(through))]
         )
-        limits = (np.finfo(np.float32).tiny, max(float(np.nanmax(values)), 1e-30))
+        limits = (1e-38, max(float(np.nanmax(values)), 1e-30))
         draw_plane(axes, plane, [names[axis] for axis in pair], "", limits, "YlOrRd")
         axes.images[0].set_cmap(axes.images[0].get_cmap().with_extremes(under="white"))
         if cell:

@@ -23,8 +23,8 @@ def advise(settings: Settings, architecture: Architecture, predictor: Predictor)
         )
     if settings.model.positions == "none" and (unused or "attention" in mixers):
         say(
-            "Note: attention is blind to order, and model.positions=none adds no position. The model cannot tell "
-            "where a cell lies, so a task that depends on that, such as cumsum, stays near a low ceiling.",
+            "Note: attention is blind to order, and model.positions=none adds no position. The model "
+            "cannot tell where a cell lies, so a task that needs that, as cumsum does, has a low ceiling.",
             "yellow",
         )
     if architecture.user_parts and lattice.time and settings.model.causal:
@@ -42,6 +42,6 @@ def _require_causal(predictor: Predictor) -> None:
     stack.train()
     if leaks:
         raise UsageError(
-            "With your own part, earlier steps see later ones, which leaks the future. Make it causal, give time "
-            "a built-in mixer with model.mixers.time=attention, or set model.causal=false if that is meant."
+            "With your own part, earlier steps see later ones, which leaks the future. Make it causal, "
+            "give time a built-in mixer with model.mixers.time=attention, or set model.causal=false."
         )

@@ -28,8 +28,8 @@ def settled(trainer: TrainerSettings, cluster: Cluster) -> TrainerSettings:
             cluster.nodes,
         ):
             raise UsageError(
-                f"trainer.devices={devices} and trainer.num_nodes={trainer.num_nodes} do not match {cluster.launcher}, "
-                f"which started {cluster.per_node} process(es) on each of {cluster.nodes} node(s)."
+                f"trainer.devices={devices} and trainer.num_nodes={trainer.num_nodes} do not match "
+                f"{cluster.launcher}'s {cluster.per_node} process(es) on each of {cluster.nodes} node(s)."
             )
         count = cluster.per_node
     if trainer.accelerator in ("gpu", "cuda") and not gpus:

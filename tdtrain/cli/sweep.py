@@ -17,7 +17,7 @@ from tdtrain.training.settings import Settings
 
 
 def sweep(arguments: Sequence[str]) -> int:
-    """A job that fails does not stop the others. Run again with the same `out=`, it skips what has finished."""
+    """A failed job does not stop the others. Run again with the same `out=`, it skips finished jobs."""
     if Cluster.detect().launcher:
         raise UsageError("-m cannot run under torchrun or srun. Use trainer.devices=N, or submit each job.")
     overrides, folder = split_config_dir(arguments)

@@ -49,7 +49,7 @@ def _train(config: dict[str, Any], typed: set[str]) -> None:
         return report_finished(RunFolder(settings.out))
     task = build_task(settings.task)
     architecture = build_architecture(settings, task.description)
-    if settings.check_memory:
+    if settings.check_memory and not settings.model.freeze:  # the estimate counts every activation as kept
         share = -(-settings.batch_size // (process_count(settings.trainer) * settings.trainer.num_nodes))
         device = own_device(settings.trainer)
         refuse_if_hopeless(task.description, architecture, share, device, settings.trainer.precision)

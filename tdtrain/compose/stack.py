@@ -164,9 +164,8 @@ class Composition(nn.Module):
             fill = "spaced"
         grouping = Grouping(indices, indices if direction == "backward" else spatial if mirror else (), fill)
         if self.layout is not None and needs_index(self.lattice, grouping):
-            self.layout.rows(
-                grouping.shifted(-self.lattice.time)
-            )  # now, so that a compiled forward builds nothing
+            # Now, so that a compiled forward builds nothing.
+            self.layout.rows(grouping.shifted(-self.lattice.time))
         facts = Rows(
             causal=causal_time or direction != "both",
             step_size=self.lattice.n_valid if attends and joined and causal_time else 1,

@@ -62,7 +62,7 @@ class SyntheticTask(Task):
         """
 
     def draw_mask(self, n: int, rng: torch.Generator) -> Tensor:
-        """`(n, *shape)` masks. A fixed one has exactly its share of cells; others vary, but are never empty."""
+        """`(n, *shape)` masks. A fixed one has exactly its share of cells; others vary. None is empty."""
         noise = torch.rand(n, self.lattice.n_cells, generator=rng, dtype=torch.float32)
         if self.per_sample:
             limit = noise.amin(1, keepdim=True).clamp(min=self.occupancy)

@@ -17,7 +17,7 @@ from tdtrain.lattice.geometry import Lattice
 def prediction_figure(
     lattice: Lattice, x: Tensor, y: Tensor, prediction: Tensor, present: Tensor | None
 ) -> Figure:
-    """One sample's input, target, prediction and error: the first channel, on the fullest plane of the last axes."""
+    """One sample's first channel, on the fullest plane of the last two axes."""
     exists = lattice.mask.expand(x.shape[:-1]) & (True if present is None else present)
     if y.is_floating_point():
         target, predicted = y[..., 0], prediction[..., 0]

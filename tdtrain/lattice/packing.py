@@ -143,9 +143,8 @@ class Packing:
         assert self.layout is not None
         index = self.layout.rows(grouping)
         padded = any(block.has_padding for block in index.blocks)
-        slots = _select(
-            F.pad(h, (0, 0, 0, 1)) if padded else h, index.cell_of_slot
-        )  # padding reads a cell of zeros
+        # Padding reads a cell of zeros.
+        slots = _select(F.pad(h, (0, 0, 0, 1)) if padded else h, index.cell_of_slot)
         coords = (
             self.layout.coords[index.cell_of_slot % h.shape[1], grouping.axes[0] : grouping.axes[-1] + 1]
             if with_coords

@@ -67,7 +67,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
 
 
 def _attend_short(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Scores are laid out keys by queries: a softmax down short columns vectorises, and one along rows does not."""
+    """Scores are keys by queries: a softmax down short columns is faster than one along short rows."""
     heads = q.shape[:2]
     q, k, v = (part.flatten(0, 1) for part in (q, k, v))
     scores = torch.baddbmm(q.new_zeros(()), k, q.mT, beta=0, alpha=q.shape[-1] ** -0.5)

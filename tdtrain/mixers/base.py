@@ -88,7 +88,7 @@ def trained_stride(spacing: float) -> int:
 
 
 def is_eager_cpu(x: Tensor) -> bool:
-    """Whether to take a path that was tuned for the CPU. GPUs and the compiler get PyTorch's own operators."""
+    """Whether to take a path tuned for the CPU. GPUs and the compiler get PyTorch's own operators."""
     return x.device.type == "cpu" and not torch.compiler.is_compiling()
 
 

@@ -18,9 +18,8 @@ def depthwise_conv(
     if is_eager_cpu(x):
         offsets = list(range(-behind, reach - behind + 1, dilation))
         return _Shifts.apply(x, weight.T.to(x.dtype).contiguous(), bias, offsets, residual)
-    image = (
-        F.pad(x, (0, 0, behind, reach - behind)).unsqueeze(1).permute(0, 3, 1, 2)
-    )  # channels-last: no copy
+    # Channels-last: no copy.
+    image = F.pad(x, (0, 0, behind, reach - behind)).unsqueeze(1).permute(0, 3, 1, 2)
     out = F.conv2d(image, weight[:, None, None], bias, dilation=(1, dilation), groups=len(weight))
     out = out.permute(0, 2, 3, 1).squeeze(1)
     return x + out if residual else out

@@ -65,16 +65,14 @@ def _model(lattice: Lattice, **options: Any) -> LatticeModel:
         "n_heads": N_HEADS,
         "mlp_ratio": 0,
     } | options
-    settings["mixer"] = copy.deepcopy(
-        settings["mixer"]
-    )  # it may be a built module, and the checks change weights
+    # It may be a built module, and the checks change weights.
+    settings["mixer"] = copy.deepcopy(settings["mixer"])
     return LatticeModel(lattice, 1, 1, **settings)
 
 
 def _checks(builds: Sequence[Build], causal: bool) -> dict[str, Callable[[], None]]:
-    cases = cache(
-        lambda: list(_cases(builds))
-    )  # built inside the first check, which reports a failure to build
+    # Built inside the first check, which reports a failure to build.
+    cases = cache(lambda: list(_cases(builds)))
 
     def on_every_case(guarantee: Callable[[Case], None]) -> None:
         for case in cases():
@@ -105,10 +103,8 @@ def _cases(builds: Sequence[Build]) -> Iterator[Case]:
         present = None
         if per_sample:
             present = torch.rand(dims) < 0.6
-            present[0], present[-1] = (
-                True,
-                False,
-            )  # a full sample, so that the others are padded, and an empty one
+            # A full sample, so that the others are padded, and an empty one.
+            present[0], present[-1] = (True, False)
             present[0].view(-1)[1] = False
         for build in builds:
             stack = _shaken(build(lattice).stack)

@@ -17,8 +17,8 @@ def export_program(predictor: Predictor) -> tuple[bytes, int | None]:
     description = predictor.description
     if description.occupancy < 1:
         raise UsageError(
-            "This run cannot be exported: its mask differs from sample to sample, so the shapes inside the model "
-            "depend on the data. Train with a fixed mask, or use tdtrain.load."
+            "This run cannot be exported: its mask differs from sample to sample, so the shapes inside "
+            "the model depend on the data. Train with a fixed mask, or use tdtrain.load."
         )
     steps = max(description.steps, 2)  # a traced size of 1 is taken for a constant
     for any_length in (True, False) if description.lattice.time else (False,):

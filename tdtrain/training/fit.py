@@ -40,7 +40,7 @@ class Job:
 
 
 def train(job: Job, trainer: Trainer) -> None:
-    """Fit, test and write the run folder, or save and raise `SystemExit` if interrupted. All processes call it."""
+    """Fit, test and write the run folder, on all processes. If interrupted, save and raise `SystemExit`."""
     settings, tracker = job.settings, Tracker()
     trainer.strategy.setup_environment()  # joins the processes, so that the first can choose for all
     with ExitStack() as stack:
@@ -60,9 +60,7 @@ def train(job: Job, trainer: Trainer) -> None:
         resume_from = folder.checkpoint if state == "unfinished" else None
         trainer.fit(learner, datamodule=data, ckpt_path=resume_from, weights_only=True)
         if supervisor.interrupted:
-            say(
-                f"Saved at step {trainer.global_step}. To continue, run the same command with out={folder.path}"
-            )
+            say(f"Saved at step {trainer.global_step}. To continue, run it again with out={folder.path}")
         else:
             conclude(job.task, job.predictor, supervisor, trainer.global_step, place)
         if distributed.is_initialized():

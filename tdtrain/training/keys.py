@@ -4,7 +4,7 @@ from typing import Any
 
 
 def flatten(config: dict[str, Any], prefix: str = "", separator: str = ".") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         name = f"{prefix}{key}"
         flat |= (

@@ -41,9 +41,8 @@ class Learner(LightningModule):
         """A signal that some process has received, as all have agreed."""
         description = predictor.description
         targets = settings.batch_size * (1 if description.pooled else description.lattice.n_valid)
-        self._unit = (
-            2.0 ** targets.bit_length()
-        )  # keeps sums in float16's range; a power of two rounds nothing
+        # Keeps sums in float16's range; a power of two rounds nothing.
+        self._unit = 2.0 ** targets.bit_length()
         self._tallies: list[Tensor] = []
 
     @property
@@ -133,7 +132,7 @@ class Learner(LightningModule):
 
 
 def compile_in_place(predictor: Predictor, varying_mask: bool) -> None:
-    """One graph for the whole model. If masks vary, so do the rows: the packing stays eager round its parts."""
+    """One graph for the whole model. If masks vary, so do the rows, and the packing stays eager."""
     if not varying_mask:
         predictor.compile(dynamic=False)
         return

@@ -20,7 +20,7 @@ def load(
 ) -> Predictor:
     """The tested model of a finished run, in eval mode: `model(x, present=None)`, in the task's units.
 
-    `lattice` is a finer or coarser grid over the same domain. `trust_code` allows the run's own classes to run.
+    `lattice` is a finer or coarser grid over the same domain. `trust_code` lets the run's own classes run.
     """
     folder = RunFolder.finished(run)
     description, architecture = folder.description(), folder.architecture(trust_code)

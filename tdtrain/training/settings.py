@@ -138,7 +138,8 @@ def naming_keys(given: dict[str, Any], prefix: str = "") -> Iterator[None]:
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
         for problem in error.errors():
-            keys, value = [], given
+            keys: list[str] = []
+            value: Any = given
             for key in map(str, problem["loc"]):  # the rest of `loc` names list items and union members
                 if not isinstance(value, dict) or (key not in value and "missing" not in problem["type"]):
                     break

@@ -25,6 +25,4 @@ def copy_weights(predictor: Predictor, source: RunFolder) -> None:
     kept = {name: value for name, value in theirs.items() if name.partition(".")[0] not in fresh}
     predictor.model.to(theirs["head.weight"].dtype).load_state_dict(kept, strict=False)
     if fresh:
-        say(
-            f"This task's inputs or outputs differ from {source.path}'s, so these start anew: {', '.join(sorted(fresh))}."
-        )
+        say(f"This task has other inputs or outputs, so these start anew: {', '.join(sorted(fresh))}.")

@@ -1,0 +1,20 @@
+# @package _global_
+# Darcy flow, permeability to pressure; give task.path and task.test_path.
+defaults:
+  - override /task: arrays
+  - override /model: axial
+  - override /mixer: lstm
+
+task:
+  loss: rel_l2
+  symmetries: [reflect, transpose]  # cell 0 lies on the boundary, and the far boundary is not stored
+
+batch_size: 8
+model:
+  d_model: 32
+  n_layers: 6
+optim:
+  lr: 0.008
+trainer:
+  max_steps: 4000
+  val_check_interval: 400
