@@ -12,6 +12,7 @@ from tdtrain.figures.style import new_figure, save_figure
 
 COMPOSITIONS = ("flatten", "axial", "kernel")
 CUBE = (16, 16, 16)
+Point = tuple[tuple[int, ...], float, float]  # shape, occupancy, and place on the horizontal axis
 SLOW_SECONDS = 1.0  # a curve ends after its first point above this
 
 
@@ -63,8 +64,8 @@ def _one_large_step(bench: Bench, composition: str, checkpoint: bool) -> tuple[i
 def plot(bench: Bench) -> None:
     figure = new_figure(9, 6.4)
     panels = figure.subplots(2, 2, sharex="col")
-    by_size = [((side,) * 3, 1.0, side**3) for side in (3, 4, 6, 8, 12, 16, 24, 32)]
-    by_occupancy = [((24, 24, 24), share, share) for share in (0.01, 0.03, 0.1, 0.3, 1.0)]
+    by_size: list[Point] = [((side,) * 3, 1.0, side**3) for side in (3, 4, 6, 8, 12, 16, 24, 32)]
+    by_occupancy: list[Point] = [((24, 24, 24), share, share) for share in (0.01, 0.03, 0.1, 0.3, 1.0)]
     for column, points in zip(panels.T, (by_size, by_occupancy), strict=True):
         for composition in COMPOSITIONS:
             curve = []

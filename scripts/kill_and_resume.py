@@ -18,8 +18,8 @@ from tdtrain.training.folder import RunFolder
 # Saving after every step makes many kills land inside a save.
 RUN = (
     "task=occupancy task.shape=[4,4] task.n_val=11 task.n_test=11 model.d_model=16 model.n_layers=2 "
-    "model.dropout=0.1 batch_size=8 trainer.max_steps=250 trainer.val_check_interval=7 trainer.log_every_n_steps=1 "
-    "checkpoint.every_n_steps=1 trainer=cpu"
+    "model.dropout=0.1 batch_size=8 trainer.max_steps=250 trainer.val_check_interval=7 "
+    "trainer.log_every_n_steps=1 checkpoint.every_n_steps=1 trainer=cpu"
 )
 LONGEST_DELAY = 1.0
 

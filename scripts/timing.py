@@ -106,7 +106,8 @@ def depth(shape: Sequence[int]) -> int:
 
 def our_model(shape: Sequence[int], composition: str, occupancy: float = 1, **options: Any) -> LatticeModel:
     lattice = Lattice(shape, valid=random_mask(shape, occupancy), time=options.pop("time", False))
-    return LatticeModel(lattice, 1, 1, composition, **{"d_model": WIDTH, "n_layers": depth(shape)} | options)
+    options = {"d_model": WIDTH, "n_layers": depth(shape)} | options
+    return LatticeModel(lattice, 1, 1, composition, **options)
 
 
 def print_row(*cells: object) -> None:

@@ -1,6 +1,7 @@
 """The user's own arrays: a value or a class, for each cell or for each sample."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -172,9 +173,8 @@ class Arrays(Task):
             return (targets_at(main, rows, None, pooled) for rows in chunks(main, train))
 
         scaling, arrays = Scaling.fit(targets()), {}
-        total, count = sum(
-            np.stack([np.nansum(each, 0, np.float64), (each == each).sum(0)]) for each in targets()
-        )
+        sums = (np.stack([np.nansum(each, 0, np.float64), (each == each).sum(0)]) for each in targets())
+        total, count = reduce(np.add, sums)
         if not count.any():
             raise UsageError(f"y in {main.source} is NaN throughout the training split.")
         if not pooled:

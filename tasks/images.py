@@ -91,7 +91,7 @@ class Images(Task):
             raise UsageError(f"output={target} must end in .csv.")
         if not source.exists():
             raise UsageError(f"input={source}: there is no such file or folder.")
-        table = []
+        table: list[tuple[str, Any, float]] = []
         for pictures in find_pictures(str(source), "input", options.get("image"), None).values():
             for rows in torch.arange(len(pictures.images)).split(32):
                 best = forward(_pixels(pictures, rows, trained) / 255, None).softmax(-1).max(-1)

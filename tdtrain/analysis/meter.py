@@ -21,6 +21,10 @@ def _products(x: Tensor, *weights: Tensor) -> float:
     return 2 * math.prod(x.shape[:-1]) * sum(weight.numel() for weight in weights if weight.ndim == 2)
 
 
+def _added_product(total: Tensor, left: Tensor, right: Tensor) -> float:
+    return 2 * left.numel() * right.shape[-1]
+
+
 def _fourier(signal: Tensor) -> float:
     return 2.5 * signal.numel() * math.log2(signal.shape[-1])
 
@@ -32,8 +36,8 @@ FORMULAS: dict[str, Callable[..., float]] = {
     "_cudnn_rnn": lambda x, weights, *rest: _products(x, *weights),
     "_linear_pointwise": lambda x, weight, *rest: _products(x, weight),
     "mkldnn_linear": lambda x, weight, *rest: _products(x, weight),
-    "addmm_": lambda total, left, right: 2 * left.numel() * right.shape[-1],
-    "baddbmm_": lambda total, left, right: 2 * left.numel() * right.shape[-1],
+    "addmm_": _added_product,
+    "baddbmm_": _added_product,
     "_fft_r2c": lambda signal, *rest: _fourier(signal),
     "_fft_c2r": lambda spectrum, *rest: 2 * _fourier(spectrum),
 }

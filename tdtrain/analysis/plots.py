@@ -48,7 +48,8 @@ def intervals_figure(comparison: Comparison) -> Figure:
 
 def curves_figure(comparison: Comparison) -> Figure:
     figure = new_figure(9, 3.6)
-    axes, values = figure.subplots(), []
+    axes = figure.subplots()
+    values: list[float] = []
     for row in _scored(comparison, "candidate"):
         for run in row["runs"]:
             if "curve" in run:

@@ -98,7 +98,7 @@ def _of_seeds(*predictors: Scores) -> Variance:
 
 def _of_samples(influence: np.ndarray, counts: np.ndarray, block: int) -> Variance:
     """What a circular block bootstrap would give with endless resamples, corrected for its bias."""
-    n, scored = len(influence), np.count_nonzero(counts)
+    n, scored = len(influence), int(np.count_nonzero(counts))
     if scored < 2 or n < 2 * block:
         return Variance(math.inf, 1)
     if block == 1:

@@ -59,7 +59,13 @@ class Contest:
 
     def verdict(self) -> dict[str, Any]:
         if self.best is None:
-            nobody = {"best": None, "tied": [], "behind": [], "ahead": [], "beats_baseline": False}
+            nobody: dict[str, Any] = {
+                "best": None,
+                "tied": [],
+                "behind": [],
+                "ahead": [],
+                "beats_baseline": False,
+            }
             return nobody | {"sentence": "There is no verdict: no candidate finished all of its runs."}
         gaps = {name: self.behind_best(name) for name in self.candidates if name != self.best}
         # One seed says nothing about the next, so it cannot tell candidates apart.

@@ -132,10 +132,8 @@ class Planner:
     def _run_seconds(self, settings: Settings, cost: Cost) -> float:
         trainer = settings.trainer
         validations = 2 + math.ceil(trainer.max_steps / trainer.validate_every)
-        scored = sum(
-            passes * math.ceil(self.task.size(split) / settings.batch_size)  # type: ignore[arg-type]
-            for split, passes in (("val", validations), ("test", 1))
-        )
+        val, test = (math.ceil(self.task.size(split) / settings.batch_size) for split in ("val", "test"))
+        scored = validations * val + test
         batches = trainer.max_steps * trainer.accumulate_grad_batches + FORWARD_SHARE * scored
         return START_SECONDS + batches * cost.seconds
 

@@ -1,5 +1,7 @@
 """`tdtrain receptive-field`."""
 
+from typing import Any
+
 import torch
 
 from tdtrain.analysis.receptive_field import receptive_field, receptive_field_figure
@@ -30,7 +32,7 @@ def main(arguments: list[str]) -> None:
     say(f"Wrote {output}. {int((field > 0).sum()):,} of {int(exists.sum()):,} cells have some influence.")
 
 
-def _chosen(cell: object, exists: torch.Tensor, names: tuple[str, ...]) -> list[int]:
+def _chosen(cell: Any, exists: torch.Tensor, names: tuple[str, ...]) -> list[int]:
     """By default, the present cell nearest to the middle."""
     if cell is None:
         cells = exists.nonzero()

@@ -3,6 +3,7 @@
 import itertools
 import signal
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from lightning import LightningDataModule
@@ -46,9 +47,8 @@ class TaskData(LightningDataModule):
             collate_fn=_unchanged,
             num_workers=self.num_workers,
             worker_init_fn=_leave_signals_to_the_trainer,
-            multiprocessing_context="fork"
-            if self.num_workers
-            else None,  # shares the data and users' classes
+            # Forking shares the data and users' classes.
+            multiprocessing_context="fork" if self.num_workers else None,
             pin_memory=trainer.strategy.root_device.type == "cuda",
             generator=torch.Generator(),  # or starting the loader would advance the global one
         )
@@ -65,7 +65,7 @@ class _From:
         return itertools.count(self.start)
 
 
-def _unchanged(batch: Batch) -> Batch:
+def _unchanged(batch: Any) -> Batch:
     return batch
 
 

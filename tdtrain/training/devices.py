@@ -42,9 +42,10 @@ def build_trainer(settings: TrainerSettings) -> Trainer:
         if key not in known:
             raise UsageError(f"Lightning has no trainer.{key}.{suggestion(key, known)}")
     _quieten_lightning()
+    options: dict[str, Any] = {"enable_model_summary": False} | settings.others | _processes(settings)
     try:
         return Trainer(
-            **{"enable_model_summary": False} | settings.others | _processes(settings),
+            **options,
             precision=settings.precision,  # type: ignore[arg-type]
             max_steps=settings.max_steps,
             accumulate_grad_batches=settings.accumulate_grad_batches,
