@@ -55,23 +55,24 @@ class AxialKernel(Composition):
             return AxisKernel(self.d_model, self.n_heads, self.gate, self.qk_norm, self.identity)
 
         space: nn.Module
+        sizes = (self.d_model, self.n_heads, self.gate == "softmax")
         if self.kernel == "per_line":
-            space = LineKernels([self.sweep(new_kernel(), name) for name in names], self.d_model)
+            space = LineKernels([self.sweep(new_kernel(), name) for name in names], *sizes)
         else:
             axes = [self.lattice.axis_index(name) for name in names]
             kernels = [PooledKernel(new_kernel(), self.new_encoding([axis])) for axis in axes]
-            space = PooledKernels(kernels, self.d_model, self.n_heads, normalised=self.gate == "softmax")
+            space = PooledKernels(kernels, *sizes)
         return [space, self.sweep(self.new_mixer(TIME), TIME)] if self.lattice.time else [space]
 
 
 class AxisKernel(Mixer):
-    """The queries, keys and gate of one axis. As a mixer it maps `[features, values]` to mixed values."""
+    """The queries, keys and gate of one axis. As a mixer, it weighs `values` by the features `x`."""
 
     attends = True
 
     def __init__(self, d_model: int, n_heads: int, gate: str, qk_norm: bool, identity: bool) -> None:
         super().__init__()
-        self.n_heads, self.gate, self.output_width = n_heads, gate, d_model
+        self.n_heads, self.gate = n_heads, gate
         self.qk = nn.Linear(d_model, 2 * d_model)
         self.qk_gain = nn.Parameter(torch.ones(n_heads, 1, 1)) if qk_norm else None
         # Some heads start by leaving the axis alone, and others by mixing along it.
@@ -79,21 +80,20 @@ class AxisKernel(Mixer):
             nn.Parameter(torch.linspace(-1, 1, n_heads)[torch.randperm(n_heads)]) if identity else None
         )
 
-    def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
-        features, values = x.chunk(2, -1)
-        (v,) = split_heads(values, 1, self.n_heads)
-        if self.gate == "softmax":
-            mixed = self._with_identity(attend(*self._queries_and_keys(features), v, rows), v)
+    def forward(self, x: Tensor, rows: Rows = Rows(), values: Tensor | None = None) -> Tensor:
+        v = (x if values is None else values).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
+        if self.gate == "softmax" and v.shape[2] > v.shape[3]:  # a matrix would be larger than the values
+            mixed = self._with_identity(attend(*self._queries_and_keys(x, rows), v, rows), v)
         else:
-            mixed = self.matrix(features, rows) @ v
+            mixed = self.matrix(x, rows) @ v
         return mixed.transpose(1, 2).flatten(2)
 
     def matrix(self, features: Tensor, rows: Rows) -> Tensor:
         """`(M, A, D)` to `(M, H, A, A)`."""
-        q, k = self._queries_and_keys(features)
+        q, k = self._queries_and_keys(features, rows)
         if rows.encoding is not None and rows.coords is not None:
             q, k = rows.encoding.rotate(q, rows.coords), rows.encoding.rotate(k, rows.coords)
-        scores = (q * q.shape[-1] ** -0.5) @ k.transpose(2, 3)
+        scores = (q @ k.mT).mul_(q.shape[-1] ** -0.5)
         bias = score_mask(Rows(coords=rows.coords, encoding=rows.encoding), slice(None), slice(None), k)
         scores = scores if bias is None else scores + bias
         seen = None if rows.mask is None else rows.mask[:, None, None]
@@ -107,13 +107,17 @@ class AxisKernel(Mixer):
             weights = torch.where(seen, scores, 0) / seen.sum(-1, keepdim=True).clamp(min=1)
         return self._with_identity(weights, torch.eye(k.shape[2], dtype=weights.dtype, device=k.device))
 
-    def _queries_and_keys(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def _queries_and_keys(self, features: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        if self.n_heads == 1 and self.gate == "softmax" and self.qk_gain is None and rows.encoding is None:
+            # The keys' map moves to the queries. Their bias shifts a whole row, which a softmax ignores.
+            to_q, to_k = self.qk.weight.chunk(2)
+            q = F.linear(features, to_k.T @ to_q, self.qk.bias[: len(to_q)] @ to_k)
+            return q.unsqueeze(1), features.to(q.dtype).unsqueeze(1)
         q, k = split_heads(self.qk(features), 2, self.n_heads)
         if self.qk_gain is None:
             return q, k
-        return F.rms_norm(q, q.shape[-1:], eps=1e-6) * self.qk_gain.to(q.dtype), F.rms_norm(
-            k, k.shape[-1:], eps=1e-6
-        )
+        q, k = (F.rms_norm(each, each.shape[-1:], eps=1e-6) for each in (q, k))
+        return q * self.qk_gain.to(q.dtype), k
 
     def _with_identity(self, mixed: Tensor, unmixed: Tensor) -> Tensor:
         if self.identity_logit is None:
@@ -121,17 +125,32 @@ class AxisKernel(Mixer):
         return torch.lerp(mixed, unmixed, (4 * self.identity_logit).sigmoid().view(-1, 1, 1).to(mixed.dtype))
 
 
-class LineKernels(nn.Module):
-    def __init__(self, sweeps: list[nn.Module], d_model: int) -> None:
+class _Projected(nn.Module):
+    """The linear maps before and after the kernels."""
+
+    def __init__(self, d_model: int, n_heads: int, normalised: bool) -> None:
         super().__init__()
-        self.sweeps = nn.ModuleList(sweeps)
         self.value, self.out = nn.Linear(d_model, d_model), nn.Linear(d_model, d_model)
+        self.n_heads, self.normalised = n_heads, normalised
+        # One weighted mean of all channels commutes with a linear map, so the two maps become one.
+        self.folded = n_heads == 1 and normalised
+
+    def last_map(self) -> tuple[Tensor, Tensor]:
+        if self.folded:
+            return self.out.weight @ self.value.weight, self.out(self.value.bias)
+        return self.out.weight, self.out.bias
+
+
+class LineKernels(_Projected):
+    def __init__(self, sweeps: list[nn.Module], d_model: int, n_heads: int, normalised: bool) -> None:
+        super().__init__(d_model, n_heads, normalised)
+        self.sweeps = nn.ModuleList(sweeps)
 
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
-        values = self.value(h)
+        values = h if self.folded else self.value(h)
         for sweep in self.sweeps:
-            values = sweep(torch.cat([h, values], -1), packing)
-        return self.out(values)
+            values = sweep(h, packing) if values is h else sweep(h, packing, values)
+        return F.linear(values, *self.last_map())
 
 
 class PooledKernel(nn.Module):
@@ -147,11 +166,10 @@ class PooledKernel(nn.Module):
         return self.kernel.matrix(F.layer_norm(means, means.shape[-1:]), rows)
 
 
-class PooledKernels(nn.Module):
+class PooledKernels(_Projected):
     def __init__(self, kernels: list[PooledKernel], d_model: int, n_heads: int, normalised: bool) -> None:
-        super().__init__()
-        self.kernels, self.n_heads, self.normalised = nn.ModuleList(kernels), n_heads, normalised
-        self.value, self.out = nn.Linear(d_model, d_model), nn.Linear(d_model, d_model)
+        super().__init__(d_model, n_heads, normalised)
+        self.kernels = nn.ModuleList(kernels)
 
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
         shape = [size for size in packing.lattice.shape if size > 1]
@@ -176,16 +194,11 @@ class PooledKernels(nn.Module):
             """`(frames, cells, H, d)` to packed `(…, H·d, n)`."""
             return packing.pack_columns(apply_kernels(matrices, cells.transpose(1, 2)))
 
-        weight, bias = self.out.weight, self.out.bias
-        if (
-            self.n_heads == 1 and self.normalised
-        ):  # one weighted mean of all channels commutes with a linear map
-            weight, bias = weight @ self.value.weight, self.out(self.value.bias)
-        else:
+        if not self.folded:
             grid = packing.unpack(self.value(h))
         values = mix(grid.reshape(frames, n_cells, self.n_heads, -1))
         if mask is not None and self.normalised:  # so that the weights on present cells add up to 1
             mass = mix(mask.view(frames, n_cells, 1, 1).expand(-1, -1, self.n_heads, 1))
             share = 1 / mass.clamp(min=torch.finfo(mass.dtype).tiny ** 0.5)
             values = (values.unflatten(1, (self.n_heads, -1)) * share.unsqueeze(2)).flatten(1, 2)
-        return project_columns(values, weight, bias)
+        return project_columns(values, *self.last_map())

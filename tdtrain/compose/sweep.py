@@ -1,5 +1,7 @@
 """One mixer, run over the rows of a grouping."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -20,28 +22,30 @@ class Sweep(nn.Module):
         self.mixer, self.encoding = mixer, encoding
         self.grouping, self.facts, self.chunk = grouping, facts, chunk
 
-    def forward(self, h: Tensor, packing: Packing) -> Tensor:
+    def forward(self, h: Tensor, packing: Packing, *more: Tensor) -> Tensor:
+        """`more` are grouped like `h`, and follow `Rows` in the mixer's arguments."""
         with_coords = self.encoding is not None or self.facts.step_size > 1
-        return packing.map_rows(self._mix_in_chunks, h, self.grouping, with_coords)
+        return packing.map_rows(self._mix_in_chunks, [h, *more], self.grouping, with_coords)
 
-    def _mix_in_chunks(self, x: Tensor, mask: Tensor | None, coords: Tensor | None) -> Tensor:
+    def _mix_in_chunks(self, inputs: Sequence[Tensor], mask: Tensor | None, coords: Tensor | None) -> Tensor:
         if self.chunk is None:
-            return self._mix(x, mask, coords)
+            return self._mix(inputs, mask, coords)
         mixed = []
-        for i, part in enumerate(x.split(self.chunk)):
+        for i, parts in enumerate(zip(*(each.split(self.chunk) for each in inputs), strict=True)):
             own = slice(i * self.chunk, (i + 1) * self.chunk)
             own_coords = coords if coords is None or len(coords) == 1 else coords[own]
-            mixed.append(self._mix(part, None if mask is None else mask[own], own_coords))
+            mixed.append(self._mix(parts, None if mask is None else mask[own], own_coords))
         return torch.cat(mixed)
 
-    def _mix(self, x: Tensor, mask: Tensor | None, coords: Tensor | None) -> Tensor:
+    def _mix(self, inputs: Sequence[Tensor], mask: Tensor | None, coords: Tensor | None) -> Tensor:
+        x, *more = inputs
         if isinstance(self.mixer, Mixer):
             facts = self.facts
-            y = self.mixer(x, Rows(facts.causal, mask, coords, facts.step_size, self.encoding, facts.spacing))
+            rows = Rows(facts.causal, mask, coords, facts.step_size, self.encoding, facts.spacing)
+            y = self.mixer(x, rows, *more)
         else:
             y = self.mixer(x.contiguous())
-        width = getattr(self.mixer, "output_width", x.shape[-1])
-        if not isinstance(y, Tensor) or y.shape != (*x.shape[:2], width):
+        if not isinstance(y, Tensor) or y.shape != x.shape:
             got = f"shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
             raise UsageError(
                 f"The mixer {type(self.mixer).__name__} changed shape: given {tuple(x.shape)}, "

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-MIN_SAVING = 128  # padding tokens that a further mixer call must save to pay for itself
+MIN_SAVING = 384  # padding tokens that a further mixer call must save to pay for itself
 MIN_SAVING_SHARE = 0.1
 
 

@@ -1,7 +1,7 @@
 """The packed residual stream: present cells only, and how they group into rows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
-from tdtrain.lattice.layout import Grouping, Layout
+from tdtrain.lattice.layout import Grouping, Layout, RowIndex
 
-RowFunction = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
-"""Maps rows `(M, L, D)`, their mask `(M, L)` and their coordinates `(M or 1, L, axes)` to `(M, L, D')`."""
+RowFunction = Callable[[Sequence[Tensor], Tensor | None, Tensor | None], Tensor]
+"""Maps each input's rows `(M, L, D)`, their mask `(M, L)` and coordinates `(M or 1, L, axes)` to rows."""
 
 
 def check_input(lattice: Lattice, x: Tensor, present: Tensor | None, width: int) -> None:
@@ -100,21 +100,25 @@ class Packing:
         )
 
     def map_rows(
-        self, function: RowFunction, h: Tensor, grouping: Grouping, with_coords: bool = False
+        self, function: RowFunction, inputs: Sequence[Tensor], grouping: Grouping, with_coords: bool = False
     ) -> Tensor:
-        """Apply `function` to the rows of `grouping`, and return its outputs packed."""
-        if h.shape[1] == 0:  # one discarded token keeps every parameter in the graph, which DDP needs
-            return function(F.pad(h, (0, 0, 0, 1)), None, self._grid(grouping, h)[:, :1])[:, :0]
+        """Apply `function` to packed `inputs` as the rows of `grouping`, and return its outputs packed."""
+        if inputs[0].shape[1] == 0:  # one discarded token keeps every parameter in the graph, which DDP needs
+            coords = self._grid(grouping, inputs[0])[:, :1]
+            return function([_with_zero_cell(h) for h in inputs], None, coords)[:, :0]
         if self.per_sample or needs_index(self.lattice, grouping):
-            return self._map_indexed(function, h, grouping.shifted(self._offset), with_coords)
-        return self._map_views(function, h, grouping, with_coords)
+            return self._map_indexed(function, inputs, grouping.shifted(self._offset), with_coords)
+        return self._map_views(function, inputs, grouping, with_coords)
 
     @property
     def _offset(self) -> int:
         """From an axis of the lattice to the same axis of the layout's mask."""
         return 1 if self.per_sample else -self.lattice.time
 
-    def _map_views(self, function: RowFunction, h: Tensor, grouping: Grouping, with_coords: bool) -> Tensor:
+    def _map_views(
+        self, function: RowFunction, inputs: Sequence[Tensor], grouping: Grouping, with_coords: bool
+    ) -> Tensor:
+        h = inputs[0]
         dims = self.dims if self.layout is None else (*self.lead, h.shape[1])
         # With a fixed mask, the spatial axes are one packed axis, which rows take whole or not at all.
         first, last = (min(axis + 1, len(dims) - 1) for axis in (grouping.axes[0], grouping.axes[-1]))
@@ -126,7 +130,9 @@ class Packing:
         def flip(cells: Tensor) -> Tensor:
             return cells.reshape(*dims, -1).flip(flipped) if flipped else cells
 
-        rows = flip(h).reshape(before, length, after, -1).transpose(1, 2).reshape(before * after, length, -1)
+        rows = [
+            flip(each).reshape(before, length, after, -1).transpose(1, 2).flatten(0, 1) for each in inputs
+        ]
         mixed = function(rows, None, self._grid(grouping, h) if with_coords else None)
         return flip(mixed.reshape(before, after, length, -1).transpose(1, 2)).reshape(*h.shape[:2], -1)
 
@@ -139,33 +145,20 @@ class Packing:
         flipped = sorted({min(axis - grouping.axes[0], grid.ndim - 2) for axis in grouping.flipped})
         return grid.flip(flipped).reshape(1, -1, len(ranges))
 
-    def _map_indexed(self, function: RowFunction, h: Tensor, grouping: Grouping, with_coords: bool) -> Tensor:
+    def _map_indexed(
+        self, function: RowFunction, inputs: Sequence[Tensor], grouping: Grouping, with_coords: bool
+    ) -> Tensor:
         assert self.layout is not None
-        index = self.layout.rows(grouping)
-        padded = any(block.has_padding for block in index.blocks)
-        # Padding reads a cell of zeros.
-        slots = _select(F.pad(h, (0, 0, 0, 1)) if padded else h, index.cell_of_slot)
-        coords = (
-            self.layout.coords[index.cell_of_slot % h.shape[1], grouping.axes[0] : grouping.axes[-1] + 1]
-            if with_coords
-            else None
-        )
-        sizes = [block.rows * block.length for block in index.blocks]
+        index, coords = self.layout.rows(grouping), None
+        if with_coords:
+            swept = slice(grouping.axes[0], grouping.axes[-1] + 1)
+            coords = self.layout.coords[index.cell_of_slot % inputs[0].shape[1], swept]
         outputs, start = [], 0
-        for block, part in zip(
-            index.blocks, slots.split(sizes, 1) if len(sizes) > 1 else [slots], strict=True
-        ):
-            rows = part.reshape(-1, block.length, h.shape[-1])
-            own = slice(start, start + part.shape[1])
-            mask = (
-                index.filled[own].view(-1, block.length).repeat(self.frames, 1) if block.has_padding else None
-            )
-            where = (
-                None
-                if coords is None
-                else coords[own].view(block.rows, block.length, -1).repeat(self.frames, 1, 1)
-            )
-            outputs.append(function(rows, mask, where).reshape(self.frames, part.shape[1], -1))
+        for block, *rows in zip(index.blocks, *(_blocks_of(h, index) for h in inputs), strict=True):
+            own, shape = slice(start, start + block.rows * block.length), (block.rows, block.length)
+            mask = index.filled[own].view(shape).repeat(self.frames, 1) if block.has_padding else None
+            where = None if coords is None else coords[own].view(*shape, -1).repeat(self.frames, 1, 1)
+            outputs.append(function(rows, mask, where).reshape(self.frames, own.stop - start, -1))
             start = own.stop
         return _select(torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], index.slot_of_cell)
 
@@ -174,6 +167,21 @@ def needs_index(lattice: Lattice, grouping: Grouping) -> bool:
     """Whether a fixed mask makes these rows uneven. Rows of all the spatial axes, or of none, are views."""
     spatial = sum(axis >= lattice.time for axis in grouping.axes)
     return not lattice.is_dense and spatial > 0 and (spatial < lattice.rank or grouping.fill == "spaced")
+
+
+def _blocks_of(h: Tensor, index: RowIndex) -> list[Tensor]:
+    """The rows `(M, L, D)` of each block. Padding reads a cell of zeros."""
+    padded = any(block.has_padding for block in index.blocks)
+    slots = _select(_with_zero_cell(h) if padded else h, index.cell_of_slot)
+    sizes = [block.rows * block.length for block in index.blocks]
+    parts = slots.split(sizes, 1) if len(sizes) > 1 else [slots]
+    return [
+        part.reshape(-1, block.length, h.shape[-1]) for block, part in zip(index.blocks, parts, strict=True)
+    ]
+
+
+def _with_zero_cell(h: Tensor) -> Tensor:
+    return F.pad(h, (0, 0, 0, 1))
 
 
 def _select(cells: Tensor, index: Tensor) -> Tensor:

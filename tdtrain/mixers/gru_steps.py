@@ -26,19 +26,19 @@ class _Steps(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, from_input: Tensor, from_state: Tensor, *biases: Tensor) -> Tensor:
-        hidden = from_state.shape[2]
+        (scans, length, rows, _), hidden = x.shape, from_state.shape[2]
         inputs = torch.baddbmm(biases[0].unsqueeze(1), x.flatten(1, 2), from_input.mT)
-        inputs = inputs.unflatten(1, x.shape[1:3]).transpose(0, 1)
-        recalled = biases[1].unsqueeze(1).expand(inputs.shape).clone(memory_format=torch.contiguous_format)
-        gates, new = (part.contiguous() for part in inputs.split(2 * hidden, -1))
-        states, recurrent = x.new_zeros(len(new) + 1, *new.shape[1:]), from_state.mT.contiguous()
-        hs = states.unbind()
-        steps = zip(recalled, *recalled.split(2 * hidden, -1), gates, *gates.chunk(2, -1), new, strict=True)
-        for t, (step, for_gates, for_new, both, r, z, n) in enumerate(steps):
-            step.baddbmm_(hs[t], recurrent)
-            both.add_(for_gates).sigmoid_()
-            torch.lerp(n.addcmul_(r, for_new).tanh_(), hs[t], z, out=hs[t + 1])
-        ctx.save_for_backward(x, from_input, from_state, gates, new, recalled[..., 2 * hidden :], states)
+        inputs = inputs.view(scans, length, rows, -1).transpose(0, 1)
+        gates, new, recalled = (x.new_empty(length, scans, rows, n * hidden) for n in (2, 1, 1))
+        states, recurrent = x.new_zeros(length + 1, scans, rows, hidden), from_state.mT.contiguous()
+        hs, bias, step = states.unbind(), biases[1].unsqueeze(1), x.new_empty(inputs.shape[1:])
+        h_gates, h_new = step.split(2 * hidden, -1)
+        steps = zip(gates, *gates.chunk(2, -1), new, recalled, *inputs.split(2 * hidden, -1), strict=True)
+        for t, (both, r, z, n, kept, x_gates, x_new) in enumerate(steps):
+            torch.baddbmm(bias, hs[t], recurrent, out=step)
+            torch.add(x_gates, h_gates, out=both).sigmoid_()
+            torch.lerp(torch.addcmul(x_new, r, kept.copy_(h_new), out=n).tanh_(), hs[t], z, out=hs[t + 1])
+        ctx.save_for_backward(x, from_input, from_state, gates, new, recalled, states)
         return states[1:]
 
     @staticmethod
@@ -47,8 +47,12 @@ class _Steps(torch.autograd.Function):
         x, from_input, from_state, gates, new, recalled, states = ctx.saved_tensors
         r, z = gates.chunk(2, -1)
         to_new = _through_tanh(1 - z, new)
-        by_gate = [_through_sigmoid(to_new * recalled, r), _through_sigmoid(states[:-1] - new, z), to_new * r]
-        slopes, totals = torch.stack(by_gate, -2), grad.clone(memory_format=torch.contiguous_format)
+        slopes = x.new_empty(*x.shape[:3], 3, new.shape[-1]).transpose(0, 1)  # so `_by_scan` is a view
+        of_r, of_z, of_new = slopes.unbind(-2)
+        _through_sigmoid.grad_input(to_new * recalled, r, grad_input=of_r)
+        _through_sigmoid.grad_input(states[:-1] - new, z, grad_input=of_z)
+        torch.mul(to_new, r, out=of_new)
+        totals = grad.clone(memory_format=torch.contiguous_format)
         grad_h = totals.unbind()
         steps = zip(slopes, slopes.flatten(-2), totals.unsqueeze(-2), z, strict=True)
         for t, (thirds, step, widened, kept) in reversed(list(enumerate(steps))):
@@ -57,7 +61,7 @@ class _Steps(torch.autograd.Function):
                 grad_h[t - 1].addcmul_(grad_h[t], kept).baddbmm_(step, from_state)
         grad_gates = _by_scan(slopes.flatten(-2))
         of_state, of_state_bias = grad_gates.mT @ _by_scan(states[:-1]), grad_gates.sum(1)
-        grad_gates[..., -new.shape[-1] :] = _by_scan(to_new * totals)  # the input's share is not reset
+        torch.mul(to_new, totals, out=of_new)  # the input's share is not reset
         grad_x = (grad_gates @ from_input).view_as(x)
         return grad_x, grad_gates.mT @ x.flatten(1, 2), of_state, grad_gates.sum(1), of_state_bias
 

@@ -67,7 +67,7 @@ def stack_and_reference(composition, mixer, lattice, plan=None, causal=True, **o
     axes = lattice.long_axes or lattice.axis_names
     plan = plan or ScanPlan.cyclic(axes, len(axes) if composition == "axial" else 2)
     kind = {"flatten": Flatten, "axial": AxialScan, "kernel": AxialKernel}[composition]
-    stack = kind(factory, plan, lattice, WIDTH, causal=causal, n_heads=HEADS, **options).double()
+    stack = kind(factory, plan, lattice, WIDTH, causal=causal, **{"n_heads": HEADS} | options).double()
 
     def reference(x, exists):
         if composition == "kernel":

@@ -152,6 +152,23 @@ def test_kernel_options(kernel, gate, rank):
     assert_absent_cells_are_unread(stack_and_reference("kernel", "gru", given.lattice, **options)[0], given)
 
 
+@pytest.mark.parametrize(("time", "mask"), SETTINGS)
+@pytest.mark.parametrize("n_heads", [1, 4])
+@pytest.mark.parametrize("kernel", ["pooled", "per_line"])
+def test_kernels_with_one_head_or_lines_longer_than_a_head(kernel, n_heads, time, mask):
+    given = scene((2, WIDTH + 3), time, mask, steps=2, share=0.9)
+    assert_agrees("kernel", "gru", given, plan=ScanPlan(["axis0"]), kernel=kernel, n_heads=n_heads, chunk=3)
+
+
+@pytest.mark.parametrize("mixer", ["attention", "lstm"])
+def test_rows_of_very_different_lengths_are_mixed_in_several_blocks(mixer):
+    lattice = Lattice((60, 20), valid=torch.arange(20) < torch.tensor([20, 19, 3, 2, 1]).repeat(12)[:, None])
+    stack, reference = stack_and_reference("axial", mixer, lattice)
+    assert max(len(rows.blocks) for rows in stack.layout.groupings.values()) > 1
+    x = torch.randn(2, *lattice.shape, WIDTH, dtype=torch.float64)
+    assert_exact(stack(x), reference(x, lattice.mask.expand(2, -1, -1)))
+
+
 @hypothesis.settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @hypothesis.given(
     pair=st.sampled_from(PAIRS),
