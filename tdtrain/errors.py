@@ -1,5 +1,6 @@
 """The errors that a user can mend."""
 
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -33,3 +34,8 @@ def require_count(what: str, given: object) -> None:
 def suggestion(given: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(given, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def note(text: str) -> None:
+    """For what the user should know, but need not mend."""
+    print(f"Note: {text}", file=sys.stderr)

@@ -1,12 +1,11 @@
 """The forecast that follows the last observation."""
 
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tdtrain.data.task import Forward
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 
 from .history import chunks
 from .objective import ForecastObjective
@@ -57,10 +56,6 @@ def forecast_future(panel: Panel, recipe: Recipe, objective: ForecastObjective, 
     values = objective.predict(forward(batch.x, batch.present), batch)[0].numpy()
     values = np.where(known[..., None, None], values.reshape(*known.shape, horizon, -1), np.nan)
     return Forecast([panel.calendar.time(origin + lead) for lead in range(horizon)], values, recipe.quantiles)
-
-
-def note(text: str) -> None:
-    print(f"Note: {text}", file=sys.stderr)
 
 
 def _observed_spans(panel: Panel) -> tuple[np.ndarray, np.ndarray]:

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tdtrain.data.task import Forward
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 from tdtrain.files import replacing
 
 from .cubes import Cube, coordinate_labels, find_name, grid_stamps, label_places, open_grid, time_dimension
 from .examples import drifting_waves
 from .extras import require_extra
-from .future import note
 from .history import History, LazyHistory, chunks
 from .panel import Layout, Panel, require_room
 from .task import Forecasting, listed

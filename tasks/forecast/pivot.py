@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 
 from .calendars import Calendar
 from .history import History
@@ -46,6 +46,9 @@ class Rows:
         widest = max(sizes.values(), default=1) * self.numbers.shape[1]
         require_room(self.sheet.name, sizes, self.calendar, widest, max_values)
         axes = {axis: _in_order(labels) for axis, labels in self.labels.items()}
+        for axis, labels in self.labels.items():
+            if alike := _look_alikes(labels):
+                note(f"In column {axis!r}, {alike} are different labels. If they are not, spell them alike.")
         cells = self._cells(axes)
         exists = np.zeros((int(np.prod(list(sizes.values()))), len(targets)), bool)
         for i, name in enumerate(targets):
@@ -116,6 +119,12 @@ def _as_labels(values: pd.Index) -> pd.Index:
     text = values.astype(str).str.replace("[\u00a0\u202f]", " ", regex=True)
     text = text.str.replace("[\x00\u200b\ufeff]", "", regex=True).str.normalize("NFC")
     return text.str.removesuffix(".0") if values.dtype.kind == "f" else text
+
+
+def _look_alikes(labels: pd.Index) -> list[str]:
+    """A few labels that differ only in case, width, spaces or a full stop. Co and CO may both be meant."""
+    plain = labels.str.normalize("NFKC").str.casefold().str.replace(r"\s|\.$", "", regex=True)
+    return sorted(labels[plain.duplicated(keep=False)], key=str.casefold)[:6]
 
 
 def _in_order(labels: pd.Index) -> list[str]:

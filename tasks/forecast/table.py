@@ -11,6 +11,7 @@ from tdtrain.data.task import Findings, Forward, Predict
 from tdtrain.errors import UsageError
 
 from .examples import SHOP_COLUMNS, shop_sales
+from .margins import drop_margins
 from .panel import Panel
 from .pivot import Duplicates, Rows
 from .quantities import Decimal, read_quantities
@@ -70,6 +71,7 @@ class Table(Forecasting):
             sheet = read_sheet(
                 self.path, wanted, self.encoding, None if self.sheet is None else str(self.sheet)
             )
+        drop_margins(sheet, time, axes)
         counted = self.trained and self.trained.frequency.unit == "number"
         time_format = self.time_format or (INTEGER if counted else None)
         usually_dayfirst = self.trained.dayfirst if self.trained else None
