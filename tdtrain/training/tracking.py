@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -97,7 +97,10 @@ class Tracker:
                     reason = "You are not logged in to W&B"
             except Exception as error:
                 reason = f"W&B cannot be reached ({str(error).partition(chr(10))[0]})"
-                wandb.teardown()  # or the failed attempt would keep the id
+                # The failed attempt keeps the id in W&B's service process, which may be a parent's.
+                os.environ.pop("WANDB_SERVICE", None)
+                with suppress(SystemExit):  # teardown exits if that process failed
+                    wandb.teardown()
         if reason:
             say(f"{reason}, so this run is logged offline.", "yellow")
         if self.run is None and mode != "disabled":

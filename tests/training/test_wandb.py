@@ -94,6 +94,9 @@ def test_a_crash_is_recorded_as_a_crash(tmp_path, refused):
     ("key", "reason"), [({}, "not logged in"), ({"WANDB_API_KEY": "0" * 40}, "cannot be reached")]
 )
 def test_without_a_login_or_a_server_it_goes_on_offline(tmp_path, key, reason):
+    import wandb
+
+    wandb.setup().ensure_service()  # the child inherits this service, as it does under a sweep's agent
     env = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
     with socket.create_server(("127.0.0.1", 0)) as silent:  # it never answers
         env |= key | {
@@ -102,7 +105,7 @@ def test_without_a_login_or_a_server_it_goes_on_offline(tmp_path, key, reason):
         }
         printed, _ = finish(start(tmp_path, *LOGGED, env=env))
     assert reason in printed
-    assert "wandb sync" in printed
+    assert "wandb sync" in printed, printed
     assert len(history(files(tmp_path)[0])) == result(tmp_path)["steps"] + 2
 
 
