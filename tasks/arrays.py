@@ -14,7 +14,7 @@ from tdtrain.data import Batch, Classification, Description, Regression, Scaling
 from tdtrain.data.baselines import constant_baseline, majority_baseline
 from tdtrain.data.draws import Draw
 from tdtrain.data.task import Forward, Predict, Split
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 from tdtrain.lattice.geometry import Lattice
 
 from .array_files import ArrayFile, Samples, guess_rank
@@ -162,6 +162,8 @@ class Arrays(Task):
                     f"Classes need one label for each sample or cell, and y has shape {y.shape}."
                 )
             classes = find_classes(list(sources))
+            if kind == "auto" and y.dtype.kind in "iu" and pooled and len(classes) > len(y) / 5:
+                note(f"y is read as {len(classes):,} classes. If it is a quantity, set task.kind=regression.")
             labels = (targets_at(main, rows, classes, pooled) for rows in chunks(main, train))
             counts = sum(np.bincount(each[each >= 0], minlength=len(classes)) for each in labels)
             facts: dict[str, Any] = {"classes": classes, "class_counts": np.asarray(counts).tolist()}

@@ -19,6 +19,7 @@ task:
   loss: z_mae
   metric: mae
   max_values: 100000000
+  missing: []
   seed: 0
 
 batch_size: 2

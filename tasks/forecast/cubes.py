@@ -10,6 +10,7 @@ from tdtrain.errors import UsageError, suggestion
 
 from .calendars import Calendar, Stamps
 from .extras import require_extra
+from .fill_values import without_codes
 from .panel import unknown_labels
 from .sheets import plain_name
 
@@ -104,8 +105,10 @@ class Cube:
         sizes: dict[str, int],
         calendar: Calendar,
         cells: np.ndarray,
+        missing: list[str],
     ) -> None:
         self.source, self.variables, self.cells = source, variables, cells
+        self.missing = pd.to_numeric(missing, errors="coerce").tolist()
         self.time, *_ = self.sizes = sizes
         self.shape = (calendar.length, len(cells), len(variables))
         self.frames = np.full(calendar.length, -1)
@@ -136,6 +139,7 @@ class Cube:
         except (OSError, RuntimeError, ValueError) as error:
             raise UsageError(f"Cannot read {variable.name!r} from {self.source}: {error}") from error
         values = part.set_dims(self.sizes | {self.time: len(frames)}).to_numpy().reshape(len(frames), -1)
+        values = without_codes(values, variable, self.missing)
         if np.isinf(values).any():
             raise UsageError(
                 f"Variable {variable.name!r} of {self.source} has infinite values. Make them NaN."

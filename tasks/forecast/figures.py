@@ -102,6 +102,8 @@ def error_map(layout: Layout, totals: np.ndarray, counts: np.ndarray) -> Figure:
         ticks = np.arange(0, len(labels), -(-len(labels) // MOST_LABELS))
         axis.set_ticks(ticks, [_short(labels[i], MOST_LETTERS // 2) for i in ticks], fontsize="small")
         axis.set_label_text(_short(name))
+        if not isinstance(labels[0], str) and labels[0] > labels[-1]:  # north stays up
+            axis.set_inverted(True)
     plot.tick_params("x", labelrotation=90)
     return figure
 

@@ -27,6 +27,7 @@ def fit_recipe(
     framing: Framing,
     training_origins: np.ndarray,
     stop: int,
+    test_start: int,
     *,
     quantiles: tuple[float, ...],
     anchor: str,
@@ -65,6 +66,7 @@ def fit_recipe(
         band,
         inputs,
         panel.dayfirst,
+        panel.calendar.first + test_start * panel.calendar.frequency.every,
     )
 
 

@@ -42,11 +42,10 @@ def forecast_future(panel: Panel, recipe: Recipe, objective: ForecastObjective, 
             f"The last steps of {panel.source} are empty, so the forecast starts at "
             f"{panel.calendar.name(origin)}."
         )
+    short, stale = known & (first > origin - needed), known & (last < origin - 1)
     doubts = {
-        f"have too short a history, under {needed} steps, so their forecasts are rough": known
-        & (first > origin - needed),
-        f"have no value in the last {context} steps, so their forecasts rest on older ones": known
-        & (last < origin - context),
+        f"have too short a history, under {needed} steps, so their forecasts are rough": short,
+        f"have no value at {panel.calendar.name(origin - 1)}, so their forecasts rest on older ones": stale,
         f"are not in {panel.source}, and get no forecast": panel.layout.exists & ~known,
     }
     for doubt, series in doubts.items():

@@ -111,13 +111,23 @@ class Grid(Forecasting):
         # Frames stay on disk, so their number is free; but every step of a gap has to be walked through.
         mostly_gap = calendar.longest_gap()[0] > calendar.length / 2
         require_room(source, sizes, calendar, n_cells if mostly_gap else 1, self.max_values)
-        cube = partial(Cube, source, sizes={time: dataset.sizes[time]} | sizes, calendar=calendar)
+        cube = partial(
+            Cube,
+            source,
+            sizes={time: dataset.sizes[time]} | sizes,
+            calendar=calendar,
+            missing=listed(self.missing),
+        )
+        units = {name: str(dataset[name].attrs.get("units", "")) for name in (*targets, *covariates)}
         exists = _ever_observed(cube([dataset[name] for name in targets], cells=np.arange(n_cells)))
         if not exists.any(0).all():
             raise UsageError(f"Variable {targets[exists.any(0).argmin()]!r} of {source} has no values.")
         if self.trained:
             layout = self.trained.layout
             cells = _trained_cells(chosen, layout)
+            for name, now in zip((*layout.targets, *layout.covariates), units.values(), strict=True):
+                if now and (then := layout.units[name]) and now != then:
+                    note(f"{name} is in {now}, but the run was trained on {then}. It is not converted.")
             if unknown := exists.sum() - (exists[cells] & layout.exists)[cells >= 0].sum():
                 note(
                     f"{source} has values in {unknown:,} cells that had none in training. They are left out."
@@ -125,7 +135,7 @@ class Grid(Forecasting):
         else:
             cells = np.flatnonzero(exists.any(1))
             labels = {axis: coordinate_labels(source, dataset[axis]) for axis in axes}
-            layout = Layout(labels, targets, covariates, cells, exists[cells])
+            layout = Layout(labels, targets, covariates, cells, exists[cells], units)
         values = cube([dataset[name] for name in (*targets, *covariates)], cells=cells)
         small = n_cells * calendar.length * values.shape[2] <= min(HELD_VALUES, self.max_values)
         return Panel(source, layout, calendar, History(values[:]) if small else LazyHistory(values)), cells

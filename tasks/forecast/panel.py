@@ -1,7 +1,7 @@
 """Labelled series on one calendar: what a table and a grid both become."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,16 +31,19 @@ class Layout:
     """Each key's place among all combinations of labels, ascending."""
     exists: np.ndarray
     """Boolean `(keys, targets)`."""
+    units: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def restore(cls, facts: dict[str, Any], lattice: Lattice) -> "Layout":
         mask = lattice.mask.numpy().reshape(-1, len(facts["targets"]))
         keys = np.flatnonzero(mask.any(1))
-        return cls(dict(facts["axes"]), facts["targets"], facts["covariates"], keys, mask[keys])
+        return cls(
+            dict(facts["axes"]), facts["targets"], facts["covariates"], keys, mask[keys], facts["units"]
+        )
 
     def facts(self) -> dict[str, Any]:
         axes = [[name, labels] for name, labels in self.axes.items()]  # a list: their order matters
-        return {"axes": axes, "targets": self.targets, "covariates": self.covariates}
+        return {"axes": axes, "targets": self.targets, "covariates": self.covariates, "units": self.units}
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -90,6 +90,7 @@ class Rows:
         """Each row's place among all combinations of labels."""
         cells = np.zeros(len(self.steps), np.int64)
         for axis, known in axes.items():
+            self.labels[axis] = _respelled(self.labels[axis], known)
             places = pd.Index(known).get_indexer(self.labels[axis])
             if (places < 0).any():
                 raise unknown_labels(self.sheet.name, axis, self.labels[axis][places < 0].tolist(), known)
@@ -119,6 +120,13 @@ def _as_labels(values: pd.Index) -> pd.Index:
     text = values.astype(str).str.replace("[\u00a0\u202f]", " ", regex=True)
     text = text.str.replace("[\x00\u200b\ufeff]", "", regex=True).str.normalize("NFC")
     return text.str.removesuffix(".0") if values.dtype.kind == "f" else text
+
+
+def _respelled(labels: pd.Index, known: list[str]) -> pd.Index:
+    """A column of floats has 7 in a Parquet file, and 7.0 once it is saved as CSV."""
+    other = labels.str.removesuffix(".0").where(labels.str.endswith(".0"), labels + ".0")
+    respelled = labels.where(labels.isin(known) | ~other.isin(known), other)
+    return respelled if respelled.is_unique else labels
 
 
 def _look_alikes(labels: pd.Index) -> list[str]:

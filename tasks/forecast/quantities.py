@@ -1,5 +1,6 @@
 """Numbers as people write them."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -15,6 +16,8 @@ from .sheets import Sheet
 Decimal = Literal["point", "comma"]
 
 MISSING = ("na", "n/a", "nan", "null", "none", "#n/a", "-", "–", "—")
+BOOLEANS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+UNIT_SIGNS = "[$€£¥₹%]"
 SPACES = "[ '’\u00a0\u202f]"
 MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}  # decimal, thousands
 
@@ -45,8 +48,15 @@ def rows_text(rows: Sequence[int] | pd.Index) -> str:
 
 
 def _written(text: pd.Series, markers: Sequence[str]) -> pd.Series:
-    text = text.mask(text.str.lower().isin(markers))
-    return text.str.replace("\u2212", "-")
+    """Bare numbers: yes and no become 1 and 0, and the column's one currency or per cent sign goes."""
+    lower = text.str.lower()
+    blank = lower.isna() | lower.isin(markers)
+    if (blank | lower.isin(list(BOOLEANS))).all():
+        return lower.mask(blank).replace(BOOLEANS)
+    text = text.mask(blank).str.replace("\u2212", "-")
+    if sign := re.search(UNIT_SIGNS, text[blank.idxmin()]):
+        text = text.str.replace(rf"^([+-]?)[{sign[0]}]{SPACES}?|{SPACES}?[{sign[0]}]$", r"\1", regex=True)
+    return text
 
 
 def _fits(text: pd.Series, mark: Decimal) -> pd.Series:
@@ -84,6 +94,11 @@ def _parsed(sheet: Sheet, text: pd.Series, mark: Decimal) -> np.ndarray:
 
 def _not_numbers(sheet: Sheet, text: pd.Series) -> UsageError:
     first = text.iloc[0][:40]
+    if len(text) == sheet.rows[text.name].count():
+        return UsageError(
+            f"Column {text.name!r} of {sheet.name} holds text, such as {first!r} in row {text.index[0]}, and "
+            "targets and covariates must be numbers. If it tells series apart, it belongs in task.axes."
+        )
     return UsageError(
         f"Column {text.name!r} of {sheet.name} has {first!r} where a number is needed, in "
         f"{rows_text(text.index)}. Mend it or, if it means that there is no value, "

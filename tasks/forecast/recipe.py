@@ -35,6 +35,8 @@ class Recipe:
     """`(horizon, quantiles)` of the anchor's scaled errors: the untrained model's band."""
     inputs: Inputs
     dayfirst: bool | None
+    first_unseen: int
+    """The first step after validation, as a count of the frequency's unit since 1970."""
 
     @classmethod
     def restore(cls, description: Description) -> Self:
@@ -50,6 +52,7 @@ class Recipe:
             arrays["band"],
             Inputs(**facts["inputs"]),
             facts["dayfirst"],
+            facts["first_unseen"],
         )
 
     def describe(self) -> Description:
@@ -60,6 +63,7 @@ class Recipe:
             "quantiles": list(self.quantiles),
             "inputs": self.inputs._asdict(),
             "dayfirst": self.dayfirst,
+            "first_unseen": self.first_unseen,
         }
         return Description(
             self.lattice,

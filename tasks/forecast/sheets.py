@@ -82,7 +82,7 @@ def _read_text(path: Path, wanted: Sequence[str], encoding: str) -> Sheet:
             for number, row in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1)
         }
         separator, number = max(candidates, key=lambda key: _likeness(candidates[key], wanted))
-        header = candidates[separator, number]
+        header = _with_index(candidates[separator, number])
         places = _locate(path.name, header, wanted)
         rows = _text_rows(path, encoding, separator, number, len(header), places)
     except LookupError as error:
@@ -148,7 +148,7 @@ def _read_workbook(path: Path, wanted: Sequence[str], tab: str | None) -> Sheet:
     if not candidates:
         raise UsageError(f"{path.name} is empty.")
     title, number = max(candidates, key=lambda key: _likeness(candidates[key], wanted))
-    header = candidates[title, number]
+    header = _with_index(candidates[title, number])
     places = _locate(path.name, header, wanted)
     fitting = {title for (title, _), row in candidates.items() if _likeness(row, wanted)[0] == len(wanted)}
     if len(fitting) > 1:
@@ -191,6 +191,12 @@ def _from_arrow(name: str, table: Any, headers: dict[str, str]) -> Sheet:
 
 def _headers(source: str, header: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
     return {name: header[place] for name, place in _locate(source, header, wanted).items()}
+
+
+def _with_index(header: list[str]) -> list[str]:
+    """pandas and R leave the first column of a saved table unnamed."""
+    unnamed = header and not header[0].strip() and "index" not in map(plain_name, header)
+    return ["index", *header[1:]] if unnamed else header
 
 
 def _likeness(row: Iterable[str], wanted: Sequence[str]) -> tuple[int, int]:

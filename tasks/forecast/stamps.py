@@ -16,8 +16,11 @@ from .quantities import rows_text
 from .sheets import Sheet, plain_name
 
 INTEGER = "integer"
-COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+COMPACT = {
+    5: "%Y%q", 6: "%Y%m", 7: "%Y%j", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S",
+}  # fmt: skip
 PARTS = {
+    "doy|dayofyear|yday|jday|julianday": "%j",
     "y.*": "%Y", "q.*": "%q", "mo.*|mth": "%m", "w.*": "%V", "d.*": "%d",
     "h.*": "%H", "mi.*": "%M", "s.*": "%S",
 }  # fmt: skip
@@ -45,6 +48,7 @@ DAYS = [
     *("%Y %b %d", "%Y %B %d", "%Y%m%d"),
 ]
 CLOCKS = ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p", "%H", "%H.%M.%S"]
+DAY_END = r"([ T])24((?::00)*)$"
 OFFSET = r"(:\d\d(?:\.\d+)?) ?(Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 
 
@@ -97,6 +101,11 @@ def read_stamps(
     text = parts[0].str.cat(parts[1:], sep=" ") if parts[1:] else parts[0]
     where = f"{'+'.join(columns)!r} of {sheet.name}"
     whole = text.str.fullmatch(r"-?[0-9]{1,18}( [0-9]+)*")
+    if format is None and text.str.fullmatch(r"-?\d{1,3}([.,]\d+)?").all() and not whole.all():
+        raise UsageError(
+            f"Column {where} has fractions, such as {text[~whole].iloc[0]}. Times must be dates or whole "
+            "numbers: number the steps, or use a smaller unit."
+        )
     if format is None and whole.mean() > 0.5:
         format = _format_of_parts(columns) if parts[1:] else _format_of_digits(text[whole])
     if format == INTEGER:
@@ -132,9 +141,7 @@ def _read_dates(
 ) -> tuple[Stamps, Spelling]:
     format = format and format.removesuffix("%z").strip()
     text, offsets = _split_offsets(where, given)
-    formats = (
-        [format] if format else _formats_for(text.iloc[len(text) // 2], text.iloc[text.str.len().argmax()])
-    )
+    formats = [format] if format else _formats_for(*text.iloc[[0, len(text) // 2, text.str.len().argmax()]])
     if dayfirst is not None:
         formats = [each for each in formats if Spelling((), each).dayfirst in (None, dayfirst)] or formats
     try:
@@ -202,6 +209,10 @@ def _for_strptime(text: Any, format: str) -> tuple[Any, str]:
 
 def _parse(text: pd.Series, format: str) -> pd.Series:
     """NaT where the text does not fit."""
+    if re.search(r"[ T]%H(:%M(:%S)?)?$", format) and (ends := text.str.match(f".*{DAY_END}")).any():
+        return _parse(text.str.replace(DAY_END, r"\g<1>00\2", regex=True), format) + pd.to_timedelta(
+            ends.astype(int), "D"
+        )
     readable, known = _for_strptime(text, format)
     dates = pd.to_datetime(readable, format=known, errors="coerce")
     if (timed := re.fullmatch(r"(.*)[ T]%[HI]:.*", format)) and dates.isna().any():
@@ -210,10 +221,21 @@ def _parse(text: pd.Series, format: str) -> pd.Series:
         dates = dates.fillna(
             pd.to_datetime(others, format="ISO8601" if timed[1] == DAYS[0] else timed[1], errors="coerce")
         )
+    if "%y" in format:
+        dates = _in_one_century(dates)
     if "%q" in format:
         parts = {"year": dates.dt.year, "month": 3 * dates.dt.month - 2, "day": 1}
         return pd.to_datetime(pd.DataFrame(parts), errors="coerce")
     return dates
+
+
+def _in_one_century(dates: pd.Series) -> pd.Series:
+    """strptime reads 68 as 2068 and 69 as 1969. A series runs on across that seam."""
+    years = np.unique(dates.dropna().dt.year)
+    gaps = np.diff(years)
+    if not len(gaps) or gaps.max() <= years[0] + 100 - years[-1]:
+        return dates
+    return dates.where(dates.dt.year <= years[gaps.argmax()], dates - pd.DateOffset(years=100))
 
 
 def _require_read(where: str, text: pd.Series, unread: pd.Series) -> None:

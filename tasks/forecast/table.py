@@ -1,6 +1,5 @@
 """Forecasting from a long table: a row for each time and combination of labels."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,7 +27,6 @@ class Table(Forecasting):
     time_format: str | None = None
     dayfirst: bool | None = None
     decimal: Decimal | None = None
-    missing: str | float | Sequence[str | float] = ()
     duplicates: Duplicates | None = None
     encoding: str = "utf-8"
     sheet: str | int | None = None
@@ -77,10 +75,7 @@ class Table(Forecasting):
         usually_dayfirst = self.trained.dayfirst if self.trained else None
         codes, stamps, spelling = read_stamps(sheet, time, time_format, self.dayfirst, usually_dayfirst)
         calendar = self.calendar_of(sheet.name, stamps)
-        missing = [self.missing] if isinstance(self.missing, str | int | float) else self.missing
-        numbers = read_quantities(
-            sheet, [*targets, *covariates], self.decimal, [str(each) for each in missing]
-        )
+        numbers = read_quantities(sheet, [*targets, *covariates], self.decimal, listed(self.missing))
         rows = Rows(sheet, axes, calendar, calendar.steps[codes], numbers)
         layout = self.trained.layout if self.trained else rows.layout(targets, covariates, self.max_values)
         history = rows.history(layout, self.duplicates, self.max_values)

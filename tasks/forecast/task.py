@@ -14,7 +14,7 @@ from torch import Tensor
 from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description
 from tdtrain.data.task import Findings, Forward, Predict, Split, Task
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 
 from .baselines import BASELINES, Anchor
 from .calendars import Calendar, Frequency, Stamps
@@ -53,6 +53,7 @@ class Forecasting(Task):
     loss: Error = "z_mae"
     metric: Error = "mae"
     max_values: PositiveInt = 100_000_000
+    missing: str | float | Sequence[str | float] = ()
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -93,6 +94,8 @@ class Forecasting(Task):
         found = {
             name: split_origins(self.panel, self.framing, name, self.steps[name], scorable) for name in splits
         }
+        if self.trained:
+            self._note_overlap(found["test"], self.trained.first_unseen)
         return {name: found.get(name, np.arange(0)) for name in SPLITS}
 
     @cached_property
@@ -102,6 +105,7 @@ class Forecasting(Task):
             self.framing,
             self.origins["train"],
             self.steps["train"].stop,
+            self.steps["val"].stop,
             quantiles=tuple(sorted(set(self.quantiles))),
             anchor=self.anchor,
             metric=self.metric,
@@ -166,6 +170,14 @@ class Forecasting(Task):
             )
         return calendar
 
+    def _note_overlap(self, origins: np.ndarray, first_unseen: int) -> None:
+        calendar = self.panel.calendar
+        if len(seen := origins[calendar.first + origins * calendar.frequency.every < first_unseen]):
+            note(
+                f"The test holds {calendar.span(range(seen[0], seen[-1] + 1))}, which is no later than what "
+                "the run was trained and validated on. These scores may flatter it."
+            )
+
     def _require_trained_settings(self, recipe: Recipe) -> None:
         layout = recipe.layout
         settings: dict[str, tuple[Any, Any]] = {
@@ -190,8 +202,8 @@ class Forecasting(Task):
                 )
 
 
-def listed(names: Names) -> list[str]:
-    return [str(name) for name in ([names] if isinstance(names, str | int) else names or ())]
+def listed(names: str | float | Sequence[str | float] | None) -> list[str]:
+    return [str(name) for name in ([names] if isinstance(names, str | int | float) else names or ())]
 
 
 def _ready_made(name: str, batch: Batch) -> Tensor:

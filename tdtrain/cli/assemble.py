@@ -18,7 +18,7 @@ from tdtrain.training.folder import RunFolder
 from tdtrain.training.parts import UserPart
 from tdtrain.training.predictor import Predictor
 from tdtrain.training.settings import Part, Settings, naming_keys
-from tdtrain.training.transfer import copy_weights
+from tdtrain.training.transfer import copy_weights, has_other_labels
 
 TASKS = {
     name: f"{folder}{name}"
@@ -66,6 +66,11 @@ def build_task(part: Part) -> Task:
 def build_architecture(settings: Settings, description: Description) -> Architecture:
     """Every automatic choice is settled here, so that a stored run does not depend on later defaults."""
     model, lattice = settings.model, description.lattice
+    if "time" in (model.mixers or ()) and not lattice.time and "time_tokens" in settings.task.others:
+        raise UsageError(
+            "model.mixers.time has no time axis to mix, because a series' whole context is one token. "
+            "Cut it into several with task.time_tokens."
+        )
     options = model.model_dump(mode="json", exclude={"name", "composition", "mixers", "pretrained", "freeze"})
     options["pool"] = model.pool if description.pooled else None
     options["n_layers"] = model.n_layers or max(4, 2 * len(model.order or lattice.long_axes))
@@ -84,7 +89,8 @@ def build_architecture(settings: Settings, description: Description) -> Architec
             raise UsageError(
                 f"init_from={source.path} was trained on {trained}, and this task has {lattice}."
             )
-        options["trained_shape"] = source.record()["architecture"]["options"]["trained_shape"]
+        if not has_other_labels(description, source.description()):
+            options["trained_shape"] = source.record()["architecture"]["options"]["trained_shape"]
     return Architecture(
         model.composition, settings.mixer.name, settings.mixer.others, model.mixers or {}, options
     )

@@ -25,6 +25,8 @@ def main(arguments: list[str]) -> None:
     if "test_path" in options and "test_path" not in changes and _is_new_data(run, changes):
         # All of a file that the run never saw is fair to test on.
         options |= {"test_path": options["path"], "path": run.config["task"]["path"]}
+    if "test_path" in options and not options["test_path"]:
+        _require_same_split(run, changes)
     task, trained = kind.for_evaluation(run.description, **options), run.description
     given = task.description
     if (given.d_input, given.d_output, given.pooled) != (trained.d_input, trained.d_output, trained.pooled):
@@ -43,6 +45,15 @@ def main(arguments: list[str]) -> None:
         baselines = {name: {"test": score.metrics} for name, score in scores.items()}
         write_json(output, {"format": FORMAT, "test": test, "baselines": baselines})
         say(f"Wrote {output}")
+
+
+def _require_same_split(run: StoredRun, changes: dict[str, Any]) -> None:
+    for key in {"split", "seed"} & changes.keys():
+        if changes[key] != run.config["task"].get(key):
+            raise UsageError(
+                f"task.{key} would cut the samples anew, and so test on some that the run was trained on. "
+                "To score other data, give task.test_path."
+            )
 
 
 def _is_new_data(run: StoredRun, changes: dict[str, Any]) -> bool:

@@ -44,5 +44,5 @@ def _chosen(cell: Any, exists: torch.Tensor, names: tuple[str, ...]) -> list[int
         axes = ", ".join(f"{name} below {size}" for name, size in zip(names, sizes, strict=True))
         raise UsageError(f"cell={cell} needs one index for each axis: {axes}.")
     if not exists[tuple(cell)]:
-        raise UsageError(f"cell={cell} is absent, so it has no output. Choose a present cell.")
+        raise UsageError(f"cell={cell} is absent from the test samples, so it has no output. Choose another.")
     return [at % size for at, size in zip(cell, sizes, strict=True)]

@@ -55,3 +55,11 @@ class Description:
     """Labels and other JSON data that the task needs to evaluate or predict later."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """Numeric or boolean arrays, for the same purpose."""
+
+    @property
+    def labels(self) -> dict[str, list[Any]]:
+        """Each axis's labels, for a task whose `facts` have `axes` as (name, labels) pairs, and `targets`."""
+        if "targets" not in self.facts:
+            return {}
+        labels = [*(each for _, each in self.facts.get("axes", ())), self.facts["targets"]]
+        return dict(zip(self.lattice.names, labels, strict=False))  # a lone target is no axis

@@ -43,6 +43,8 @@ def build_trainer(settings: TrainerSettings) -> Trainer:
             raise UsageError(f"Lightning has no trainer.{key}.{suggestion(key, known)}")
     _quieten_lightning()
     options: dict[str, Any] = {"enable_model_summary": False} | settings.others | _processes(settings)
+    if isinstance(options.get("max_time"), int | float):
+        options["max_time"] = {"seconds": options["max_time"]}
     try:
         return Trainer(
             **options,

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
 
 from tdtrain.errors import UsageError
 
@@ -70,7 +78,7 @@ class TrainerSettings(_Open):
     devices: Literal["auto", -1] | PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)]
     num_nodes: PositiveInt
     strategy: Literal["auto", "ddp", "ddp_spawn", "ddp_find_unused_parameters_true"]
-    precision: Precision
+    precision: Annotated[Precision, BeforeValidator(str)]
     accumulate_grad_batches: PositiveInt
     gradient_clip_val: Rate | None
     val_check_interval: PositiveInt | Annotated[float, Field(gt=0, le=1)]

@@ -40,6 +40,10 @@ def read(times, columns=("when",), frequency=None):
          "1 hour", "2021-10-31T05:00+01:00"),
         (["2021-03-27T00:00+01:00", "2021-03-28T00:00+01:00", "2021-03-30T00:00+02:00"],
          "1 day", "2021-03-31T00:00+02:00"),
+        (["20193", "20194", "20202"], "1 quarter", "20203"),
+        (["2021364", "2021365", "2022002"], "1 day", "2022003"),
+        (["Nov-68", "Dec-68", "Feb-69"], "1 month", "Mar-69"),
+        (["2013-01-13 23:00", "2013-01-13 24:00", "2013-01-14 02:00"], "1 hour", "2013-01-14 03:00"),
         (["1990", "1995", "2005"], "5 units", "2010"),
         (["9", "10", "12"], "1 unit", "13"),
     ],
@@ -51,6 +55,17 @@ def test_spellings(times, frequency, following):
 def test_time_in_several_columns():
     times = ["2013|12|31|22", "2013|12|31|23", "2014|1|1|1"]
     assert read(times, ["year", "month", "day", "hour"]) == ([0, 1, 3], "1 hour", "2014|1|1|2")
+
+
+def test_days_of_the_year_and_hours_that_end_at_24():
+    assert read(["2021|364", "2021|365", "2022|2"], ["year", "doy"]) == ([0, 1, 3], "1 day", "2022|3")
+    hours = ["2021-01-24|23", "2021-01-24|24", "2021-01-25|2"]
+    assert read(hours, ["date", "hour"]) == ([0, 1, 3], "1 hour", "2021-01-25|3")
+
+
+def test_fractions_are_no_times():
+    with pytest.raises(UsageError, match=r"fractions, such as 0\.1"):
+        read(["0.0", "0.1", "0.2"])
 
 
 def test_a_gap_stays_a_gap():

@@ -132,3 +132,34 @@ def test_a_file_of_another_kind(tmp_path):
     (tmp_path / "data.nc").write_text("date,sales\n")
     with pytest.raises(UsageError, match="as NetCDF or Zarr"):
         Grid(path=str(tmp_path / "data.nc")).read()
+
+
+@pytest.mark.parametrize(
+    ("code", "attrs", "encoding", "options"),
+    [
+        (9.969209968386869e36, {}, {"dtype": "float32"}, {}),
+        (-999, {"valid_range": [0.0, 400.0]}, {}, {}),
+        (-999.9, {}, {"dtype": "float32"}, {"missing": [-999.9]}),
+        (
+            600,
+            {"valid_max": np.int16(12000)},
+            {"dtype": "int16", "scale_factor": 0.01, "add_offset": 280.0},
+            {},
+        ),
+        (600, {"valid_max": 400.0}, {"dtype": "int16", "scale_factor": 0.01, "add_offset": 280.0}, {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:saving variable")
+def test_every_mark_of_a_missing_value_is_missing(tmp_path, code, attrs, encoding, options):
+    clean, coded = grid_of(tmp_path, sea()).panel, sea().fillna(code)
+    coded["sst"].attrs |= attrs
+    coded["sst"].encoding |= encoding | {"_FillValue": None}
+    coded.to_netcdf(tmp_path / "coded.nc")
+    panel = Grid(path=str(tmp_path / "coded.nc"), **OPTIONS | options).panel
+    np.testing.assert_allclose(panel.history.values, clean.history.values, atol=0.006)
+
+
+def test_other_units_are_named(tmp_path, capsys):
+    celsius = sea().assign(sst=(sea()["sst"] - 273.15).assign_attrs(units="degC"))
+    forecast_of(tmp_path, celsius, sea())
+    assert "sst is in degC, but the run was trained on K" in capsys.readouterr().err

@@ -124,3 +124,21 @@ def test_evaluation_keeps_the_scaling_of_training(tmp_path):
     assert Table.for_evaluation(trained, **options, split=[0, 0, 1]).size("test") == 60 - 8 - 1
     with pytest.raises(UsageError, match=r"trained with task\.horizon=2"):
         Table.for_evaluation(trained, **options | {"horizon": 3})
+
+
+def test_labels_that_are_floats_match_between_csv_and_parquet(predict):
+    table = sales(shops=(1.0, 2.0, 2.5))
+    forecast = predict(table[-24:], trained_on=table, source="recent.parquet")
+    pd.testing.assert_frame_equal(forecast, predict(table[-24:], trained_on=table))
+
+
+def test_a_series_that_lags_the_others_is_named(predict, capsys):
+    predict(sales()[-30:-1])
+    assert "no value at 2021-03-04, so their forecasts rest on older ones: c." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("split", "noted"), [([0.7, 0.1, 0.2], False), ([0.7, 0.05, 0.25], True)])
+def test_scoring_steps_that_the_run_has_seen_is_noted(tmp_path, capsys, split, noted):
+    task = task_of(tmp_path, sales(), **OPTIONS)
+    Table.for_evaluation(task.description, path=task.path, split=split, **COLUMNS | OPTIONS).size("test")
+    assert ("2021-02-18 to 2021-02-20" in capsys.readouterr().err) == noted

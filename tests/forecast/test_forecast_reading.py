@@ -31,6 +31,8 @@ FORMS = {
     "tabs": CLEAN.to_csv(index=False, sep="\t"),
     "header": TEXT.replace("date,shop,sales", " DATE , Shop,Sales "),
     "other columns": CLEAN.assign(note="fine, thanks").to_csv(),
+    "currency": CLEAN.assign(sales=CLEAN["sales"].map("${:.2f}".format)).to_csv(index=False),
+    "per cent": CLEAN.assign(sales=CLEAN["sales"].map("{} %".format)).to_csv(index=False),
     "units": TEXT.replace("sales\n", "sales\n,,EUR\n"),
     "total and remark": TEXT + "Total,,5\n,All shops,5\n\nSource: the tills\n",
     "invisible letter": TEXT.replace(",a,", ",a\u200b,", 1),
@@ -44,6 +46,15 @@ def test_ordinary_text_files(tmp_path, form):
 
 def test_compressed_file_with_brackets_in_its_name(tmp_path):
     assert_clean(task_of(tmp_path, gzip.compress(TEXT.encode()), "h[1].csv.gz"))
+
+
+def test_an_unnamed_first_column_is_the_index(tmp_path):
+    assert_clean(task_of(tmp_path, CLEAN.set_index("date").rename_axis(None).to_csv(), time="index"))
+
+
+def test_yes_and_no_are_one_and_zero(tmp_path):
+    task = task_of(tmp_path, CLEAN.assign(open=CLEAN["shop"] == "b"), covariates="open")
+    assert (task.panel.history.values[..., 1] == [0, 1, 0]).all()
 
 
 def test_parquet(tmp_path):
@@ -156,6 +167,7 @@ def test_a_doubt_is_named_and_its_option_settles_it(tmp_path, doubt):
         ("date,shop,sales\n", {}, "no rows"),
         (TEXT, {"target": "sale"}, "no column 'sale'. Did you mean 'sales'"),
         (TEXT, {"target": None}, "Set task.target"),
+        (TEXT, {"axes": None, "covariates": "shop"}, "holds text.*task.axes"),
         (TEXT, {"covariates": "sales"}, "named twice"),
         (TEXT + ",a,5\n", {}, "no time.*row 62"),
         (TEXT + "Total,,5\n2021-01-24,a,1\n", {}, "'Total'.*row 62"),

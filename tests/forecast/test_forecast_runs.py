@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from forecast_samples import QUICK, sales, succeed
+from safetensors.torch import load_file
 from tdtrain.tasks.forecast.examples import drifting_waves
 
 
@@ -71,3 +72,22 @@ def test_a_grid_from_example_to_netcdf(tmp_path):
     forecast = xr.load_dataset(tmp_path / "forecast.nc")["temperature"]
     assert dict(forecast.sizes) == {"time": 1, "lat": 8, "lon": 12}
     assert forecast.notnull().sum() == 90
+
+
+@pytest.mark.parametrize("positions", ["factorized", "full"])
+def test_fine_tuning_matches_series_by_label(tmp_path, positions):
+    def positions_of(name, shops, *keys):
+        sales(shops=shops).to_csv(tmp_path / f"{name}.csv", index=False)
+        columns = [
+            f"task.path={tmp_path / name}.csv",
+            "task.time=date",
+            "task.axes=[shop]",
+            "task.target=sales",
+        ]
+        succeed("train", "task=table", *columns, *QUICK, *keys, f"out={tmp_path / name}")
+        return load_file(tmp_path / name / "model.safetensors")["positions.tables.0"].numpy()
+
+    first = positions_of("first", ("b", "c", "d"), f"model.positions={positions}", "seed=1")
+    second = positions_of("second", ("a", "b", "d", "e"), f"init_from={tmp_path / 'first'}", "optim.lr=0")
+    np.testing.assert_array_equal(second[[1, 2]], first[[0, 2]])
+    assert not np.isin(second[[0, 3]], first).any()

@@ -117,6 +117,12 @@ def test_a_run_scores_and_predicts_other_files(tmp_path, refused):
     assert "overwrite" in refused("predict", f"run={run}", f"input={finer}", f"output={finer}")
 
 
+@pytest.mark.parametrize("change", ["task.seed=1", "task.split=[0.1,0.1,0.8]"])
+def test_evaluate_never_tests_on_training_samples(tmp_path, refused, change):
+    train(tmp_path / "run", "task=arrays", f"task.path={saved(tmp_path, x=X, y=-X)}")
+    assert "trained on" in refused("evaluate", f"run={tmp_path / 'run'}", change)
+
+
 def test_symmetries_move_input_and_target_together(tmp_path):
     x = np.tile(np.arange(25.0).reshape(5, 5), (10, 1, 1))
     for symmetries, corners in ((["flip", "transpose"], {0, 4, 20, 24}), (["reflect", "transpose"], {0})):

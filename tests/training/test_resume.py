@@ -105,5 +105,5 @@ def test_somebody_elses_files_are_not_overwritten(tmp_path, refused):
 
 def test_a_time_limit_ends_with_a_validation_and_a_result(tmp_path):
     endless = ["trainer.max_steps=10000000", "trainer.val_check_interval=1.0"]
-    result = train(tmp_path, *NOISY, *endless, "trainer.max_time={seconds:1}")
+    result = train(tmp_path, *NOISY, *endless, "trainer.max_time=1")
     assert [int(row["step"]) for row in rows(tmp_path) if row["val/mse"]] == sorted({0, result["steps"]})
