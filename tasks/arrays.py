@@ -149,7 +149,7 @@ class Arrays(Task):
             "d_input": main.x.shape[-1],
             "pooled": pooled,
             "input_scaling": Scaling.fit(masked(main.x[rows], main, rows) for rows in chunks(main, train)),
-            "missing_inputs": any(missing),
+            "missing_inputs": any(missing) or "reflect" in self.symmetries,
             "steps": cells[0] if time else 1,
             "occupancy": 1.0 if fixed else occupancy[0],
         }

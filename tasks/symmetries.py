@@ -9,7 +9,7 @@ from torch import Tensor
 from tdtrain.data.draws import Draw
 
 Symmetry = Literal["flip", "reflect", "transpose"]
-"""Reversing an axis; the same about cell 0, as on a periodic grid; swapping the last two axes."""
+"""Reversing an axis; the same where its far edge is not stored, i → n − i; swapping the last two axes."""
 
 
 def randomly_moved(
@@ -32,4 +32,9 @@ def randomly_moved(
 def _moved(field: Tensor, symmetry: Symmetry, axis: int) -> Tensor:
     if symmetry == "transpose":
         return field.transpose(axis - 1, axis)
-    return field.flip(axis).roll(int(symmetry == "reflect"), axis)
+    if symmetry == "flip":
+        return field.flip(axis)
+    moved = field.flip(axis).roll(1, axis)
+    if field.dtype != torch.bool:  # cell 0 is now the far edge, whose value or class is unknown
+        moved.select(axis, 0).fill_(torch.nan if field.is_floating_point() else -1)
+    return moved

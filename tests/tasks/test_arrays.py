@@ -125,10 +125,19 @@ def test_evaluate_never_tests_on_training_samples(tmp_path, refused, change):
 
 def test_symmetries_move_input_and_target_together(tmp_path):
     x = np.tile(np.arange(25.0).reshape(5, 5), (10, 1, 1))
-    for symmetries, corners in ((["flip", "transpose"], {0, 4, 20, 24}), (["reflect", "transpose"], {0})):
-        batch = Arrays(saved(tmp_path, x=x, y=-x), symmetries=symmetries).train_batch(Draw(0, 0, 200))
-        assert torch.equal(batch.y, -batch.x)
-        assert (len(batch.x.unique(dim=0)), set(batch.x[:, 0, 0, 0].tolist())) == (8, corners)
+    task = Arrays(saved(tmp_path, x=x, y=-x), symmetries=["flip", "transpose"])
+    batch = task.train_batch(Draw(0, 0, 200))
+    assert torch.equal(batch.y, -batch.x)
+    assert (len(batch.x.unique(dim=0)), set(batch.x[:, 0, 0, 0].tolist())) == (8, {0, 4, 20, 24})
+
+
+def test_a_reflection_does_not_invent_the_far_edge(tmp_path):
+    x = np.tile(np.arange(1.0, 6), (10, 1))
+    task = Arrays(saved(tmp_path, x=x, y=-x), symmetries=["reflect"])
+    batch = task.train_batch(Draw(0, 0, 50))
+    torch.testing.assert_close(batch.y, -batch.x, equal_nan=True)
+    assert batch.x[..., 0].nan_to_num(0).unique(dim=0).tolist() == [[0, 5, 4, 3, 2], [1, 2, 3, 4, 5]]
+    assert task.description.missing_inputs
 
 
 @pytest.mark.parametrize(
