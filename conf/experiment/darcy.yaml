@@ -15,6 +15,8 @@ model:
   n_layers: 6
 optim:
   lr: 0.008
+  weight_decay: 0.1
+  ema: 0.998
 trainer:
-  max_steps: 4000
-  val_check_interval: 400
+  max_steps: 6000
+  val_check_interval: 1000
