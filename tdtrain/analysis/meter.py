@@ -66,7 +66,9 @@ class Meter(TorchDispatchMode):
                 known.add(id(storage))
                 size = storage.nbytes()
                 # Half of oneDNN's workspace for a recurrence lies unused until that layer's backward pass.
-                idle = kind.__name__ == "mkldnn_rnn_layer" and storage is output[-1].untyped_storage()
+                idle = kind.__name__ == "mkldnn_rnn_layer" and any(
+                    storage is each for each in _storages(output[-1])
+                )
                 written = size // 2 if idle else size
                 self._add(size, written)
                 weakref.finalize(storage, self._add, -size, -written)
