@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from tdtrain.errors import require_count
 from tdtrain.mixers.base import TwoScans, check_expand, full_precision
 from tdtrain.mixers.depthwise import depthwise_conv
+from tdtrain.mixers.rms_norm import RMSNorm
 
 CHUNK = 32
 MIN_LOG_DECAY = -60.0  # e⁻⁶⁰ is nothing, and any less makes denormal floats, which are slow
@@ -45,7 +46,7 @@ class _SelectiveScan(nn.Module):
         self.dt_bias = nn.Parameter(dt.expm1().log())  # the inverse of softplus
         self.log_rate = nn.Parameter(torch.empty(n_heads).uniform_(1, 4).log())
         self.skip = nn.Parameter(torch.ones(n_heads))
-        self.norm = nn.RMSNorm(width, eps=1e-5)
+        self.norm = RMSNorm(width, eps=1e-5)
 
     def forward(self, u: Tensor, spacing: float) -> Tensor:
         xbc = F.silu(depthwise_conv(self.to_xbc(u), self.conv_weight, self.conv_bias, causal=True))
@@ -62,17 +63,17 @@ def selective_scan(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip:
     """
     length = x.shape[1]
     x, dt = _chunked(x).transpose(2, 3).contiguous(), _chunked(dt).transpose(2, 3)  # (M, chunks, H, Q[, P])
-    b, c = _chunked(b).unsqueeze(2), _chunked(c).unsqueeze(2)  # (M, chunks, 1, Q, N)
+    b, c = _chunked(b).unsqueeze(2) * dt.unsqueeze(-1), _chunked(c).unsqueeze(2)  # (M, chunks, H or 1, Q, N)
     log_decay = (dt * a.unsqueeze(1)).cumsum(-1)  # from the start of the chunk
 
-    scores = (c @ b.transpose(-1, -2)).tril() * _decays(log_decay) * dt.unsqueeze(-2)  # (M, chunks, H, Q, Q)
+    scores = (c @ b.mT).tril_() * _decays(log_decay)  # (M, chunks, H, Q, Q)
     scores.diagonal(dim1=-2, dim2=-1).add_(skip.unsqueeze(1))
     y = scores.to(x.dtype) @ x
     if x.shape[1] > 1:
-        to_end = dt * _exp(log_decay[..., -1:] - log_decay)
+        to_end = _exp(log_decay[..., -1:] - log_decay)
         added = (b * to_end.unsqueeze(-1)).to(x.dtype).transpose(-1, -2) @ x  # (M, chunks, H, N, P)
         states = _decayed_cumsum(added.flatten(-2), log_decay[..., -1]).view_as(added)
-        y = y + (c * _exp(log_decay).unsqueeze(-1)).to(x.dtype) @ _previous(states)
+        y += (c * _exp(log_decay).unsqueeze(-1)).to(x.dtype) @ _previous(states)
     return y.transpose(2, 3).flatten(1, 2)[:, :length]
 
 
