@@ -20,7 +20,7 @@ def sparsity(bench: Bench) -> None:
     print_header("16×16×16, 40% present", "Time over dense", "Mask per sample over fixed")
     for composition in COMPOSITIONS:
         batch = (1 if composition == "flatten" else 2, *CUBE)
-        dense, fixed = (our_model(CUBE, composition, occupancy, n_layers=3) for occupancy in (1, 0.4))
+        dense, fixed = (our_model(CUBE, composition, occupancy) for occupancy in (1, 0.4))
         masked = bench.one_pass(dense, batch, random_mask(batch, 0.4))
         times = bench.seconds(bench.one_pass(dense, batch), bench.one_pass(fixed, batch), masked)
         print_row(composition, f"{times[1] / times[0]:.0%}", f"{times[2] / times[1]:.2f}×")

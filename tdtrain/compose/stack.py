@@ -1,7 +1,6 @@
 """The residual loop that every composition shares."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -10,9 +9,10 @@ from torch.utils.checkpoint import checkpoint
 from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import UsageError, require_choice, require_count
 from tdtrain.lattice.geometry import TIME, Lattice, checked_trained_shape
-from tdtrain.lattice.layout import Grouping, Layout
+from tdtrain.lattice.layout import Fill, Grouping, Layout
 from tdtrain.lattice.packing import Packing, check_input, needs_index
 from tdtrain.lattice.plan import ScanPlan, Step
+from tdtrain.mixers.attention import Attention
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import ENCODINGS, Encoding
 
@@ -159,9 +159,13 @@ class Composition(nn.Module):
             )
 
         attends = isinstance(mixer, Mixer) and mixer.attends
-        fill: Literal["exact", "padded", "spaced"] = "padded" if isinstance(mixer, Mixer) else "exact"
+        fill: Fill = "padded" if isinstance(mixer, Mixer) else "exact"
         if isinstance(mixer, Mixer) and mixer.keeps_gaps and isinstance(axes, str):
             fill = "spaced"
+        if (
+            type(mixer) is Attention and not causal_time and direction == "both"
+        ):  # a subclass may mix otherwise
+            fill = "shared"
         grouping = Grouping(indices, indices if direction == "backward" else spatial if mirror else (), fill)
         if self.layout is not None and needs_index(self.lattice, grouping):
             # Now, so that a compiled forward builds nothing.

@@ -40,8 +40,10 @@ class Sweep(nn.Module):
     def _mix(self, inputs: Sequence[Tensor], mask: Tensor | None, coords: Tensor | None) -> Tensor:
         x, *more = inputs
         if isinstance(self.mixer, Mixer):
-            facts = self.facts
-            rows = Rows(facts.causal, mask, coords, facts.step_size, self.encoding, facts.spacing)
+            facts, lines = self.facts, None
+            if mask is not None and mask.dtype != torch.bool:
+                mask, lines = None, mask
+            rows = Rows(facts.causal, mask, coords, facts.step_size, self.encoding, facts.spacing, lines)
             y = self.mixer(x, rows, *more)
         else:
             y = self.mixer(x.contiguous())

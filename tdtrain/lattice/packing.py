@@ -12,7 +12,7 @@ from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.layout import Grouping, Layout, RowIndex
 
 RowFunction = Callable[[Sequence[Tensor], Tensor | None, Tensor | None], Tensor]
-"""Maps each input's rows `(M, L, D)`, their mask `(M, L)` and coordinates `(M or 1, L, axes)` to rows."""
+"""Maps each input's rows `(M, L, D)`, `RowIndex.marks` and coordinates `(M or 1, L, axes)` to rows."""
 
 
 def check_input(lattice: Lattice, x: Tensor, present: Tensor | None, width: int) -> None:
@@ -53,7 +53,7 @@ class Packing:
         self.per_sample = present is not None
         self.layout = fixed
         if present is not None:
-            self.layout = Layout(present if fixed is None else present & fixed.mask)
+            self.layout = Layout(present if fixed is None else present & fixed.mask, len(self.lead))
         self.frames = 1 if self.per_sample else math.prod(self.lead)
         self.cells_per_frame = math.prod(self.dims) if self.per_sample else lattice.n_cells
 
@@ -156,9 +156,9 @@ class Packing:
         outputs, start = [], 0
         for block, *rows in zip(index.blocks, *(_blocks_of(h, index) for h in inputs), strict=True):
             own, shape = slice(start, start + block.rows * block.length), (block.rows, block.length)
-            mask = index.filled[own].view(shape).repeat(self.frames, 1) if block.has_padding else None
+            marks = index.marks[own].view(shape).repeat(self.frames, 1) if block.has_padding else None
             where = None if coords is None else coords[own].view(*shape, -1).repeat(self.frames, 1, 1)
-            outputs.append(function(rows, mask, where).reshape(self.frames, own.stop - start, -1))
+            outputs.append(function(rows, marks, where).reshape(self.frames, own.stop - start, -1))
             start = own.stop
         return _select(torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], index.slot_of_cell)
 

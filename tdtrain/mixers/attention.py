@@ -47,9 +47,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
     if is_eager_cpu(q) and q.shape[2] <= SHORT_ROW:
         return _attend_short(q, k, v, score_mask(rows, slice(None), slice(None), k))
     if not has_bias and not rows.causal:
-        return F.scaled_dot_product_attention(
-            q, k, v, None if rows.mask is None else rows.mask[:, None, None]
-        )
+        return F.scaled_dot_product_attention(q, k, v, score_mask(rows, slice(None), slice(None), k))
     if not has_bias and rows.step_size == 1:
         # Padding comes last, so it is never seen.
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -86,6 +84,8 @@ def _attend_block(q: Tensor, k: Tensor, v: Tensor, rows: Rows, start: int) -> Te
 def score_mask(rows: Rows, queries: slice, keys: slice, k: Tensor) -> Tensor | None:
     """Which keys each query may see: boolean, or the bias with -inf where it may not."""
     seen = None if rows.mask is None else rows.mask[:, None, None, keys]
+    if rows.lines is not None:
+        seen = rows.lines[:, None, queries, None] == rows.lines[:, None, None, keys]
     if rows.causal:
         by_step = rows.step_size > 1 and rows.coords is not None
         order = rows.coords[..., 0] if by_step else torch.arange(k.shape[2], device=k.device)[None]  # type: ignore[index]

@@ -26,6 +26,8 @@ class Rows(NamedTuple):
     encoding: "Encoding | None" = None
     spacing: float = 1.0
     """The distance between neighbours, in cells of the grid that the model was trained on."""
+    lines: Tensor | None = None
+    """`(M, L)`, for `Attention` alone: short lines share a row, and a token sees those with its number."""
 
 
 class Mixer(nn.Module):

@@ -1,6 +1,7 @@
 """Every composition and mixer against a naive loop, and the guarantees that they share."""
 
 import itertools
+from collections import Counter
 
 import hypothesis
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 from tdtrain import AxialKernel, AxialScan, Lattice, ScanPlan
 from tdtrain.compose import COMPOSITIONS
 from tdtrain.errors import UsageError
+from tdtrain.lattice.binning import in_shared_rows
 from tdtrain.mixers import MIXERS, Attention
 
 PAIRS = list(itertools.product(COMPOSITIONS, MIXERS))
@@ -160,13 +162,52 @@ def test_kernels_with_one_head_or_lines_longer_than_a_head(kernel, n_heads, time
     assert_agrees("kernel", "gru", given, plan=ScanPlan(["axis0"]), kernel=kernel, n_heads=n_heads, chunk=3)
 
 
-@pytest.mark.parametrize("mixer", ["attention", "lstm"])
+@pytest.mark.parametrize("mixer", ["gru", "mamba"])
 def test_rows_of_very_different_lengths_are_mixed_in_several_blocks(mixer):
     lattice = Lattice((60, 20), valid=torch.arange(20) < torch.tensor([20, 19, 3, 2, 1]).repeat(12)[:, None])
     stack, reference = stack_and_reference("axial", mixer, lattice)
     assert max(len(rows.blocks) for rows in stack.layout.groupings.values()) > 1
     x = torch.randn(2, *lattice.shape, WIDTH, dtype=torch.float64)
     assert_exact(stack(x), reference(x, lattice.mask.expand(2, -1, -1)))
+
+
+@pytest.mark.parametrize("encoding", [None, "rotary", "relative"])
+@pytest.mark.parametrize(("time", "mask"), [each for each in SETTINGS if each[1] != "dense"])
+def test_short_lines_that_share_a_row_do_not_see_each_other(time, mask, encoding):
+    given = scene((14, 26), time, mask, steps=2)
+    stack, reference = stack_and_reference("axial", "attention", given.lattice, encoding=encoding)
+    along_last = stack.branches[-1].op
+    packing = stack.packing(given.x, given.present)
+    y = stack.run_packed(packing.pack(given.x), packing)
+    assert packing.layout.rows(along_last.grouping.shifted(packing._offset)).marks.dtype == torch.long
+    if encoding is None:
+        assert_exact(packing.unpack(y), reference(given.x, given.exists))
+    assert_absent_cells_are_unread(stack, given)
+
+    spoiled = given.x.clone()
+    spoiled[1] = torch.nan
+    assert_exact(stack(spoiled, given.present)[0], packing.unpack(y)[0])
+    for branch in stack.branches:
+        branch.op.grouping = branch.op.grouping._replace(fill="padded")
+    assert_exact(stack(given.x, given.present), packing.unpack(y))
+
+
+@hypothesis.settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@hypothesis.given(st.lists(st.lists(st.integers(1, 32), min_size=1), min_size=1, max_size=3))
+def test_shared_rows_hold_each_line_once_and_one_frame_each(frames):
+    def histogram(lengths):
+        return sorted(Counter(lengths).items(), reverse=True)
+
+    (block,), runs, _ = in_shared_rows(histogram(itertools.chain(*frames)), [*map(histogram, frames)])
+    starts = [first + i * stride for n, first, stride in runs for i in range(n)]
+    lines = [(frame, length) for frame, each in enumerate(frames) for length in sorted(each, reverse=True)]
+    taken, owners = set(), {}
+    for start, (frame, length) in zip(starts, lines, strict=True):
+        row, slots = start // block.length, set(range(start, start + length))
+        assert row == max(slots) // block.length < block.rows
+        assert owners.setdefault(row, frame) == frame
+        assert not taken & slots
+        taken |= slots
 
 
 @hypothesis.settings(derandomize=True, deadline=None, max_examples=40, database=None)
