@@ -43,7 +43,9 @@ def overhead(bench: Bench) -> None:
     def framework() -> float:
         with tempfile.TemporaryDirectory() as out, redirect_stdout(sys.stderr):
             tdtrain(["train", *keys, f"out={out}"])
-            return (settings.batch_size / pd.read_csv(Path(out, "metrics.csv"))["samples_per_second"]).mean()
+            return (
+                settings.batch_size / pd.read_csv(Path(out, "metrics.csv"))["samples_per_second"]
+            ).median()
 
     rounds = [(framework(), bench.timed(bare) / STEPS) for _ in range(bench.repeats)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import torch
 from lightning import LightningModule
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
 from tdtrain.compose.stack import MLP
 from tdtrain.data.batch import Batch
@@ -84,7 +84,8 @@ class Learner(LightningModule):
         # Lightning and DDP have averaged over the batches and processes.
         scale = self._unit * self.trainer.accumulate_grad_batches * self.trainer.world_size / count
         gradients = [p.grad for p in self._trained if p.grad is not None]
-        self.loss, self.grad_norm = total / count, nn.utils.get_total_norm(gradients, foreach=True) * scale
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        self.loss, self.grad_norm = total / count, norm * scale
         if limit := self.settings.trainer.gradient_clip_val:
             scale = scale * (limit / self.grad_norm).clamp(max=1)
         torch._foreach_mul_(gradients, scale.to(gradients[0].dtype))
