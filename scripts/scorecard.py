@@ -1,6 +1,6 @@
 """The task × model scorecard of docs/choosing-a-composition.md.
 
-python scripts/scorecard.py DIR [KEY=VALUE ...]    # keys of `tdtrain compare`, such as seeds=3
+python scripts/scorecard.py DIR [KEY=VALUE ...]    # keys of `tdtrain compare`, such as seeds=5
 
 Run again, it resumes. It writes scorecard.md and scorecard.png beside one comparison folder per task.
 """
@@ -31,7 +31,7 @@ SETTINGS = [
     "model.n_layers=2",
     "trainer.max_steps=800",
     "lrs=[0.005]",
-    "seeds=1",
+    "seeds=3",
 ]
 
 

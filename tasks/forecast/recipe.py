@@ -79,7 +79,9 @@ class Recipe:
     def lattice(self) -> Lattice:
         return self.layout.lattice(time=self.framing.time_tokens > 1)
 
-    def batch(self, panel: Panel, origins: np.ndarray, future: bool = False) -> Batch:
+    def batch(
+        self, panel: Panel, origins: np.ndarray, future: bool = False, baselines: tuple[str, ...] = BASELINES
+    ) -> Batch:
         """Only `x` and `present` span the lattice; the rest is `(B, series, horizon or 1, 1)`."""
         everything = Windows.cut(panel.history, origins, self.framing, self.scales)
         n_targets = len(self.layout.targets)
@@ -93,7 +95,7 @@ class Recipe:
         if (active != self.layout.exists.ravel()).any():
             present = self._on_lattice(active.repeat(self.framing.time_tokens, 1))
         y = np.full(windows.seasonal.shape, np.nan) if future else windows.targets(panel.history, origins)
-        extra = {name: simple_forecast(name, windows, self.ridges) for name in {*BASELINES, self.anchor}}
+        extra = {name: simple_forecast(name, windows, self.ridges) for name in {*baselines, self.anchor}}
         extra |= {"scale": correction_scale(windows), "std": windows.std}
         return Batch(
             self._on_lattice(features), _by_series(y), present, {k: _by_series(v) for k, v in extra.items()}

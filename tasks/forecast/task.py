@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description
+from tdtrain.data.draws import Draw
 from tdtrain.data.task import Findings, Forward, Predict, Split, Task
 from tdtrain.errors import UsageError, note
 
@@ -130,6 +131,10 @@ class Forecasting(Task):
 
     def batch(self, split: Split, samples: Tensor) -> Batch:
         return self.recipe.batch(self.panel, self.origins[split][samples.numpy()])
+
+    def train_batch(self, draw: Draw) -> Batch:
+        origins = self.origins["train"][draw.samples(self.size("train")).numpy()]
+        return self.recipe.batch(self.panel, origins, baselines=())
 
     def baselines(self) -> dict[str, Predict]:
         return {name: partial(_ready_made, name) for name in BASELINES}

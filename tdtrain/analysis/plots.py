@@ -13,7 +13,7 @@ from tdtrain.figures.style import literal, new_figure
 GREY = "0.45"
 LONGEST_LABEL = 40
 DASHES = ("--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))
-FAR = 3  # times the candidates' level; a baseline beyond it would squeeze them into a line
+FAR = 1.5  # times the candidates' level; a baseline beyond it would squeeze them into a line
 
 
 def figures(comparison: Comparison) -> dict[str, Figure]:
