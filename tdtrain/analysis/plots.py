@@ -40,6 +40,8 @@ def intervals_figure(comparison: Comparison) -> Figure:
         seeds = [run["test"] for run in row.get("runs", ()) if "test" in run]
         scores.plot(seeds, [place] * len(seeds), "|", color="black", markersize=9, alpha=0.6)
     gaps.axvline(0, color="black", linewidth=1)
+    for axes in (scores, gaps):
+        axes.locator_params("x", nbins=4)
     scores.set_yticks(range(len(rows)), [_label(row["name"]) for row in rows])
     scores.set(xlabel=literal(f"test {comparison['metric']}"), ylim=(len(rows) - 0.5, -0.5))
     gaps.set_xlabel(f"worse than {_label(best)} by" if best else "no candidate finished")

@@ -11,6 +11,7 @@ from scipy.special import stdtrit
 
 RISK = 0.05
 ROUNDING = 1e-6  # a relative gap that float32 cannot vouch for
+FAR_APART = 50  # the ratio from which logarithms are compared too; at 10, a second look breaks the RISK
 WINDOW_BLOCKS = 3  # a window of one block would miss a third of the variance of overlapping forecasts
 FREEDOMS = np.array([1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10, 20, 50, 1000])
 
@@ -44,6 +45,11 @@ class Scores(NamedTuple):
     def influence(self) -> np.ndarray:
         """How far each sample pulls the mean."""
         return (self.totals.mean(0) - self.mean * self.counts) / self.counts.sum()
+
+    def logarithmic(self) -> "Scores":
+        """Each seed's score becomes its logarithm, and each sample pulls that to first order."""
+        by_seed = self.by_seed[:, None]
+        return Scores(self.totals / by_seed + (np.log(by_seed) - 1) * self.counts, self.counts)
 
 
 class Variance(NamedTuple):
@@ -81,10 +87,24 @@ def interval(scores: Scores, block: int, critical: Critical) -> Interval:
 
 def difference(first: Scores, second: Scores, block: int, critical: Critical) -> Interval:
     """The same for `first` minus `second`. Samples are paired, so what makes one hard for both cancels."""
+    gap = first.mean - second.mean
+    if gap < 0:
+        _, low, high = difference(second, first, block, critical)
+        return Interval(gap, -high, -low)
+    reach = max(_paired_reach(first, second, block, critical), ROUNDING * abs(second.mean))
+    low = gap - reach
+    if first.mean > FAR_APART * second.mean and min(*first.by_seed, *second.by_seed) > 0:
+        # Luck multiplies an error. Seeds of 0.08, 0.15 and 0.26 are too spread to be told from 0.0002 by
+        # their difference, but not by their ratio.
+        larger, smaller = first.logarithmic(), second.logarithmic()
+        least = larger.mean - smaller.mean - _paired_reach(larger, smaller, block, critical)
+        low = max(low, min(second.mean * math.expm1(least), gap)) if least > 0 else low
+    return Interval(gap, low, gap + reach)
+
+
+def _paired_reach(first: Scores, second: Scores, block: int, critical: Critical) -> float:
     paired = _of_samples(first.influence - second.influence, first.counts, block)
-    reach = _reach([_of_seeds(first, second), paired], critical)
-    gap, reach = first.mean - second.mean, max(reach, ROUNDING * abs(second.mean))
-    return Interval(gap, gap - reach, gap + reach)
+    return _reach([_of_seeds(first, second), paired], critical)
 
 
 def _of_seeds(*predictors: Scores) -> Variance:

@@ -84,6 +84,24 @@ def test_a_real_gap_is_found():
     assert min(beats, alone) > 0.9
 
 
+def with_seeds(errors):
+    scores = Scores(np.repeat(np.array(errors)[:, None], 20, 1), np.ones(20))
+    return Entry(scores, scores)
+
+
+def test_an_error_hundreds_of_times_larger_is_no_tie():
+    errors = {"a": [2.3e-4, 1.7e-4, 2e-4], "b": [0.15, 0.08, 0.26], "c": [0.2, 0.05, 0.21]}
+    assert Contest({k: with_seeds(v) for k, v in errors.items()}, {}).verdict()["behind"] == ["b", "c"]
+
+
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("spread", [0.5, 2])
+def test_luck_that_multiplies_tells_no_identical_candidates_apart(spread, count):
+    draws = np.random.default_rng(0).lognormal(sigma=spread, size=(TRIALS, count, 3))
+    verdicts = (Contest({f"c{i}": with_seeds(e) for i, e in enumerate(each)}, {}).verdict() for each in draws)
+    assert np.mean([len(each["tied"]) < count - 1 for each in verdicts]) <= ALLOWED
+
+
 def test_intervals_hold_the_true_score():
     rng = np.random.default_rng(1)
     contests = [simulate(rng, [0, 0, 0], luck=0.15) for _ in range(TRIALS)]
