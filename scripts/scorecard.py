@@ -2,7 +2,7 @@
 
 python scripts/scorecard.py DIR [KEY=VALUE ...]    # keys of `tdtrain compare`, such as seeds=5
 
-Run again, it resumes. It writes scorecard.md and scorecard.png beside one comparison folder per task.
+Run again, it resumes. It writes scorecard.md beside one comparison folder per task.
 """
 
 import json
@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from tdtrain.cli.main import main as tdtrain
-from tdtrain.figures.style import new_figure, save_figure
 
 MODELS = ["flatten/attention", "axial/attention", "kernel/attention", "axial/lstm", "axial/conv"]
 TASKS = {
@@ -48,19 +47,6 @@ def markdown(card: np.ndarray) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def draw(card: np.ndarray, path: Path) -> None:
-    figure = new_figure(7, 3.4)
-    axes = figure.subplots()
-    image = axes.imshow(card, "Oranges", vmin=0, vmax=1, aspect="auto")
-    for (row, column), error in np.ndenumerate(card):
-        axes.text(column, row, f"{error:.2f}", ha="center", va="center", color="w" if error > 0.6 else "k")
-    axes.set_xticks(range(len(MODELS)), [name.replace("/", "\n") for name in MODELS])
-    axes.set_yticks(range(len(TASKS)), list(TASKS))
-    axes.tick_params(length=0, labeltop=True, labelbottom=False)
-    figure.colorbar(image, label="test error over chance")
-    save_figure(figure, path)
-
-
 def main(folder: Path, overrides: list[str]) -> int:
     rows = []
     for name, keys in TASKS.items():
@@ -73,7 +59,6 @@ def main(folder: Path, overrides: list[str]) -> int:
         rows.append(error_over_chance(out / "comparison.json"))
     card = np.array(rows)
     (folder / "scorecard.md").write_text(markdown(card))
-    draw(card, folder / "scorecard.png")
     print(f"\n{markdown(card)}")
     return 0
 
