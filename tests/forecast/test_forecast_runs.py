@@ -1,6 +1,7 @@
 """Whole runs from the command line."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -91,3 +92,10 @@ def test_fine_tuning_matches_series_by_label(tmp_path, positions):
     second = positions_of("second", ("a", "b", "d", "e"), f"init_from={tmp_path / 'first'}", "optim.lr=0")
     np.testing.assert_array_equal(second[[1, 2]], first[[0, 2]])
     assert not np.isin(second[[0, 3]], first).any()
+
+
+def test_a_forecasting_run_of_format_1_still_gives_its_forecast(tmp_path):
+    run = Path(__file__).parent.parent / "fixtures" / "forecast_format1"
+    succeed("predict", f"run={run}", f"input={run}/recent.csv", f"output={tmp_path}/forecast.csv")
+    now, then = (pd.read_csv(folder / "forecast.csv") for folder in (tmp_path, run))
+    pd.testing.assert_frame_equal(now, then, rtol=1e-4)
