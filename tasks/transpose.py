@@ -26,9 +26,8 @@ class Transpose(SyntheticTask):
         dims, side = self._squares()
         x = torch.randn(present.shape, generator=rng, dtype=torch.float32)
         planes = torch.where(present, x, torch.nan).movedim(dims, (-2, -1))
-        squares = planes.unflatten(-1, (-1, side)).unflatten(
-            -3, (-1, side)
-        )  # (..., down, side, across, side)
+        # (..., down, side, across, side)
+        squares = planes.unflatten(-1, (-1, side)).unflatten(-3, (-1, side))
         y = squares.transpose(-3, -1).reshape(planes.shape).movedim((-2, -1), dims)
         return Batch(x.unsqueeze(-1), y.unsqueeze(-1).contiguous())
 

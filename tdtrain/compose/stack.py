@@ -162,10 +162,8 @@ class Composition(nn.Module):
         fill: Fill = "padded" if isinstance(mixer, Mixer) else "exact"
         if isinstance(mixer, Mixer) and mixer.keeps_gaps and isinstance(axes, str):
             fill = "spaced"
-        if (
-            type(mixer) is Attention and not causal_time and direction == "both"
-        ):  # a subclass may mix otherwise
-            fill = "shared"
+        if type(mixer) is Attention and not causal_time and direction == "both":
+            fill = "shared"  # not for a subclass, which may mix across the lines of a row
         grouping = Grouping(indices, indices if direction == "backward" else spatial if mirror else (), fill)
         if self.layout is not None and needs_index(self.lattice, grouping):
             # Now, so that a compiled forward builds nothing.

@@ -47,7 +47,8 @@ class RowIndex(nn.Module):
         lines = mask.flip(grouping.flipped).reshape(
             math.prod(mask.shape[:first]), -1, math.prod(mask.shape[last + 1 :])
         )
-        counts, order = lines.sum(1).flatten().sort(descending=True, stable=True)
+        lengths = lines.sum(1).flatten()
+        counts, order = lengths.sort(descending=True, stable=True)
         (histogram,), n_frames = _histograms(counts[None]), math.prod(mask.shape[: min(first, lead)])
         place = lines.cumsum(1) - 1
         if grouping.fill == "spaced":
@@ -56,7 +57,7 @@ class RowIndex(nn.Module):
         elif grouping.fill == "shared" and sharing_pays(histogram, n_frames):
             frame = order // (len(order) // n_frames)
             order = order[torch.where(counts > 0, frame, n_frames).argsort(stable=True)]
-            arrangement = in_shared_rows(histogram, _histograms(lines.sum(1).view(n_frames, -1)))
+            arrangement = in_shared_rows(histogram, _histograms(lengths.view(n_frames, -1)))
         else:
             arrangement = in_blocks(histogram, padded=grouping.fill != "exact")
         self.blocks = arrangement.blocks
@@ -78,19 +79,15 @@ def _first_slots(runs: Tensor) -> Tensor:
     """Each line's, from a table of `Run`s."""
     lines, first, stride = runs.T
     run = torch.repeat_interleave(lines)
-    return first[run] + stride[run] * (
-        torch.arange(len(run), device=run.device) - (lines.cumsum(0) - lines)[run]
-    )
+    place_in_run = torch.arange(len(run), device=run.device) - (lines.cumsum(0) - lines)[run]
+    return first[run] + stride[run] * place_in_run
 
 
 def _histograms(counts: Tensor) -> list[Histogram]:
     """From the lengths of each frame's lines, `(frames, lines)`."""
-    tallies = counts.new_zeros(len(counts), int(counts.max()) + 1).scatter_add_(
-        1, counts, torch.ones_like(counts)
-    )
-    return [
-        [(length, n) for length, n in enumerate(tally) if length and n][::-1] for tally in tallies.tolist()
-    ]
+    tallies = counts.new_zeros(len(counts), int(counts.max()) + 1)
+    rows = tallies.scatter_add_(1, counts, torch.ones_like(counts)).tolist()
+    return [[(length, n) for length, n in enumerate(row) if length and n][::-1] for row in rows]
 
 
 class Layout(nn.Module):

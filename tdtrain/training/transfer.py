@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -55,8 +54,13 @@ def _positions_by_label(own: Weights, theirs: Weights, labels: Labels, known: La
         sizes = [[len(each.get(axis, ())) for axis in axes] for each in (labels, known)]
         shapes = [list(table.shape[:-1]) for table in (fresh, theirs[name])]
         if shapes == sizes and list(labels) == list(known):  # with patches, a row has no one label
-            along = (torch.tensor(pd.Index(known[axis]).get_indexer(labels[axis])) for axis in axes)
-            places = torch.meshgrid(*along, indexing="ij")
+            places = torch.meshgrid(*(_places(labels[axis], known[axis]) for axis in axes), indexing="ij")
             is_new = torch.stack(places).lt(0).any(0).unsqueeze(-1)
             tables[name] = torch.where(is_new, fresh, theirs[name][places])
     return tables
+
+
+def _places(labels: list[Any], known: list[Any]) -> Tensor:
+    """Each label's place among `known`, or -1."""
+    place = {label: i for i, label in enumerate(known)}
+    return torch.tensor([place.get(label, -1) for label in labels])
