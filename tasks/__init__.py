@@ -1,1 +1,49 @@
-"""Built-in tasks. Installed as `tdtrain.tasks`."""
+"""The built-in tasks. `task=NAME` is the class of that name, capitalised."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .arrays import Arrays
+    from .cumsum import Cumsum
+    from .diffusion import Diffusion
+    from .forecast.grid import Grid
+    from .forecast.table import Table
+    from .gather import Gather
+    from .images import Images
+    from .occupancy import Occupancy
+    from .recall import Recall
+    from .transpose import Transpose
+
+__all__ = [
+    "Arrays",
+    "Cumsum",
+    "Diffusion",
+    "Gather",
+    "Grid",
+    "Images",
+    "Occupancy",
+    "Recall",
+    "Table",
+    "Transpose",
+]
+
+_HOMES = {
+    "Arrays": "arrays",
+    "Cumsum": "cumsum",
+    "Diffusion": "diffusion",
+    "Gather": "gather",
+    "Grid": "forecast.grid",
+    "Images": "images",
+    "Occupancy": "occupancy",
+    "Recall": "recall",
+    "Table": "forecast.table",
+    "Transpose": "transpose",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that a synthetic task does not wait for pandas."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

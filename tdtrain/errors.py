@@ -1,6 +1,6 @@
 """The errors that a user can mend."""
 
-import sys
+import logging
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -38,4 +38,4 @@ def suggestion(given: str, known: Iterable[str]) -> str:
 
 def note(text: str) -> None:
     """For what the user should know, but need not mend."""
-    print(f"Note: {text}", file=sys.stderr)
+    logging.getLogger("tdtrain").warning("Note: %s", text)

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 _NUMBER = re.compile(r"[+-]?[\d.]+([eE][+-]?\d+)?")
 
 
+def is_output_folder(path: Path) -> bool:
+    """Whether it holds a run or a comparison, which is never data, even if it lies among the data."""
+    return (path / ".lock").exists() or ((path / "run.json").exists() and (path / "task.npz").exists())
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a sibling path to write to; once that is on disk, it takes the place of `path`."""

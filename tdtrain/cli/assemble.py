@@ -20,15 +20,7 @@ from tdtrain.training.predictor import Predictor
 from tdtrain.training.settings import Part, Settings, naming_keys
 from tdtrain.training.transfer import copy_weights, has_other_labels
 
-TASKS = {
-    name: f"{folder}{name}"
-    for folder, names in {
-        "": ("cumsum", "occupancy", "gather", "transpose", "recall", "diffusion", "arrays", "images"),
-        "forecast.": ("table", "grid"),
-    }.items()
-    for name in names
-}
-"""Each task's module under `tdtrain.tasks`. Its class is its name, capitalised."""
+TASKS = [name.lower() for name in import_module("tdtrain.tasks").__all__]
 VIT_TOKENS = 256  # the most that `patch=auto` leaves a ViT
 
 
@@ -36,7 +28,7 @@ def task_class(name: str) -> Any:
     if part := UserPart.parse(name):
         return part.load(Task)
     require_choice("task", name, TASKS)
-    return getattr(import_module(f"tdtrain.tasks.{TASKS[name]}"), name.capitalize())
+    return getattr(import_module("tdtrain.tasks"), name.capitalize())
 
 
 def task_options(kind: type[Task], given: dict[str, Any]) -> dict[str, Any]:

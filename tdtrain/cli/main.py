@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging
 import os
 import platform
 import signal
@@ -19,6 +20,7 @@ from tdtrain.errors import UsageError, require_choice
 def main(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or reading a local file is reported to the hub
+    logging.getLogger("tdtrain").handlers = [logging.lastResort]  # type: ignore[list-item]
     try:
         if "--version" in arguments:
             print(tdtrain.__version__)

@@ -1,11 +1,13 @@
 """The contract between a source of data and the rest of tdtrain."""
 
+import glob
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +16,13 @@ from tdtrain.data.description import Description
 from tdtrain.data.draws import Draw
 from tdtrain.data.objectives import Objective
 from tdtrain.errors import UsageError
+from tdtrain.files import is_output_folder
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+PREDICTED_AT_ONCE = 64
 
 Split = Literal["train", "val", "test"]
 Predict = Callable[[Batch], Tensor]
@@ -46,6 +51,14 @@ class Task(ABC):
     objective: Objective
     block: int = 1
     """How many neighbouring test samples share their errors, as overlapping windows in time do."""
+
+    given: tuple[tuple[Any, ...], dict[str, Any]]
+    """The constructor's arguments, which become the `task.*` keys of a run that is given this object."""
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        task = super().__new__(cls)
+        task.given = args, options
+        return task
 
     @abstractmethod
     def size(self, split: Split) -> int:
@@ -97,5 +110,33 @@ class Task(ABC):
     ) -> None:
         """`tdtrain predict`: read `source` and write predictions to `target`, without the training data."""
         raise UsageError(
-            f"{cls.__name__} cannot predict from a file. Call tdtrain.load(run) on tensors instead."
+            f"{cls.__name__} cannot predict from a file. Call tdtrain.Run(run).predict on an array instead."
         )
+
+    @classmethod
+    def predict_data(cls, trained: Description, options: dict[str, Any], forward: Forward, data: Any) -> Any:
+        """`Run.predict`: predictions of the same kind as `data`, without the training data.
+
+        Unless overridden, `data` is `x` or `(x, present)`, as arrays or tensors, and classes come as logits.
+        """
+        x, present = data if isinstance(data, tuple) else (data, None)
+        if not isinstance(x, Tensor | np.ndarray):
+            raise UsageError(f"{cls.__name__} predicts from an array or a tensor, not a {type(x).__name__}.")
+        inputs = torch.as_tensor(x)
+        masks = None if present is None else torch.as_tensor(present)
+        pieces = torch.arange(len(inputs)).split(PREDICTED_AT_ONCE)
+        y = torch.cat([forward(inputs[rows], None if masks is None else masks[rows]) for rows in pieces])
+        return y if isinstance(x, Tensor) else y.numpy()
+
+    @classmethod
+    def data_files(cls, path: Path) -> list[Path]:
+        """The files that the task reads at `path`, which may be a glob. A run knows its data by them."""
+        if not path.exists():
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            return [file for match in matches if match.exists() for file in cls.data_files(match)]
+        if not path.is_dir():
+            return [path]
+        if is_output_folder(path):
+            return []
+        children = (child for child in sorted(path.iterdir()) if not child.name.startswith("."))
+        return [file for child in children if child.exists() for file in cls.data_files(child)]

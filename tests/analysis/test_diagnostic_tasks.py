@@ -7,14 +7,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tdtrain.tasks.diffusion import Diffusion
-from tdtrain.tasks.gather import Gather
-from tdtrain.tasks.recall import Recall
-from tdtrain.tasks.transpose import Transpose
 
 from tdtrain.cli.assemble import build_task
 from tdtrain.cli.config import resolve
 from tdtrain.errors import UsageError
+from tdtrain.tasks.diffusion import Diffusion
+from tdtrain.tasks.gather import Gather
+from tdtrain.tasks.recall import Recall
+from tdtrain.tasks.transpose import Transpose
 from tdtrain.testing import check_task
 from tdtrain.training.scoring import Scorer
 from tdtrain.training.settings import Settings

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 import torch
-from tdtrain.tasks.forecast.table import Table
 
 from tdtrain.cli.main import main
+from tdtrain.tasks.forecast.table import Table
 
 COLUMNS = {"time": "date", "axes": ["shop"], "target": "sales"}
 QUICK = ["model=axial", "trainer.max_steps=12", "trainer.val_check_interval=6", "model.d_model=8"]

@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from tdtrain.errors import UsageError
 from tdtrain.tasks.forecast.calendars import Calendar, Frequency, Stamps
 from tdtrain.tasks.forecast.sheets import Sheet
 from tdtrain.tasks.forecast.stamps import read_stamps
-
-from tdtrain.errors import UsageError
 
 
 def read(times, columns=("when",), frequency=None):

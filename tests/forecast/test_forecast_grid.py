@@ -7,10 +7,10 @@ import pytest
 import torch
 import xarray as xr
 from forecast_samples import baseline_scores, random_network, task_of, whole
-from tdtrain.tasks.forecast import grid, history
-from tdtrain.tasks.forecast.grid import Grid
 
 from tdtrain.errors import UsageError
+from tdtrain.tasks.forecast import grid, history
+from tdtrain.tasks.forecast.grid import Grid
 
 OPTIONS = {"context": 6, "horizon": 2}
 
@@ -159,7 +159,7 @@ def test_every_mark_of_a_missing_value_is_missing(tmp_path, code, attrs, encodin
     np.testing.assert_allclose(panel.history.values, clean.history.values, atol=0.006)
 
 
-def test_other_units_are_named(tmp_path, capsys):
+def test_other_units_are_named(tmp_path, caplog):
     celsius = sea().assign(sst=(sea()["sst"] - 273.15).assign_attrs(units="degC"))
     forecast_of(tmp_path, celsius, sea())
-    assert "sst is in degC, but the run was trained on K" in capsys.readouterr().err
+    assert "sst is in degC, but the run was trained on K" in caplog.text

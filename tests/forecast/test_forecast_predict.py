@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 import torch
 from forecast_samples import COLUMNS, baseline_scores, random_network, sales, task_of
-from tdtrain.tasks.forecast.table import Table
 
 from tdtrain.errors import UsageError
+from tdtrain.tasks.forecast.table import Table
 
 OPTIONS = {"context": 8, "horizon": 2, "quantiles": [0.1, 0.9]}
 RECENT = sales()[-24:]
@@ -44,9 +44,9 @@ def test_recent_rows_give_the_forecast_that_was_tested(tmp_path, predict):
     np.testing.assert_allclose(forecast.iloc[:, 2:], tested.reshape(6, 3))
 
 
-def test_a_series_keeps_its_place_when_another_is_left_out(predict, capsys):
+def test_a_series_keeps_its_place_when_another_is_left_out(predict, caplog):
     fewer = predict(RECENT[RECENT["shop"] != "a"])
-    assert "get no forecast: a." in capsys.readouterr().err
+    assert "get no forecast: a." in caplog.text
     pd.testing.assert_frame_equal(fewer, predict(RECENT)[2:].reset_index(drop=True))
 
 
@@ -61,9 +61,9 @@ def test_several_targets_and_no_axis(predict):
     np.testing.assert_allclose(forecast[["c", "a"]], table[["c", "a"]][-2:], atol=10)
 
 
-def test_a_short_series_is_named(predict, capsys):
+def test_a_short_series_is_named(predict, caplog):
     assert len(predict(RECENT.drop(RECENT.index[1:18:3]))) == 6
-    assert "too short a history, under 8 steps, so their forecasts are rough: b." in capsys.readouterr().err
+    assert "too short a history, under 8 steps, so their forecasts are rough: b." in caplog.text
 
 
 def test_empty_rows_at_the_end_are_what_is_forecast(predict):
@@ -132,13 +132,13 @@ def test_labels_that_are_floats_match_between_csv_and_parquet(predict):
     pd.testing.assert_frame_equal(forecast, predict(table[-24:], trained_on=table))
 
 
-def test_a_series_that_lags_the_others_is_named(predict, capsys):
+def test_a_series_that_lags_the_others_is_named(predict, caplog):
     predict(sales()[-30:-1])
-    assert "no value at 2021-03-04, so their forecasts rest on older ones: c." in capsys.readouterr().err
+    assert "no value at 2021-03-04, so their forecasts rest on older ones: c." in caplog.text
 
 
 @pytest.mark.parametrize(("split", "noted"), [([0.7, 0.1, 0.2], False), ([0.7, 0.05, 0.25], True)])
-def test_scoring_steps_that_the_run_has_seen_is_noted(tmp_path, capsys, split, noted):
+def test_scoring_steps_that_the_run_has_seen_is_noted(tmp_path, caplog, split, noted):
     task = task_of(tmp_path, sales(), **OPTIONS)
     Table.for_evaluation(task.description, path=task.path, split=split, **COLUMNS | OPTIONS).size("test")
-    assert ("2021-02-18 to 2021-02-20" in capsys.readouterr().err) == noted
+    assert ("2021-02-18 to 2021-02-20" in caplog.text) == noted

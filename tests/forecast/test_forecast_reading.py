@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from forecast_samples import COLUMNS, sales, task_of
-from tdtrain.tasks.forecast.table import Table
 
 from tdtrain.errors import UsageError
+from tdtrain.tasks.forecast.table import Table
 
 CLEAN = sales(steps=20)
 TEXT = CLEAN.to_csv(index=False)
@@ -82,10 +82,10 @@ def test_labels_keep_their_spelling(tmp_path):
     assert task.panel.layout.axes == {"shop": ["007", "7", "NA"]}
 
 
-def test_labels_that_look_alike_and_rows_left_out_are_named(tmp_path, capsys):
+def test_labels_that_look_alike_and_rows_left_out_are_named(tmp_path, caplog):
     text = sales(shops=("Co", "b", "CO")).to_csv(index=False) + "Total,,5\n"
     assert task_of(tmp_path, text).panel.layout.axes == {"shop": ["CO", "Co", "b"]}
-    notes = capsys.readouterr().err
+    notes = caplog.text
     assert "['Co', 'CO'] are different labels" in notes
     assert "row 182 of data.csv" in notes
 

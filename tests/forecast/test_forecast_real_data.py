@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from forecast_samples import baseline_scores
+
 from tdtrain.tasks.forecast.grid import Grid
 from tdtrain.tasks.forecast.table import Table
 

@@ -9,6 +9,7 @@ import pytest
 import xarray as xr
 from forecast_samples import QUICK, sales, succeed
 from safetensors.torch import load_file
+
 from tdtrain.tasks.forecast.examples import drifting_waves
 
 

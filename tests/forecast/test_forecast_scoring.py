@@ -7,6 +7,7 @@ import torch
 from forecast_samples import baseline_scores, random_network, sales, scores, task_of, whole
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from tdtrain.tasks.forecast import history
 from tdtrain.tasks.forecast.splits import split_steps
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 from runs import TINY, command, train, weight_bytes, write_fields
-from tdtrain.tasks.arrays import Arrays
 
 import tdtrain
 from tdtrain.data.draws import Draw
+from tdtrain.tasks.arrays import Arrays
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(20, 5, 6)).astype(np.float32)

@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 from runs import SHARED_DATA, TINY, command, train
 from safetensors.torch import load_file
-from tdtrain.tasks.images import Images
 
 import tdtrain
 from tdtrain.data.draws import Draw
+from tdtrain.tasks.images import Images
 
 SHADES = {"=dark": 40, "test_tube": 200}
 

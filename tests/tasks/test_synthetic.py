@@ -5,10 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import train
-from tdtrain.tasks.cumsum import Cumsum
-from tdtrain.tasks.occupancy import Occupancy
 
 from tdtrain.data.draws import Draw
+from tdtrain.tasks.cumsum import Cumsum
+from tdtrain.tasks.occupancy import Occupancy
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
