@@ -21,6 +21,8 @@ MixerSource = nn.Module | Callable[[], nn.Module]
 
 
 class MLP(nn.Module):
+    """Two linear maps with a GELU between them, applied to each cell alone."""
+
     def __init__(self, d_model: int, hidden: int) -> None:
         super().__init__()
         self.up, self.down = nn.Linear(d_model, hidden), nn.Linear(hidden, d_model)
@@ -29,7 +31,7 @@ class MLP(nn.Module):
         return self.down(F.gelu(self.up(h)))
 
 
-class Branch(nn.Module):
+class ResidualBlock(nn.Module):
     """`h + dropout(op(norm(h)))`."""
 
     def __init__(self, op: nn.Module, d_model: int, dropout: float, norm: bool, residual: bool) -> None:
@@ -88,12 +90,12 @@ class Composition(nn.Module):
         self.layout = None if lattice.is_dense else Layout(lattice.mask)
 
         self._sources = [mixer]  # in a list, so that a shared module is not registered twice
-        self.branches = nn.ModuleList()
+        self.branches = nn.ModuleList()  # the residual blocks; stored weights have this name
         for index, step in enumerate(plan.resolve(lattice, warn=self.follows_plan)):
             ops = self.build_layer(index, step)
             if mlp_ratio:
                 ops = [*ops, MLP(d_model, max(round(mlp_ratio * d_model), 1))]
-            self.branches.extend(Branch(op, d_model, dropout, norm, residual) for op in ops)
+            self.branches.extend(ResidualBlock(op, d_model, dropout, norm, residual) for op in ops)
         del self._sources  # a lambda would stop the stack from being pickled
         if encoding is not None and not any(isinstance(module, Encoding) for module in self.modules()):
             raise UsageError(
@@ -114,9 +116,9 @@ class Composition(nn.Module):
         return Packing(self.lattice, self.layout, x.shape[:-1], present)
 
     def run_packed(self, h: Tensor, packing: Packing) -> Tensor:
-        for branch in self.branches:
-            recompute = self.checkpoint and self.training
-            h = checkpoint(branch, h, packing, use_reentrant=False) if recompute else branch(h, packing)
+        recompute = self.checkpoint and self.training
+        for block in self.branches:
+            h = checkpoint(block, h, packing, use_reentrant=False) if recompute else block(h, packing)
         return h
 
     def new_mixer(self, axis: str | None = None) -> nn.Module:

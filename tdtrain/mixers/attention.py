@@ -13,6 +13,8 @@ QUERY_BLOCK = 512  # the most queries for which a mask or bias over all keys exi
 
 
 class Attention(Mixer):
+    """Multi-head softmax attention (Vaswani et al., 2017). `n_heads` must divide `d_model`."""
+
     attends = True
 
     def __init__(self, d_model: int, n_heads: int = 4) -> None:

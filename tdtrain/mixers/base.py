@@ -1,15 +1,13 @@
 """What a built-in mixer is told about its rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tdtrain.errors import UsageError
-
-if TYPE_CHECKING:
-    from tdtrain.mixers.encodings import Encoding
+from tdtrain.mixers.encodings import Encoding
 
 
 class Rows(NamedTuple):
@@ -23,7 +21,7 @@ class Rows(NamedTuple):
     """`(M or 1, L, axes)`: where each token lies on the swept axes."""
     step_size: int = 1
     """Above 1, `coords[..., 0]` is a time step of at most this many tokens, which may all see each other."""
-    encoding: "Encoding | None" = None
+    encoding: Encoding | None = None
     spacing: float = 1.0
     """The distance between neighbours, in cells of the grid that the model was trained on."""
     lines: Tensor | None = None

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from tdtrain.errors import UsageError
-from tdtrain.mixers.base import full_precision
 
 TIME_REACH = 128  # time has no fixed length: offsets beyond this share one bias
 BIAS_GAIN = 10.0  # a bias must move by whole units, and Adam moves a weight by about the learning rate a step
@@ -41,16 +40,25 @@ class Rotary(Encoding):
                 f"Rotary positions on {n_axes} axes need heads at least {2 * n_axes} wide, "
                 f"not {x.shape[-1]}. Raise d_model or lower n_heads."
             )
-        # From a quarter turn per cell down to about a quarter turn over the whole axis.
-        rates = [
-            [torch.pi / 2 * spacing * size ** -((i + 0.5) / per_axis) for i in range(per_axis)]
-            for size, spacing in zip(self.sizes, self.spacing, strict=True)
-        ]
-        angles = (coords.unsqueeze(-1) * full_precision(x[:0]).new_tensor(rates)).flatten(-2).unsqueeze(1)
+        rates = self._rates(per_axis, x)  # (axes, per_axis)
+        angles = (coords.unsqueeze(-1) * rates).flatten(-2).unsqueeze(1)
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)  # (M or 1, 1, L, pairs)
         pairs = per_axis * n_axes
         first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, first * sin + second * cos, rest], -1)
+
+    def _rates(self, count: int, like: Tensor) -> Tensor:
+        """From a quarter turn per cell down to about a quarter turn over the whole axis.
+
+        Made on the device: a copy from the host would wait, and a buffer would be rounded by `half()`.
+        """
+        dtype, edge = torch.promote_types(like.dtype, torch.float32), 0.5 / count
+        rates = [
+            torch.logspace(-edge, edge - 1, count, size, dtype=dtype, device=like.device)
+            * (torch.pi / 2 * spacing)
+            for size, spacing in zip(self.sizes, self.spacing, strict=True)
+        ]
+        return torch.stack(rates)
 
 
 class RelativeBias(Encoding):

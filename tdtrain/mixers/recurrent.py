@@ -21,8 +21,6 @@ class _Recurrence(nn.Module):
 
 
 class _Recurrent(TwoScans):
-    """`expand` is the two scans' joint hidden width, over `d_model`."""
-
     cell: type[nn.LSTM | nn.GRU]
     first: Any
     second: Any
@@ -53,8 +51,12 @@ def _interleaved(x: Tensor, stride: int) -> Tensor:
 
 
 class LSTM(_Recurrent):
+    """Two LSTMs, one each way in space. `expand` is their joint hidden width over `d_model`."""
+
     cell = nn.LSTM
 
 
 class GRU(_Recurrent):
+    """Two GRUs, one each way in space. `expand` is their joint hidden width over `d_model`."""
+
     cell = nn.GRU

@@ -98,7 +98,7 @@ class LatticeModel(nn.Module):
         )
         self.norm = nn.LayerNorm(d_model)
         self.head = nn.Linear(d_model, d_output if pool else d_output * patches.volume)
-        for norm in (self.norm, *(branch.norm for branch in self.stack.branches)):
+        for norm in (self.norm, *(block.norm for block in self.stack.branches)):
             norm.eps = norm_eps  # type: ignore[union-attr]
 
     def forward(self, x: Tensor, present: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ TOLERANCE = 1e-4  # of the output's scale: above float32 rounding, far below any
 
 
 class ConformanceError(AssertionError):
-    """`failures` maps the name of each failed check to what is wrong."""
+    """A part broke its contract. `failures` maps the name of each failed check to what is wrong."""
 
     def __init__(self, subject: str, failures: dict[str, str]) -> None:
         super().__init__(subject, failures)
