@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from .scales import divide
-from .windows import Framing, Windows
+from .windows import Windows, WindowSpec, divide
 
 Anchor = Literal["persistence", "seasonal", "mean", "linear", "local"]
 BASELINES: tuple[Anchor, ...] = ("persistence", "seasonal", "mean", "linear")
@@ -22,10 +21,10 @@ class Ridges(NamedTuple):
     """About each window's own mean, so that it follows a trend."""
 
     @classmethod
-    def fit(cls, examples: Iterable[tuple[Windows, np.ndarray]], framing: Framing) -> Self:
+    def fit(cls, examples: Iterable[tuple[Windows, np.ndarray]], spec: WindowSpec) -> Self:
         """Among partly observed horizons, a missing target takes the value before it."""
-        width = framing.context + 1
-        products = np.zeros((2, width, width + framing.horizon))
+        width = spec.context + 1
+        products = np.zeros((2, width, width + spec.horizon))
         for windows, targets in examples:
             usable = ~np.isnan(targets).all(-1) & (windows.std[..., 0] > 0)
             rows = np.concatenate([windows.filled, targets], -1)[usable]
@@ -34,9 +33,9 @@ class Ridges(NamedTuple):
                     rows, np.maximum.accumulate(~np.isnan(rows) * np.arange(rows.shape[1]), 1), 1
                 )
             for total, centre in zip(products, (windows.mean, windows.level), strict=True):
-                z = np.insert((rows - centre[usable]) / windows.std[usable], framing.context, 1.0, axis=1)
+                z = np.insert((rows - centre[usable]) / windows.std[usable], spec.context, 1.0, axis=1)
                 total += z[:, :width].T @ z
-        penalty = np.diag([RIDGE_PENALTY] * framing.context + [1e-9])  # next to none for the intercept
+        penalty = np.diag([RIDGE_PENALTY] * spec.context + [1e-9])  # next to none for the intercept
         return cls(*np.linalg.solve(products[..., :width] + penalty, products[..., width:]))
 
 

@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .calendars import Calendar
-from .cycles import HARMONICS, cycle_features, weekday_surplus
-from .scales import divide
-from .windows import Framing, Windows
+from ..panels.calendars import DAY, Calendar
+from .windows import Windows, WindowSpec, divide
 
 FLOOR = 0.1  # of the training std: a calm window may still be followed by a jump
 RECENT_CHANGES = 12
@@ -24,8 +22,8 @@ class Inputs(NamedTuple):
     levels: bool
     """Where targets lie in their training range. It misleads a model once they leave that range."""
 
-    def width(self, framing: Framing, n_covariates: int) -> int:
-        steps = framing.context // framing.time_tokens
+    def width(self, spec: WindowSpec, n_covariates: int) -> int:
+        steps = spec.context // spec.time_tokens
         recent = min(steps, RECENT_STEPS)
         each = steps + min(steps - 1, RECENT_CHANGES) + 2 + self.gaps * (recent + 1)
         of_series = each * (1 + n_covariates) + (recent + 1) * (self.levels + n_covariates)
@@ -83,6 +81,52 @@ def correction_scale(windows: Windows) -> np.ndarray:
     return np.hypot(windows.spread, FLOOR * windows.std)
 
 
-def token_ends(origins: np.ndarray, framing: Framing) -> np.ndarray:
+def token_ends(origins: np.ndarray, spec: WindowSpec) -> np.ndarray:
     """`(windows, tokens)`: the step that follows each token. The last is the origin."""
-    return origins[:, None] + np.arange(1 - framing.time_tokens, 1) * (framing.context // framing.time_tokens)
+    return origins[:, None] + np.arange(1 - spec.time_tokens, 1) * (spec.context // spec.time_tokens)
+
+
+HARMONICS = 2
+MIN_REPEATS = 2  # a cycle seen less often only tells the model the date, which it would learn by heart
+WEEKDAY_MONTHS = 120
+
+
+def cycle_lengths(calendar: Calendar, season: int, training_steps: int) -> list[float]:
+    """The cycles worth showing the model, in the calendar's own unit."""
+    unit, every = calendar.frequency
+    natural: dict[str, list[float]] = {
+        "microsecond": [DAY, 7 * DAY, calendar.year_days * DAY],
+        "day": [7, calendar.year_days],
+        "weekday": [5, calendar.year_days * 5 / 7],
+        "month": [12],
+        "number": [],
+    }
+    lengths = natural[unit]
+    if not any(abs(season * every / length - 1) < 0.01 for length in lengths):
+        lengths.append(season * every)
+    return [length for length in lengths if 2 * every <= length <= training_steps * every / MIN_REPEATS]
+
+
+def cycle_features(calendar: Calendar, lengths: list[float], steps: np.ndarray) -> np.ndarray:
+    """`(*steps.shape, features)`: sines and cosines of each cycle."""
+    phases = calendar.ticks(steps)[..., None] % np.array(lengths) / lengths
+    angles = (2 * np.pi * phases[..., None] * np.arange(1, HARMONICS + 1)).reshape(*steps.shape, -1)
+    return np.concatenate([np.sin(angles), np.cos(angles)], -1)
+
+
+def has_weekday_effects(calendar: Calendar, training_steps: int) -> bool:
+    """Monthly totals depend on which weekdays a month holds five times, but it takes years to learn how."""
+    return (
+        calendar.frequency == ("month", 1) and calendar.year_days % 1 > 0 and training_steps >= WEEKDAY_MONTHS
+    )
+
+
+def weekday_surplus(calendar: Calendar, steps: np.ndarray) -> np.ndarray:
+    """`(*steps.shape, 7)`: how many more of each weekday a month has than it had a year before."""
+    months = calendar.ticks(steps).astype("datetime64[M]")
+
+    def counts(months: np.ndarray) -> np.ndarray:
+        first, after = (each.astype("datetime64[D]") for each in (months, months + 1))
+        return np.stack([np.busday_count(first, after, weekmask=day) for day in np.eye(7, dtype=bool)], -1)
+
+    return counts(months) - counts(months - 12)

@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 
 from tdtrain.figures.style import literal, new_figure
 
-from .calendars import Calendar
-from .panel import Layout
+from ..panels.calendars import Calendar
+from ..panels.panel import SeriesIndex
 
 MOST_LABELS = 20
 MOST_LETTERS = 40
@@ -84,11 +84,11 @@ def label_figure(table: pd.DataFrame, baseline: str) -> Figure:
     return figure
 
 
-def error_map(layout: Layout, totals: np.ndarray, counts: np.ndarray) -> Figure:
+def error_map(index: SeriesIndex, totals: np.ndarray, counts: np.ndarray) -> Figure:
     """The MAE over the last two axes, from each series' total error and number of targets."""
-    *_, down, across = layout.axes
-    places = layout.places()
-    sums = np.zeros((2, layout.sizes[down], layout.sizes[across]))
+    *_, down, across = index.axes
+    places = index.places()
+    sums = np.zeros((2, index.sizes[down], index.sizes[across]))
     for cells, values in zip(sums, (totals, counts), strict=True):
         np.add.at(cells, (places[down], places[across]), values)
     figure = new_figure(9, 5)
@@ -98,7 +98,7 @@ def error_map(layout: Layout, totals: np.ndarray, counts: np.ndarray) -> Figure:
         plot.imshow(errors, origin="lower", aspect="auto", interpolation="nearest"), label="test MAE"
     )
     for axis, name in ((plot.yaxis, down), (plot.xaxis, across)):
-        labels = layout.axes[name]
+        labels = index.axes[name]
         ticks = np.arange(0, len(labels), -(-len(labels) // MOST_LABELS))
         axis.set_ticks(ticks, [_short(labels[i], MOST_LETTERS // 2) for i in ticks], fontsize="small")
         axis.set_label_text(_short(name))

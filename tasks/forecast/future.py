@@ -7,10 +7,9 @@ import numpy as np
 from tdtrain.data.task import Forward
 from tdtrain.errors import UsageError, note
 
-from .history import chunks
+from ..panels.panel import Panel, chunks
 from .objective import ForecastObjective
-from .panel import Panel
-from .recipe import Recipe
+from .preprocessor import Preprocessor
 
 
 class Forecast(NamedTuple):
@@ -25,16 +24,18 @@ class Forecast(NamedTuple):
         return {each: self.values[:, target, :, i] for i, each in enumerate(names)}
 
 
-def forecast_future(panel: Panel, recipe: Recipe, objective: ForecastObjective, forward: Forward) -> Forecast:
-    context, horizon, season, _ = recipe.framing
+def forecast_future(
+    panel: Panel, preprocessor: Preprocessor, objective: ForecastObjective, forward: Forward
+) -> Forecast:
+    context, horizon, season, _ = preprocessor.spec
     first, last = _observed_spans(panel)
-    known = (last >= 0) & panel.layout.exists
+    known = (last >= 0) & panel.index.exists
     origin = int(last.max()) + 1
-    needed = max(context, season) if recipe.anchor == "seasonal" else context
+    needed = max(context, season) if preprocessor.anchor == "seasonal" else context
     if origin < needed:
         raise UsageError(
-            f"The history in {panel.source} is too short: it has {origin:,} steps of {recipe.frequency}, and "
-            f"the run needs a context of {needed:,}. Add earlier rows, from "
+            f"The history in {panel.source} is too short: it has {origin:,} steps of "
+            f"{preprocessor.frequency}, and the run needs a context of {needed:,}. Add earlier rows, from "
             f"{panel.calendar.name(origin - needed)} on."
         )
     if origin < panel.calendar.length:
@@ -46,20 +47,22 @@ def forecast_future(panel: Panel, recipe: Recipe, objective: ForecastObjective, 
     doubts = {
         f"have too short a history, under {needed} steps, so their forecasts are rough": short,
         f"have no value at {panel.calendar.name(origin - 1)}, so their forecasts rest on older ones": stale,
-        f"are not in {panel.source}, and get no forecast": panel.layout.exists & ~known,
+        f"are not in {panel.source}, and get no forecast": panel.index.exists & ~known,
     }
     for doubt, series in doubts.items():
         if series.any():
-            note(f"These series {doubt}: {panel.layout.names(np.flatnonzero(series))}.")
-    batch = recipe.batch(panel, np.array([origin]), future=True)
+            note(f"These series {doubt}: {panel.index.names(np.flatnonzero(series))}.")
+    batch = preprocessor.batch(panel, np.array([origin]), future=True)
     values = objective.predict(forward(batch.x, batch.present), batch)[0].numpy()
     values = np.where(known[..., None, None], values.reshape(*known.shape, horizon, -1), np.nan)
-    return Forecast([panel.calendar.time(origin + lead) for lead in range(horizon)], values, recipe.quantiles)
+    return Forecast(
+        [panel.calendar.time(origin + lead) for lead in range(horizon)], values, preprocessor.quantiles
+    )
 
 
 def _observed_spans(panel: Panel) -> tuple[np.ndarray, np.ndarray]:
     """The first and last observed step of each series; the last is -1 where there is none."""
-    values, shape = panel.history.values, panel.layout.exists.shape
+    values, shape = panel.values, panel.index.exists.shape
     first, last = np.full(shape, values.shape[0]), np.full(shape, -1)
     for steps in chunks(values, 0, values.shape[0]):
         seen = ~np.isnan(values[steps][..., : shape[1]])

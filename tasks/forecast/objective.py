@@ -1,7 +1,6 @@
 """The model corrects a baseline. This turns its output into a forecast, a loss and the scores."""
 
-from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,26 +9,40 @@ from tdtrain.data.batch import Batch
 from tdtrain.data.description import Scaling
 from tdtrain.data.objectives import Regression, Tally
 
-from .recipe import Recipe
+from .preprocessor import Preprocessor
 
 Error = Literal["mae", "mse", "z_mae", "z_mse"]
+
+
+class Constants(NamedTuple):
+    cells: Tensor
+    band: Tensor
+    levels: Tensor
+    typical_std: Tensor
 
 
 class ForecastObjective(Regression):
     """Forecasts are `(B, series, horizon, 1 + quantiles)`: the point forecast, then each quantile."""
 
-    def __init__(self, recipe: Recipe, loss: Error, metric: Error) -> None:
-        n_targets = len(recipe.layout.targets)
-        mean, std, naive = (torch.tensor(each[:, :n_targets]).reshape(-1, 1, 1) for each in recipe.scales)
+    def __init__(self, preprocessor: Preprocessor, loss: Error, metric: Error) -> None:
+        n_targets = len(preprocessor.index.targets)
+        mean, std, naive = (
+            torch.tensor(each[:, :n_targets]).reshape(-1, 1, 1) for each in preprocessor.scales
+        )
         super().__init__(Scaling([mean.nanmean().nan_to_num().item()], [1.0]))
-        self.names += ("mase", "z_mse", "z_mae") + ("pinball", "coverage") * bool(recipe.quantiles)
+        self.names += ("mase", "z_mse", "z_mae") + ("pinball", "coverage") * bool(preprocessor.quantiles)
         self.metric = metric if not std.isnan().all() else metric.removeprefix("z_")
         self.error = loss
-        self.cells = torch.tensor(recipe.layout.cells)
         self.series_std, self.naive_error = std, naive
-        self.typical_std = std.nanmean().nan_to_num(1.0).item()
-        self.quantiles, self.band = recipe.quantiles, torch.tensor(recipe.band)
-        self.anchor, self.timed = recipe.anchor, recipe.framing.time_tokens > 1
+        self.quantiles = preprocessor.quantiles
+        self.on_cpu = Constants(
+            torch.tensor(preprocessor.index.cells),
+            torch.tensor(preprocessor.band),
+            torch.tensor(self.quantiles, dtype=torch.float64),
+            std.nanmean().nan_to_num(1.0).float(),
+        )
+        self.on_device: dict[torch.device, Constants] = {}
+        self.anchor, self.timed = preprocessor.anchor, preprocessor.spec.time_tokens > 1
 
     def predict(self, output: Tensor, batch: Batch) -> Tensor:
         forecast = self._unsorted(output, batch)
@@ -37,7 +50,8 @@ class ForecastObjective(Regression):
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
         assert batch.extra
-        unit = batch.extra["std"] if self.error.startswith("z_") else torch.tensor(self.typical_std)
+        constants = self._constants(output.device)
+        unit = batch.extra["std"] if self.error.startswith("z_") else constants.typical_std
         scored = ~batch.y.isnan() & (unit > 0)
         error = torch.where(scored, batch.y - self._unsorted(output, batch), 0) / torch.where(
             unit > 0, unit, 1
@@ -45,16 +59,14 @@ class ForecastObjective(Regression):
         point = error[..., :1]
         losses = point.abs() if self.error.endswith("mae") else point.square()
         if self.quantiles:
-            losses = losses + 2 * _pinball(error[..., 1:], self.quantiles)
+            losses = losses + 2 * _pinball(error[..., 1:], constants.levels)
         return Tally.per_sample(losses.float(), scored)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
         error = batch.y - prediction
         point, scored = error[..., :1], ~batch.y.isnan()
-        z, scaled = (point / size.to(point.device) for size in (self.series_std, self.naive_error))
-        has_std, has_naive = (
-            scored & ~size.isnan().to(point.device) for size in (self.series_std, self.naive_error)
-        )
+        z, scaled = (point / size for size in (self.series_std, self.naive_error))
+        has_std, has_naive = (scored & ~size.isnan() for size in (self.series_std, self.naive_error))
         tallies = super().tally(prediction[..., :1], batch) | {
             "mase": Tally.per_sample(scaled.abs(), has_naive),
             "z_mse": Tally.per_sample(z.square(), has_std),
@@ -64,7 +76,7 @@ class ForecastObjective(Regression):
             banded = scored & (prediction.shape[-1] > 1)  # a baseline has no quantiles
             quantiles = error[..., -len(self.quantiles) :]
             inside = (quantiles[..., :1] >= 0) & (quantiles[..., -1:] <= 0)
-            tallies["pinball"] = Tally.per_sample(_pinball(quantiles, self.quantiles), banded)
+            tallies["pinball"] = Tally.per_sample(_pinball(quantiles, self.on_cpu.levels), banded)
             tallies["coverage"] = Tally.per_sample(inside.double(), banded & (len(self.quantiles) > 1))
         return tallies
 
@@ -73,17 +85,23 @@ class ForecastObjective(Regression):
         of_band = {name: means[name] for name in ("pinball", "coverage") if counts.get(name)}
         return super().summarise(means, counts) | scaled | of_band
 
+    def _constants(self, device: torch.device) -> Constants:
+        """Copied once: a copy at each step would make the host wait for the device."""
+        if device not in self.on_device:
+            with torch.inference_mode(False):  # or a first use in validation would spoil them for training
+                self.on_device[device] = Constants(*(each.to(device, copy=True) for each in self.on_cpu))
+        return self.on_device[device]
+
     def _unsorted(self, output: Tensor, batch: Batch) -> Tensor:
         assert batch.extra
+        constants = self._constants(output.device)
         last = output[:, -1] if self.timed else output
-        steps = last.flatten(1, -2)[:, self.cells.to(output.device)].unflatten(
-            -1, (-1, 1 + len(self.quantiles))
-        )
+        steps = last.flatten(1, -2)[:, constants.cells].unflatten(-1, (-1, 1 + len(self.quantiles)))
         scale = batch.extra["scale"]
         point = batch.extra[self.anchor] + scale * steps[..., :1]
-        return torch.cat([point, point.detach() + scale * (self.band.to(output.device) + steps[..., 1:])], -1)
+        return torch.cat([point, point.detach() + scale * (constants.band + steps[..., 1:])], -1)
 
 
-def _pinball(error: Tensor, quantiles: Sequence[float]) -> Tensor:
-    levels = error.new_tensor(quantiles)
+def _pinball(error: Tensor, levels: Tensor) -> Tensor:
+    levels = levels.to(error)
     return torch.maximum(levels * error, (levels - 1) * error).mean(-1, keepdim=True)

@@ -1,38 +1,29 @@
-"""Forecasting from a long table: a row for each time and combination of labels."""
+"""Forecasting from a table."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from tdtrain.data.description import Description
 from tdtrain.data.task import Findings, Forward, Predict
 from tdtrain.errors import UsageError
 
-from .examples import SHOP_COLUMNS, shop_sales
-from .margins import drop_margins
-from .panel import Panel
-from .pivot import Duplicates, Rows
-from .quantities import Decimal, read_quantities
-from .sheets import Sheet, read_sheet
-from .stamps import INTEGER, Spelling, read_stamps
-from .task import Forecasting, listed
-from .writers import table_writer
+from ..panels.examples import shop_sales
+from ..panels.table_task import TableTask
+from ..panels.writers import table_writer
+from .task import Forecasting
 
 
 @dataclass(kw_only=True, eq=False)
-class Table(Forecasting):
-    """CSV, TSV, xlsx, Parquet or a `datasets` table. The fields added here settle what a file leaves open."""
+class Table(TableTask, Forecasting):
+    """Forecast the series in a data frame, a CSV, TSV, xlsx or Parquet file, or a `datasets` table.
 
-    time_format: str | None = None
-    dayfirst: bool | None = None
-    decimal: Decimal | None = None
-    duplicates: Duplicates | None = None
-    encoding: str = "utf-8"
-    sheet: str | int | None = None
-
-    def read(self) -> Panel:
-        return self._read()[0]
+    `Table(frame, time="month", axes=["store"], target="units", horizon=12)`.
+    The keywords are the `task.*` keys.
+    """
 
     def findings(self, predict: Predict, batch_size: int) -> Findings:
         findings = super().findings(predict, batch_size)
@@ -40,60 +31,26 @@ class Table(Forecasting):
             findings.tables["example"] = shop_sales(self.seed)  # something to give to `predict`
         return findings
 
-    def write_forecast(self, forward: Forward, target: Path) -> None:
-        write = table_writer(target)
-        panel, rows, spelling = self._read()
-        sheet = rows.sheet
-        forecast, layout = self.forecast(panel, forward), panel.layout
+    @classmethod
+    def predict_file(
+        cls, trained: Description, options: dict[str, Any], forward: Forward, source: Path, target: Path
+    ) -> None:
+        table_writer(target)(target, cls.predict_data(trained, options, forward, source))
+
+    def forecast_data(self, forward: Forward) -> pd.DataFrame:
+        panel, rows, time_format = self.read_rows()
+        table, index, forecast = rows.table, panel.index, self.forecast(panel, forward)
         given = ~np.isnan(forecast.values).all((1, 2, 3))
         keys, leads = np.nonzero(given[:, None].repeat(len(forecast.times), 1))
-        times = spelling.write(forecast.times).iloc[leads]
-        columns = [(sheet.headers[name], times[name].array) for name in times]
-        for axis, labels in layout.axes.items():
-            places = layout.places()[axis][keys * len(layout.targets)]
-            columns.append((sheet.headers[axis], rows.as_given(axis, np.array(labels, object)[places])))
-        for i, name in enumerate(layout.targets):
+        times = time_format.write(forecast.times, table).iloc[leads]
+        columns = [(table.headers[name], times[name].array) for name in times]
+        for axis, labels in index.axes.items():
+            places = index.places()[axis][keys * len(index.targets)]
+            columns.append((table.headers[axis], rows.as_given(axis, np.array(labels, object)[places])))
+        for i, name in enumerate(index.targets):
             columns += [
-                (each, v[keys, leads]) for each, v in forecast.of_target(i, sheet.headers[name]).items()
+                (each, v[keys, leads]) for each, v in forecast.of_target(i, table.headers[name]).items()
             ]
         if len(dict(columns)) < len(columns):
-            raise UsageError(f"A column of {sheet.name} has the name of a quantile's column. Rename it.")
-        write(target, pd.DataFrame(dict(columns)))
-
-    def _read(self) -> tuple[Panel, Rows, Spelling]:
-        time, axes, targets, covariates = self._columns()
-        wanted = [*time, *axes, *targets, *covariates]
-        if self.path is None:
-            sheet = Sheet("a generated example", shop_sales(self.seed), {name: name for name in wanted})
-        else:
-            sheet = read_sheet(
-                self.path, wanted, self.encoding, None if self.sheet is None else str(self.sheet)
-            )
-        drop_margins(sheet, time, axes)
-        counted = self.trained and self.trained.frequency.unit == "number"
-        time_format = self.time_format or (INTEGER if counted else None)
-        usually_dayfirst = self.trained.dayfirst if self.trained else None
-        codes, stamps, spelling = read_stamps(sheet, time, time_format, self.dayfirst, usually_dayfirst)
-        calendar = self.calendar_of(sheet.name, stamps)
-        numbers = read_quantities(sheet, [*targets, *covariates], self.decimal, listed(self.missing))
-        rows = Rows(sheet, axes, calendar, calendar.steps[codes], numbers)
-        layout = self.trained.layout if self.trained else rows.layout(targets, covariates, self.max_values)
-        history = rows.history(layout, self.duplicates, self.max_values)
-        return Panel(sheet.name, layout, calendar, history, spelling.dayfirst), rows, spelling
-
-    def _columns(self) -> tuple[list[str], list[str], list[str], list[str]]:
-        """The names of the time, axis, target and covariate columns."""
-        time, axes, targets, covariates = map(listed, (self.time, self.axes, self.target, self.covariates))
-        if self.trained:
-            layout = self.trained.layout
-            return time or SHOP_COLUMNS[0], list(layout.axes), layout.targets, layout.covariates
-        if self.path is None:
-            if time or axes or targets or covariates:
-                raise UsageError("Columns are named, but no table is. Set task.path.")
-            return SHOP_COLUMNS
-        if not time or not targets:
-            key = "task.target, the column to forecast" if time else "task.time, the column of dates or steps"
-            raise UsageError(
-                f"Set {key}, as in: task.time=Month task.axes=[State,Industry] task.target=Turnover"
-            )
-        return time, axes, targets, covariates
+            raise UsageError(f"A column of {table.name} has the name of a quantile's column. Rename it.")
+        return pd.DataFrame({name: pd.Series(values, dtype=values.dtype) for name, values in columns})

@@ -9,8 +9,8 @@ import xarray as xr
 from forecast_samples import baseline_scores, random_network, task_of, whole
 
 from tdtrain.errors import UsageError
-from tdtrain.tasks.forecast import grid, history
 from tdtrain.tasks.forecast.grid import Grid
+from tdtrain.tasks.panels import grid_task, panel
 
 OPTIONS = {"context": 6, "horizon": 2}
 
@@ -37,7 +37,7 @@ def forecast_of(folder, recent, trained_on):
 
 @pytest.mark.parametrize("held_values", [10**6, 0], ids=["in memory", "on disk"])
 def test_a_grid_is_its_table(tmp_path, monkeypatch, held_values):
-    monkeypatch.setattr(grid, "HELD_VALUES", held_values)
+    monkeypatch.setattr(grid_task, "HELD_VALUES", held_values)
     dataset = sea().drop_isel(time=[11, 12, 34]).assign(wind=lambda data: data["sst"].mean("lon") % 2)
     rows = dataset.to_dataframe().reset_index()
     table = task_of(
@@ -58,8 +58,8 @@ def test_zarr(tmp_path):
 
 
 def test_a_large_grid_is_never_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(grid, "HELD_VALUES", 2**16)
-    monkeypatch.setattr(history, "CHUNK_VALUES", 2**14)
+    monkeypatch.setattr(grid_task, "HELD_VALUES", 2**16)
+    monkeypatch.setattr(panel, "CHUNK_VALUES", 2**14)
     field = np.random.default_rng(0).normal(size=(4000, 16, 16))
     task = grid_of(tmp_path, xr.Dataset({"v": (("time", "y", "x"), field)}), split=[20, 10, 3970])
     tracemalloc.start()
@@ -156,7 +156,7 @@ def test_every_mark_of_a_missing_value_is_missing(tmp_path, code, attrs, encodin
     coded["sst"].encoding |= encoding | {"_FillValue": None}
     coded.to_netcdf(tmp_path / "coded.nc")
     panel = Grid(path=str(tmp_path / "coded.nc"), **OPTIONS | options).panel
-    np.testing.assert_allclose(panel.history.values, clean.history.values, atol=0.006)
+    np.testing.assert_allclose(panel.values, clean.values, atol=0.006)
 
 
 def test_other_units_are_named(tmp_path, caplog):

@@ -16,9 +16,9 @@ VALUES = CLEAN.pivot(index="date", columns="shop", values="sales").to_numpy()
 
 
 def assert_clean(task):
-    assert task.panel.layout.axes == {"shop": ["a", "b", "c"]}
+    assert task.panel.index.axes == {"shop": ["a", "b", "c"]}
     assert task.panel.calendar.span(range(task.panel.calendar.length)) == "2021-01-04 to 2021-01-23"
-    np.testing.assert_array_equal(task.panel.history.values[..., 0], VALUES)
+    np.testing.assert_array_equal(task.panel.values[..., 0], VALUES)
 
 
 FORMS = {
@@ -54,7 +54,7 @@ def test_an_unnamed_first_column_is_the_index(tmp_path):
 
 def test_yes_and_no_are_one_and_zero(tmp_path):
     task = task_of(tmp_path, CLEAN.assign(open=CLEAN["shop"] == "b"), covariates="open")
-    assert (task.panel.history.values[..., 1] == [0, 1, 0]).all()
+    assert (task.panel.values[..., 1] == [0, 1, 0]).all()
 
 
 def test_parquet(tmp_path):
@@ -79,30 +79,30 @@ def test_saved_dataset_with_its_splits_joined(tmp_path):
 
 def test_labels_keep_their_spelling(tmp_path):
     task = task_of(tmp_path, sales(shops=("NA", "007", "7")))
-    assert task.panel.layout.axes == {"shop": ["007", "7", "NA"]}
+    assert task.panel.index.axes == {"shop": ["007", "7", "NA"]}
 
 
 def test_labels_that_look_alike_and_rows_left_out_are_named(tmp_path, caplog):
     text = sales(shops=("Co", "b", "CO")).to_csv(index=False) + "Total,,5\n"
-    assert task_of(tmp_path, text).panel.layout.axes == {"shop": ["CO", "Co", "b"]}
+    assert task_of(tmp_path, text).panel.index.axes == {"shop": ["CO", "Co", "b"]}
     notes = caplog.text
     assert "['Co', 'CO'] are different labels" in notes
     assert "row 182 of data.csv" in notes
 
 
 def test_numeric_labels_are_ordered_by_value(tmp_path):
-    assert task_of(tmp_path, sales(shops=(10, 9, 100))).panel.layout.axes == {"shop": ["9", "10", "100"]}
+    assert task_of(tmp_path, sales(shops=(10, 9, 100))).panel.index.axes == {"shop": ["9", "10", "100"]}
 
 
 def test_a_first_decimal_after_many_integers(tmp_path):
     text = "date,shop,sales\n" + "".join(f"{i},a,{i}\n" for i in range(10_001)) + "10001,a,0.5\n"
-    assert task_of(tmp_path, text).panel.history.values[-2:].ravel().tolist() == [10_000, 0.5]
+    assert task_of(tmp_path, text).panel.values[-2:].ravel().tolist() == [10_000, 0.5]
 
 
 def test_a_missing_row_is_no_zero(tmp_path):
     rows = [f"{day},a,{day}" for day in range(10)] + ["0,b,10"]
     task = task_of(tmp_path, "\n".join(["date,shop,sales", *rows]), context=1)
-    assert task.recipe.scales.mean[1, 0] == 10
+    assert task.preprocessor.scales.mean[1, 0] == 10
     assert all(batch.y[:, 1].isnan().all() for batch in task.batches("train", 8))
 
 
@@ -110,7 +110,7 @@ def test_nested_keys_hold_only_their_series(tmp_path):
     table = sales(shops=list("abcd")).assign(town=lambda rows: np.where(rows["shop"] < "c", "x", "y"))
     task = task_of(tmp_path, table, axes=["town", "shop"])
     assert task.description.lattice.mask.int().tolist() == [[1, 1, 0, 0], [0, 0, 1, 1]]
-    assert task.panel.history.values.shape == (60, 4, 1)
+    assert task.panel.values.shape == (60, 4, 1)
 
 
 def test_several_targets_are_an_axis_and_may_be_absent(tmp_path):
@@ -157,7 +157,7 @@ def test_a_doubt_is_named_and_its_option_settles_it(tmp_path, doubt):
     text, message, option, last_value = DOUBTS[doubt]
     with pytest.raises(UsageError, match=message):
         task_of(tmp_path, text).read()
-    np.testing.assert_equal(task_of(tmp_path, text, **option).panel.history.values[-1, 0, 0], last_value)
+    np.testing.assert_equal(task_of(tmp_path, text, **option).panel.values[-1, 0, 0], last_value)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import xarray as xr
 from forecast_samples import QUICK, sales, succeed
 from safetensors.torch import load_file
 
-from tdtrain.tasks.forecast.examples import drifting_waves
+from tdtrain.tasks.panels.examples import drifting_waves
 
 
 def result_of(run):

@@ -8,8 +8,8 @@ from forecast_samples import baseline_scores, random_network, sales, scores, tas
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdtrain.tasks.forecast import history
-from tdtrain.tasks.forecast.splits import split_steps
+from tdtrain.tasks.forecast.windows import split_steps
+from tdtrain.tasks.panels import panel
 
 CONTEXT, HORIZON, SEASON = 8, 3, 7
 
@@ -121,7 +121,7 @@ def test_a_trend_keeps_inputs_in_the_range_of_training(tmp_path):
     table = sales(steps=200).assign(sales=lambda rows: rows["sales"] * 1.03 ** (rows.index // 3))
     task = task_of(tmp_path, table)
     assert whole(task, "test").x.abs().max() < 2 * whole(task, "train").x.abs().max()
-    assert task.recipe.anchor == "local"
+    assert task.preprocessor.anchor == "local"
 
 
 def test_missing_targets_give_no_gradient(tmp_path):
@@ -163,9 +163,9 @@ def test_windows_from_disk_and_from_memory_equal_pandas(seed, missing, length):
     starts = rng.integers(0, 41 - length, 5)
     filled = pd.DataFrame(values[..., 0]).ffill().to_numpy()[..., None]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(history, "CHUNK_VALUES", 21)
-        patch.setattr(history, "CHECKPOINT_VALUES", 25)
-        for kind in (history.History, history.LazyHistory):
+        patch.setattr(panel, "CHUNK_VALUES", 21)
+        patch.setattr(panel, "CHECKPOINT_VALUES", 25)
+        for kind in (panel.Observations, panel.LazyObservations):
             for found, source in zip(kind(values).read(starts, length), (values, filled), strict=True):
                 np.testing.assert_array_equal(
                     found, [np.moveaxis(source[s : s + length], 0, -1) for s in starts]

@@ -1,4 +1,4 @@
-"""Optional packages."""
+"""Reading tables and grids as panels: labelled series on one calendar."""
 
 from importlib.util import find_spec
 

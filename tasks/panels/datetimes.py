@@ -11,9 +11,8 @@ import pandas as pd
 
 from tdtrain.errors import UsageError
 
-from .calendars import Stamps
-from .quantities import rows_text
-from .sheets import Sheet, plain_name
+from .calendars import Timestamps
+from .tables import RawTable, plain_name, rows_text
 
 INTEGER = "integer"
 COMPACT = {
@@ -53,7 +52,7 @@ OFFSET = r"(:\d\d(?:\.\d+)?) ?(Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 
 
 @dataclass(frozen=True)
-class Spelling:
+class TimeFormat:
     """How a table writes its times."""
 
     columns: tuple[str, ...]
@@ -66,7 +65,14 @@ class Spelling:
         order = re.match(r"%([dm])\W%[dm]", self.format or "")
         return order and order[1] == "d"
 
-    def write(self, times: list[Any]) -> pd.DataFrame:
+    def write(self, times: list[Any], like: RawTable) -> pd.DataFrame:
+        """New times in the columns, spelling and types that `like` has."""
+        columns = self._spelled(times)
+        for name in like.originals.keys() & self.columns:
+            columns[name] = _of_type(columns[name], like.originals[name])
+        return columns
+
+    def _spelled(self, times: list[Any]) -> pd.DataFrame:
         if self.format is None:
             return pd.DataFrame({self.columns[0]: times})
         texts = [
@@ -78,28 +84,38 @@ class Spelling:
         return table.apply(lambda part: part.astype(int) if part.str.isdecimal().all() else part)
 
 
-def read_stamps(
-    sheet: Sheet,
+def _of_type(times: pd.Series, like: pd.Series) -> pd.Series:
+    if isinstance(like.dtype, pd.CategoricalDtype):  # its categories lack the future
+        return _of_type(times, like.cat.categories.to_series()).astype("category")
+    if isinstance(like.dtype, pd.PeriodDtype):
+        return times.dt.to_period(like.dtype.freq)
+    if pd.api.types.infer_dtype(like) == "date":
+        return pd.to_datetime(times).dt.date.astype(like.dtype)
+    return times.astype(like.dtype)
+
+
+def read_times(
+    table: RawTable,
     columns: list[str],
     format: str | None = None,
     dayfirst: bool | None = None,
     usually_dayfirst: bool | None = None,
-) -> tuple[np.ndarray, Stamps, Spelling]:
+) -> tuple[np.ndarray, Timestamps, TimeFormat]:
     """Each row's place among the distinct times, those times, and their spelling."""
-    rows = sheet.rows[columns]
+    rows = table.rows[columns]
     if (blank := rows.isna().any(axis=1)).any():
         raise UsageError(
-            f"{sheet.name} has no time in {columns}, in {rows_text(rows.index[blank])}. Mend or remove it."
+            f"{table.name} has no time in {columns}, in {rows_text(rows.index[blank])}. Mend or remove it."
         )
     codes = rows.groupby(columns, sort=False).ngroup().to_numpy()
     distinct = rows[~pd.Index(codes).duplicated()]
     if len(columns) == 1 and distinct.dtypes.iloc[0].kind == "M":
-        return codes, Stamps.of_dates(pd.DatetimeIndex(distinct.iloc[:, 0])), Spelling((columns[0],))
+        return codes, Timestamps.of_dates(pd.DatetimeIndex(distinct.iloc[:, 0])), TimeFormat((columns[0],))
     parts = [
         distinct[name].astype(str).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True) for name in columns
     ]
     text = parts[0].str.cat(parts[1:], sep=" ") if parts[1:] else parts[0]
-    where = f"{'+'.join(columns)!r} of {sheet.name}"
+    where = f"{'+'.join(columns)!r} of {table.name}"
     whole = text.str.fullmatch(r"-?[0-9]{1,18}( [0-9]+)*")
     if format is None and text.str.fullmatch(r"-?\d{1,3}([.,]\d+)?").all() and not whole.all():
         raise UsageError(
@@ -110,7 +126,7 @@ def read_stamps(
         format = _format_of_parts(columns) if parts[1:] else _format_of_digits(text[whole])
     if format == INTEGER:
         _require_read(where, text, ~whole | bool(parts[1:]))
-        return codes, Stamps.of_numbers(text.astype(np.int64).to_numpy()), Spelling((columns[0],))
+        return codes, Timestamps.of_numbers(text.astype(np.int64).to_numpy()), TimeFormat((columns[0],))
     stamps, spelling = _read_dates(where, text, format, dayfirst, usually_dayfirst)
     return codes, stamps, replace(spelling, columns=tuple(columns))
 
@@ -138,12 +154,12 @@ def _format_of_digits(text: pd.Series) -> str:
 
 def _read_dates(
     where: str, given: pd.Series, format: str | None, dayfirst: bool | None, usually_dayfirst: bool | None
-) -> tuple[Stamps, Spelling]:
+) -> tuple[Timestamps, TimeFormat]:
     format = format and format.removesuffix("%z").strip()
     text, offsets = _split_offsets(where, given)
     formats = [format] if format else _formats_for(*text.iloc[[0, len(text) // 2, text.str.len().argmax()]])
     if dayfirst is not None:
-        formats = [each for each in formats if Spelling((), each).dayfirst in (None, dayfirst)] or formats
+        formats = [each for each in formats if TimeFormat((), each).dayfirst in (None, dayfirst)] or formats
     try:
         readings = {each: _parse(text, each) for each in formats}
     except (ValueError, re.error) as error:
@@ -152,7 +168,7 @@ def _read_dates(
         where, given, min((dates.isna() for dates in readings.values()), key=np.sum, default=given.notna())
     )
     fitting = [
-        Spelling((), each, offsets is not None) for each, dates in readings.items() if dates.notna().all()
+        TimeFormat((), each, offsets is not None) for each, dates in readings.items() if dates.notna().all()
     ]
     if {True, False} <= {spelling.dayfirst for spelling in fitting}:
         if usually_dayfirst is None:
@@ -163,9 +179,9 @@ def _read_dates(
         fitting = [spelling for spelling in fitting if spelling.dayfirst == usually_dayfirst]
     wall = pd.DatetimeIndex(readings[fitting[0].format or ""])
     if offsets is None:
-        return Stamps.of_dates(wall), fitting[0]
+        return Timestamps.of_dates(wall), fitting[0]
     instants = (wall - offsets).tz_localize("UTC")
-    return Stamps.of_dates(instants.tz_convert(timezone(offsets[instants.argmax()])), wall), fitting[0]
+    return Timestamps.of_dates(instants.tz_convert(timezone(offsets[instants.argmax()])), wall), fitting[0]
 
 
 def _split_offsets(where: str, given: pd.Series) -> tuple[pd.Series, pd.TimedeltaIndex | None]:

@@ -6,15 +6,16 @@ import unicodedata
 import warnings
 import zipfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from tdtrain.errors import UsageError, suggestion
+from tdtrain.errors import UsageError, note, suggestion
 
-from .extras import require_extra
+from . import require_extra
 
 SEPARATORS = ",;\t|"
 HEADER_ROWS = 100  # how far down a header may lie
@@ -24,48 +25,68 @@ FILE_SUFFIXES = {".csv", ".tsv", ".txt", ".gz", ".bz2", ".xz", ".zip", ".zst", "
 
 
 @dataclass
-class Sheet:
+class RawTable:
     """The wanted columns under the names asked for, indexed by row number as an editor shows it."""
 
     name: str
     rows: pd.DataFrame
-    headers: dict[str, str]
+    headers: dict[str, Any]
     """Each column's name as the file spells it."""
     separator: str = ""
+    originals: dict[str, pd.Series] = field(default_factory=dict)
+    """A data frame's own columns, whose types a result takes again."""
+
+    def as_given(self, name: str, column: pd.Series) -> Any:
+        """Some rows of a column, as they were before they were tidied."""
+        return self.originals.get(name, self.rows[name]).loc[column.index].array
 
 
-def read_sheet(source: str, wanted: Sequence[str], encoding: str = "utf-8", tab: str | None = None) -> Sheet:
+def read_table(
+    source: str | Path | pd.DataFrame, wanted: Sequence[str], encoding: str = "utf-8", tab: str | None = None
+) -> RawTable:
     """Text stays text, with its outer spaces removed. Rows with nothing in these columns are dropped."""
-    path = Path(source).expanduser()
+    if isinstance(source, pd.DataFrame):
+        return tidied(_from_frame("the data frame", source, wanted))
+    source, path = str(source), Path(source).expanduser()
     suffix = path.suffix.lower()
     try:
         if not path.exists() and (suffix in FILE_SUFFIXES or not HUB_ID.fullmatch(source)):
             raise UsageError(f"There is no file {source}.")
         if suffix in (".parquet", ".pq"):
-            sheet = _read_parquet(path, wanted)
+            table = _read_parquet(path, wanted)
         elif not path.is_file():
-            sheet = _read_dataset(source, wanted)
+            table = _read_dataset(source, wanted)
         elif suffix in (".xlsx", ".xlsm"):
-            sheet = _read_workbook(path, wanted, tab)
+            table = _read_workbook(path, wanted, tab)
         else:
-            sheet = _read_text(path, wanted, encoding)
+            table = _read_text(path, wanted, encoding)
     except UsageError:
         raise
     except (OSError, EOFError, ValueError, ImportError, csv.Error, zipfile.BadZipFile) as error:
         raise UsageError(f"Cannot read {source} as a table: {str(error).strip()}") from error
-    return tidied(sheet)
+    return tidied(table)
 
 
-def tidied(sheet: Sheet) -> Sheet:
-    rows = sheet.rows
+def tidied(table: RawTable) -> RawTable:
+    rows = table.rows
     for name in rows:
+        if isinstance(rows[name].dtype, pd.CategoricalDtype):
+            rows[name] = np.asarray(rows[name])
+        if isinstance(rows[name].dtype, pd.PeriodDtype):
+            rows[name] = rows[name].dt.start_time
         if rows[name].dtype.kind not in "iufbM":
             text = rows[name].astype("str").str.strip()
             rows[name] = text.mask(text == "")
-    sheet.rows = rows.dropna(how="all")
-    if sheet.rows.empty:
-        raise UsageError(f"{sheet.name} has a header but no rows.")
-    return sheet
+    table.rows = rows.dropna(how="all")
+    if table.rows.empty:
+        raise UsageError(f"{table.name} has a header but no rows.")
+    return table
+
+
+def rows_text(rows: Sequence[int] | pd.Index) -> str:
+    shown = ", ".join(str(row) for row in rows[:3])
+    more = f" and {len(rows) - 3:,} more" if len(rows) > 3 else ""
+    return f"row{'s' * (len(rows) > 1)} {shown}{more}"
 
 
 def plain_name(name: object) -> str:
@@ -73,7 +94,7 @@ def plain_name(name: object) -> str:
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 
-def _read_text(path: Path, wanted: Sequence[str], encoding: str) -> Sheet:
+def _read_text(path: Path, wanted: Sequence[str], encoding: str) -> RawTable:
     try:
         lines = _lines(path, encoding, nrows=HEADER_ROWS).tolist()
         candidates = {
@@ -93,7 +114,7 @@ def _read_text(path: Path, wanted: Sequence[str], encoding: str) -> Sheet:
             f"{path.name} is not {encoding.upper()} text, from row {damaged.argmax() + 1}. Save it as UTF-8, "
             "or name its encoding, as in task.encoding=cp1252 or task.encoding=utf-16."
         ) from error
-    return Sheet(path.name, rows, {name: header[i].strip() for name, i in places.items()}, separator)
+    return RawTable(path.name, rows, {name: header[i].strip() for name, i in places.items()}, separator)
 
 
 def _lines(path: Path, encoding: str, **options: Any) -> pd.Series:
@@ -137,7 +158,7 @@ def _text_rows(
     return pd.concat(pieces).set_axis(list(places), axis=1)
 
 
-def _read_workbook(path: Path, wanted: Sequence[str], tab: str | None) -> Sheet:
+def _read_workbook(path: Path, wanted: Sequence[str], tab: str | None) -> RawTable:
     require_extra("xlsx", "openpyxl")
     tabs = pd.read_excel(path, sheet_name=tab and [tab], header=None, dtype=object, keep_default_na=False)
     candidates = {
@@ -155,18 +176,18 @@ def _read_workbook(path: Path, wanted: Sequence[str], tab: str | None) -> Sheet:
         raise UsageError(f"Sheets {sorted(fitting)} of {path.name} all fit. Choose one with task.sheet.")
     rows = tabs[title].iloc[number:, list(places.values())].set_axis(list(places), axis=1)
     rows.index += 1
-    return Sheet(path.name, rows, {name: header[i].strip() for name, i in places.items()})
+    return RawTable(path.name, rows, {name: header[i].strip() for name, i in places.items()})
 
 
-def _read_parquet(path: Path, wanted: Sequence[str]) -> Sheet:
+def _read_parquet(path: Path, wanted: Sequence[str]) -> RawTable:
     import pyarrow.dataset
 
     dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
     headers = _headers(path.name, dataset.schema.names, wanted)
-    return _from_arrow(path.name, dataset.to_table(list(headers.values())), headers)
+    return _from_arrow(path.name, dataset.to_table(list(headers.values())), wanted)
 
 
-def _read_dataset(source: str, wanted: Sequence[str]) -> Sheet:
+def _read_dataset(source: str, wanted: Sequence[str]) -> RawTable:
     """All the splits together: time, not the publisher, decides what is held out."""
     import datasets
 
@@ -178,15 +199,28 @@ def _read_dataset(source: str, wanted: Sequence[str]) -> Sheet:
         raise UsageError(f"{source} is neither a file nor a data set that can be loaded: {cause}") from error
     dataset = datasets.concatenate_datasets(list(loaded.values())) if isinstance(loaded, dict) else loaded
     headers = _headers(source, dataset.column_names, wanted)
-    return _from_arrow(
-        source, dataset.select_columns(list(headers.values())).with_format("arrow")[:], headers
+    return _from_arrow(source, dataset.select_columns(list(headers.values())).with_format("arrow")[:], wanted)
+
+
+def _from_arrow(name: str, table: Any, wanted: Sequence[str]) -> RawTable:
+    return _from_frame(name, table.to_pandas(ignore_metadata=True), wanted)
+
+
+def _from_frame(name: str, frame: pd.DataFrame, wanted: Sequence[str]) -> RawTable:
+    """Levels of the index are columns too, unless a column has their name."""
+    levels = [i for i, level in enumerate(frame.index.names) if (level or "index") not in frame.columns]
+    header = [*frame.columns, *(frame.index.names[i] or "index" for i in levels)]
+    places = _locate(name, [str(each) for each in header], wanted)
+    numbers, width = pd.RangeIndex(1, len(frame) + 1), frame.shape[1]
+    columns = {
+        each: pd.Series(
+            frame.iloc[:, i].array if i < width else frame.index.get_level_values(levels[i - width]), numbers
+        )
+        for each, i in places.items()
+    }
+    return RawTable(
+        name, pd.DataFrame(columns), {each: header[i] for each, i in places.items()}, originals=columns
     )
-
-
-def _from_arrow(name: str, table: Any, headers: dict[str, str]) -> Sheet:
-    rows = table.to_pandas(ignore_metadata=True)[list(headers.values())].set_axis(list(headers), axis=1)
-    rows.index += 1
-    return Sheet(name, rows, headers)
 
 
 def _headers(source: str, header: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
@@ -223,3 +257,21 @@ def _locate(source: str, header: Sequence[str], wanted: Sequence[str]) -> dict[s
     if len(set(places.values())) < len(wanted):
         raise UsageError(f"A column of {source} is named twice among {list(wanted)}. Give each one role.")
     return places
+
+
+MARGIN_ROWS = 10
+
+
+def drop_margins(table: RawTable, time: list[str], axes: list[str]) -> None:
+    """Such a row has no digit in its time. With the labels of a series, it is data with a mistake."""
+    rows = table.rows
+    margins: list[int] = []
+    for edge in (rows[:MARGIN_ROWS], rows[: -MARGIN_ROWS - 1 : -1]):
+        timed = edge[time].astype("str").apply(lambda column: column.str.contains(r"\d")).any(axis=1)
+        if timed.any():
+            margins += edge.index[: timed.argmax()].tolist()
+    if margins:
+        body = rows.drop(margins)
+        if not (axes and np.all([rows.loc[margins, axis].isin(body[axis]) for axis in axes], 0).any()):
+            table.rows = body
+            note(f"Left out as units, totals or remarks: {rows_text(sorted(margins))} of {table.name}.")

@@ -1,14 +1,18 @@
-"""Writing a forecast table in the format that its file name asks for."""
+"""Writing a table or a grid in the format that its file name asks for."""
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from tdtrain.errors import UsageError
 from tdtrain.files import replacing, write_csv
 
-from .extras import require_extra
+from . import require_extra
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 XLSX_ROWS = 2**20 - 1
 
@@ -18,6 +22,18 @@ def table_writer(path: Path) -> Callable[[Path, pd.DataFrame], None]:
     if path.suffix.lower() not in writers:
         raise UsageError(f"output={path} must end in one of {', '.join(writers)}.")
     return writers[path.suffix.lower()]
+
+
+def grid_writer(path: Path) -> Callable[[Path, "xr.Dataset"], None]:
+    if path.suffix.lower() not in (".nc", ".nc4"):
+        raise UsageError(f"output={path} must end in .nc: a grid is written as NetCDF.")
+    require_extra("grid", "netCDF4")
+    return _write_netcdf
+
+
+def _write_netcdf(path: Path, dataset: "xr.Dataset") -> None:
+    with replacing(path) as partial:
+        dataset.to_netcdf(partial, engine="netcdf4")
 
 
 def _write_parquet(path: Path, table: pd.DataFrame) -> None:

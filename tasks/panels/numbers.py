@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from tdtrain.errors import UsageError
 
-from .sheets import Sheet
+from .tables import RawTable, rows_text
 
 Decimal = Literal["point", "comma"]
 
@@ -22,29 +22,23 @@ SPACES = "[ '’\u00a0\u202f]"
 MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}  # decimal, thousands
 
 
-def read_quantities(
-    sheet: Sheet, names: Sequence[str], decimal: Decimal | None = None, missing: Sequence[str] = ()
+def read_numbers(
+    table: RawTable, names: Sequence[str], decimal: Decimal | None = None, missing: Sequence[str] = ()
 ) -> np.ndarray:
     """`(rows, columns)` numbers, NaN where a value is missing."""
     markers = [*MISSING, *(marker.casefold() for marker in missing)]
-    texts = {name: _written(sheet.rows[name], markers) for name in names if sheet.rows[name].dtype == "str"}
-    mark = decimal or _decimal_mark(sheet, texts)
-    values = np.empty((len(sheet.rows), len(names)))
+    texts = {name: _written(table.rows[name], markers) for name in names if table.rows[name].dtype == "str"}
+    mark = decimal or _decimal_mark(table, texts)
+    values = np.empty((len(table.rows), len(names)))
     for i, name in enumerate(names):
-        column = sheet.rows[name]
+        column = table.rows[name]
         if column.dtype.kind == "M":
-            raise UsageError(f"Column {name!r} of {sheet.name} holds dates, where numbers are needed.")
-        values[:, i] = _parsed(sheet, texts[name], mark) if name in texts else column
+            raise UsageError(f"Column {name!r} of {table.name} holds dates, where numbers are needed.")
+        values[:, i] = _parsed(table, texts[name], mark) if name in texts else column.astype(float)
         values[np.isin(values[:, i], pd.to_numeric(list(missing), errors="coerce")), i] = np.nan
         if (infinite := np.isinf(values[:, i])).any():
-            raise _not_numbers(sheet, column[infinite].astype(str))
+            raise _not_numbers(table, column[infinite].astype(str))
     return values
-
-
-def rows_text(rows: Sequence[int] | pd.Index) -> str:
-    shown = ", ".join(str(row) for row in rows[:3])
-    more = f" and {len(rows) - 3:,} more" if len(rows) > 3 else ""
-    return f"row{'s' * (len(rows) > 1)} {shown}{more}"
 
 
 def _written(text: pd.Series, markers: Sequence[str]) -> pd.Series:
@@ -66,9 +60,9 @@ def _fits(text: pd.Series, mark: Decimal) -> pd.Series:
     return text.isna() | text.str.fullmatch(number)
 
 
-def _decimal_mark(sheet: Sheet, texts: dict[str, pd.Series]) -> Decimal:
+def _decimal_mark(table: RawTable, texts: dict[str, pd.Series]) -> Decimal:
     """The mark that fits more of the values. Only 1,234 and, among semicolons, 1.234 can fit both."""
-    doubtful = "[,.]" if sheet.separator == ";" else ","
+    doubtful = "[,.]" if table.separator == ";" else ","
     marked = [text[text.str.contains(doubtful)] for text in texts.values()]
     if not any(len(text) for text in marked):
         return "point"
@@ -77,30 +71,30 @@ def _decimal_mark(sheet: Sheet, texts: dict[str, pd.Series]) -> Decimal:
         for text in marked:
             if len(either := text[_fits(text, "point")]):
                 raise UsageError(
-                    f"In column {text.name!r} of {sheet.name}, {either.iloc[0]!r} (row {either.index[0]}) "
+                    f"In column {text.name!r} of {table.name}, {either.iloc[0]!r} (row {either.index[0]}) "
                     "could hold a decimal mark or a thousands mark. Set task.decimal=point or "
                     "task.decimal=comma."
                 )
     return "comma" if comma > point else "point"
 
 
-def _parsed(sheet: Sheet, text: pd.Series, mark: Decimal) -> np.ndarray:
+def _parsed(table: RawTable, text: pd.Series, mark: Decimal) -> np.ndarray:
     if not (fits := _fits(text, mark)).all():
-        raise _not_numbers(sheet, text[~fits])
+        raise _not_numbers(table, text[~fits])
     point, thousands = MARKS[mark]
     bare = text.str.replace(f"[{thousands}]|{SPACES}", "", regex=True).str.replace(point, ".")
     return pc.cast(pa.array(bare), pa.float64()).to_numpy(zero_copy_only=False)
 
 
-def _not_numbers(sheet: Sheet, text: pd.Series) -> UsageError:
+def _not_numbers(table: RawTable, text: pd.Series) -> UsageError:
     first = text.iloc[0][:40]
-    if len(text) == sheet.rows[text.name].count():
+    if len(text) == table.rows[text.name].count():
         return UsageError(
-            f"Column {text.name!r} of {sheet.name} holds text, such as {first!r} in row {text.index[0]}, and "
+            f"Column {text.name!r} of {table.name} holds text, such as {first!r} in row {text.index[0]}, and "
             "targets and covariates must be numbers. If it tells series apart, it belongs in task.axes."
         )
     return UsageError(
-        f"Column {text.name!r} of {sheet.name} has {first!r} where a number is needed, in "
+        f"Column {text.name!r} of {table.name} has {first!r} where a number is needed, in "
         f"{rows_text(text.index)}. Mend it or, if it means that there is no value, "
         f'set "task.missing=[{first!r}]". task.decimal chooses between a decimal point and comma.'
     )

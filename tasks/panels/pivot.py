@@ -8,43 +8,42 @@ import pandas as pd
 from tdtrain.errors import UsageError, note
 
 from .calendars import Calendar
-from .history import History
-from .panel import Layout, require_room, unknown_labels
-from .quantities import rows_text
-from .sheets import Sheet
+from .panel import Observations, SeriesIndex, require_room, unknown_labels
+from .tables import RawTable, rows_text
 
 Duplicates = Literal["mean", "sum"]
 
 
-class Rows:
-    """A sheet's rows, each with its step, labels and numbers."""
+class LongTable:
+    """A table's rows, each with its step, labels and numbers."""
 
     def __init__(
-        self, sheet: Sheet, axes: list[str], calendar: Calendar, steps: np.ndarray, numbers: np.ndarray
+        self, table: RawTable, axes: list[str], calendar: Calendar, steps: np.ndarray, numbers: np.ndarray
     ) -> None:
-        self.sheet, self.calendar, self.steps, self.numbers = sheet, calendar, steps, numbers
+        self.table, self.calendar, self.steps, self.numbers = table, calendar, steps, numbers
         self.codes: dict[str, np.ndarray] = {}
         self.labels: dict[str, pd.Index] = {}
         for axis in axes:
-            codes, spellings = pd.factorize(sheet.rows[axis])
+            codes, spellings = pd.factorize(table.rows[axis])
             if (blank := codes < 0).any():
-                where = rows_text(sheet.rows.index[blank])
+                where = rows_text(table.rows.index[blank])
                 raise UsageError(
-                    f"Column {axis!r} of {sheet.name} has no label in {where}. Fill it in or remove it."
+                    f"Column {axis!r} of {table.name} has no label in {where}. Fill it in or remove it."
                 )
             same, self.labels[axis] = pd.factorize(_as_labels(spellings))
             self.codes[axis] = same[codes]
 
     def as_given(self, axis: str, labels: np.ndarray) -> Any:
-        """These labels in the sheet's own spelling and type."""
+        """These labels in the table's own spelling and type."""
         _, first_rows = np.unique(self.codes[axis], return_index=True)
-        return self.sheet.rows[axis].array[first_rows[self.labels[axis].get_indexer(labels)]]
+        column = self.table.rows[axis].iloc[first_rows[self.labels[axis].get_indexer(labels)]]
+        return self.table.as_given(axis, column)
 
-    def layout(self, targets: list[str], covariates: list[str], max_values: int) -> Layout:
+    def series_index(self, targets: list[str], covariates: list[str], max_values: int) -> SeriesIndex:
         """The series of these rows. Labels are sorted, so that the order of the rows does not matter."""
         sizes = {axis: len(labels) for axis, labels in self.labels.items()}
         widest = max(sizes.values(), default=1) * self.numbers.shape[1]
-        require_room(self.sheet.name, sizes, self.calendar, widest, max_values)
+        require_room(self.table.name, sizes, self.calendar, widest, max_values)
         axes = {axis: _in_order(labels) for axis, labels in self.labels.items()}
         for axis, labels in self.labels.items():
             if alike := _look_alikes(labels):
@@ -54,25 +53,27 @@ class Rows:
         for i, name in enumerate(targets):
             exists[cells[~np.isnan(self.numbers[:, i])], i] = True
             if not exists[:, i].any():
-                raise UsageError(f"Column {name!r} of {self.sheet.name} has no values. Check task.target.")
+                raise UsageError(f"Column {name!r} of {self.table.name} has no values. Check task.target.")
         keys = np.flatnonzero(exists.any(1))
-        return Layout(axes, targets, covariates, keys, exists[keys])
+        return SeriesIndex(axes, targets, covariates, keys, exists[keys])
 
-    def history(self, layout: Layout, duplicates: Duplicates | None, max_values: int) -> History:
-        """The numbers on `layout`, which may be that of a finished run."""
-        n_keys, width = len(layout.keys), self.numbers.shape[1]
-        require_room(self.sheet.name, layout.sizes, self.calendar, n_keys * width, max_values)
-        cells = self._cells(layout.axes)
-        keys = np.searchsorted(layout.keys, cells).clip(max=n_keys - 1)
-        kept = layout.keys[keys] == cells
-        seen = ~np.isnan(self.numbers[:, : len(layout.targets)])
+    def observations(
+        self, index: SeriesIndex, duplicates: Duplicates | None, max_values: int
+    ) -> Observations:
+        """The numbers on `index`, which may be that of a finished run."""
+        n_keys, width = len(index.keys), self.numbers.shape[1]
+        require_room(self.table.name, index.sizes, self.calendar, n_keys * width, max_values)
+        cells = self._cells(index.axes)
+        keys = np.searchsorted(index.keys, cells).clip(max=n_keys - 1)
+        kept = index.keys[keys] == cells
+        seen = ~np.isnan(self.numbers[:, : len(index.targets)])
         if not seen.any():
-            raise UsageError(f"{self.sheet.name} has no values of {', '.join(layout.targets)}.")
-        if (unknown := seen & ~(layout.exists[keys] & kept[:, None])).any():
+            raise UsageError(f"{self.table.name} has no values of {', '.join(index.targets)}.")
+        if (unknown := seen & ~(index.exists[keys] & kept[:, None])).any():
             row, target = np.argwhere(unknown)[0]
             raise UsageError(
-                f"{self.sheet.name} has {layout.targets[target]}{self._key(row)}, a series that the run was "
-                f"not trained on, in {rows_text(self.sheet.rows.index[unknown.any(1)])}. Remove it, or train "
+                f"{self.table.name} has {index.targets[target]}{self._key(row)}, a series that the run was "
+                f"not trained on, in {rows_text(self.table.rows.index[unknown.any(1)])}. Remove it, or train "
                 "again."
             )
         places = np.where(kept, self.steps * n_keys + keys, -1)  # a spare row takes the keys without a target
@@ -84,7 +85,7 @@ class Rows:
         else:
             self._require_distinct(places, len(values))
             values[places] = self.numbers
-        return History(values[:-1].reshape(self.calendar.length, n_keys, width))
+        return Observations(values[:-1].reshape(self.calendar.length, n_keys, width))
 
     def _cells(self, axes: dict[str, list[str]]) -> np.ndarray:
         """Each row's place among all combinations of labels."""
@@ -93,7 +94,7 @@ class Rows:
             self.labels[axis] = _respelled(self.labels[axis], known)
             places = pd.Index(known).get_indexer(self.labels[axis])
             if (places < 0).any():
-                raise unknown_labels(self.sheet.name, axis, self.labels[axis][places < 0].tolist(), known)
+                raise unknown_labels(self.table.name, axis, self.labels[axis][places < 0].tolist(), known)
             cells = cells * len(known) + places[self.codes[axis]]
         return cells
 
@@ -104,8 +105,8 @@ class Rows:
             return
         row = int((pd.Index(places).duplicated() & (places >= 0)).argmax())
         raise UsageError(
-            f"{self.sheet.name} has the time {self.calendar.name(self.steps[row])} more than "
-            f"once{self._key(row)}, in {rows_text(self.sheet.rows.index[places == places[row]])}. Add the "
+            f"{self.table.name} has the time {self.calendar.name(self.steps[row])} more than "
+            f"once{self._key(row)}, in {rows_text(self.table.rows.index[places == places[row]])}. Add the "
             "column that tells them apart to task.axes, or join duplicates with task.duplicates=mean or "
             "task.duplicates=sum."
         )

@@ -31,7 +31,7 @@ UNITS = {
 
 
 @dataclass(frozen=True)
-class Stamps:
+class Timestamps:
     """The distinct times of a file, in any order."""
 
     times: Any
@@ -104,7 +104,7 @@ class Frequency(NamedTuple):
         )
 
     @classmethod
-    def infer(cls, stamps: Stamps) -> Self:
+    def infer(cls, stamps: Timestamps) -> Self:
         if len(np.unique(stamps.instants)) < 2:
             raise UsageError(f"Every row has the time {stamps.times[0]}. Is task.time the right column?")
         unit = _unit_of(stamps)
@@ -139,7 +139,7 @@ class Frequency(NamedTuple):
         return f"{self.every // size} {name}{'s' * (self.every > size)}"
 
 
-def _unit_of(stamps: Stamps) -> str:
+def _unit_of(stamps: Timestamps) -> str:
     if stamps.wall is None:
         return "number"
     wall, first = np.unique(stamps.wall, return_index=True)
@@ -168,7 +168,7 @@ def _month_length(time: Any) -> int:
 class Calendar:
     """Steps 0 to `length - 1`, from a file's first time to its last, and on into the future."""
 
-    def __init__(self, stamps: Stamps, frequency: Frequency | None = None) -> None:
+    def __init__(self, stamps: Timestamps, frequency: Frequency | None = None) -> None:
         self.frequency = frequency or Frequency.infer(stamps)
         unit, every = self.frequency
         ticks = stamps.ticks(unit)

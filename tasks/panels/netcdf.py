@@ -1,24 +1,36 @@
 """Reading the variables of a NetCDF file or Zarr store, a few steps at a time."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
 from tdtrain.errors import UsageError, suggestion
 
-from .calendars import Calendar, Stamps
-from .extras import require_extra
-from .fill_values import without_codes
+from . import require_extra
+from .calendars import Calendar, Timestamps
 from .panel import unknown_labels
-from .sheets import plain_name
+from .tables import plain_name
 
 if TYPE_CHECKING:
     import xarray as xr
 
+UNNAMED = "value"
 
-def open_grid(source: str) -> "xr.Dataset":
+
+@runtime_checkable
+class XarrayObject(Protocol):
+    """A `Dataset` or a `DataArray`, named without importing xarray, which is optional."""
+
+    dims: Any
+    coords: Any
+
+
+def open_grid(source: Any) -> "xr.Dataset":
+    if isinstance(source, XarrayObject):
+        grid: Any = source
+        return grid if hasattr(grid, "data_vars") else grid.to_dataset(name=grid.name or UNNAMED)
     path = Path(source).expanduser()
     if not path.exists():
         raise UsageError(f"There is no file {source}.")
@@ -55,22 +67,22 @@ def time_dimension(source: str, dataset: "xr.Dataset", given: list[str]) -> str:
     )
 
 
-def grid_stamps(source: str, coordinate: "xr.DataArray") -> Stamps:
+def grid_times(source: str, coordinate: "xr.DataArray") -> Timestamps:
     times = coordinate.to_numpy()
     if not len(times) or pd.isna(times).any():
         raise UsageError(f"Coordinate {coordinate.name!r} of {source} is empty or has a missing time.")
     if times.dtype.kind == "M":
         dates = pd.DatetimeIndex(times)
         rounded = dates.round("s")  # a fraction of a day, stored as a float, decodes to just off the second
-        return Stamps.of_dates(rounded if rounded.is_unique else dates)
+        return Timestamps.of_dates(rounded if rounded.is_unique else dates)
     if _holds_dates(times):
-        return Stamps.of_cftime(times)
+        return Timestamps.of_cftime(times)
     if times.dtype.kind not in "iuf" or (times % 1).any():
         raise UsageError(
             f"Coordinate {coordinate.name!r} of {source} holds neither dates nor whole numbers. "
             "Give it CF units, such as 'days since 2000-01-01', or number the steps."
         )
-    return Stamps.of_numbers(times)
+    return Timestamps.of_numbers(times)
 
 
 def coordinate_labels(source: str, coordinate: "xr.DataArray") -> list[Any]:
@@ -95,7 +107,7 @@ def label_places(source: str, axis: str, labels: list[Any], known: list[Any]) ->
     return places
 
 
-class Cube:
+class GridValues:
     """`(steps, keys, channels)` values that stay on disk. `cells` is each key's place in a frame, or -1."""
 
     def __init__(
@@ -149,3 +161,35 @@ class Cube:
 
 def _holds_dates(values: np.ndarray) -> bool:
     return values.dtype.kind == "M" or (len(values) > 0 and hasattr(values[0], "calendar"))
+
+
+# What the NetCDF library stores in a masked or unwritten cell, if the variable names no _FillValue.
+DEFAULT_FILL = {
+    "float32": 9.969209968386869e36,
+    "float64": 9.969209968386869e36,
+    "int16": -32767,
+    "uint16": 65535,
+    "int32": -2147483647,
+    "uint32": 4294967295,
+}
+
+
+def without_codes(values: np.ndarray, variable: "xr.DataArray", codes: list[float]) -> np.ndarray:
+    """NaN at `codes`, at the default fill value, and outside the variable's valid range."""
+    attrs, encoding = variable.attrs, variable.encoding
+    stored = np.dtype(encoding.get("dtype", variable.dtype))
+    scale, offset = float(encoding.get("scale_factor", 1)), float(encoding.get("add_offset", 0))
+    slack = abs(scale) / 2 if stored.kind in "iu" else 0  # unpacking rounds
+    if encoding.get("_FillValue") is None and stored.name in DEFAULT_FILL:
+        codes = [*codes, DEFAULT_FILL[stored.name] * scale + offset]
+    invalid = np.zeros(values.shape, bool)
+    for code in codes:
+        invalid |= np.isclose(values, code, rtol=1e-7, atol=slack)
+    low, high = attrs.get("valid_range", (attrs.get("valid_min"), attrs.get("valid_max")))
+    for bound, side in ((low, -1), (high, 1)):
+        if bound is not None:
+            # CF wants the range in stored units, but a float range on packed integers is in real ones.
+            if stored.kind == "f" or np.asarray(bound).dtype.kind in "iu":
+                bound, side = float(bound) * scale + offset, side * int(np.sign(scale))
+            invalid |= side * (values - float(bound)) > slack
+    return np.where(invalid, np.nan, values) if invalid.any() else values
