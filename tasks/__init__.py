@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .arrays import Arrays
-    from .cumsum import Cumsum
-    from .diffusion import Diffusion
     from .forecast.grid import Grid
     from .forecast.table import Table
-    from .gather import Gather
     from .images import Images
-    from .occupancy import Occupancy
-    from .recall import Recall
-    from .transpose import Transpose
+    from .synthetic.cumsum import Cumsum
+    from .synthetic.diffusion import Diffusion
+    from .synthetic.gather import Gather
+    from .synthetic.occupancy import Occupancy
+    from .synthetic.recall import Recall
+    from .synthetic.transpose import Transpose
 
 __all__ = [
     "Arrays",
@@ -30,15 +30,15 @@ __all__ = [
 
 _HOMES = {
     "Arrays": "arrays",
-    "Cumsum": "cumsum",
-    "Diffusion": "diffusion",
-    "Gather": "gather",
+    "Cumsum": "synthetic.cumsum",
+    "Diffusion": "synthetic.diffusion",
+    "Gather": "synthetic.gather",
     "Grid": "forecast.grid",
     "Images": "images",
-    "Occupancy": "occupancy",
-    "Recall": "recall",
+    "Occupancy": "synthetic.occupancy",
+    "Recall": "synthetic.recall",
     "Table": "forecast.table",
-    "Transpose": "transpose",
+    "Transpose": "synthetic.transpose",
 }
 
 

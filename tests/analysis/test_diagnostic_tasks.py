@@ -11,10 +11,7 @@ from hypothesis import strategies as st
 from tdtrain.cli.assemble import build_task
 from tdtrain.cli.config import resolve
 from tdtrain.errors import UsageError
-from tdtrain.tasks.diffusion import Diffusion
-from tdtrain.tasks.gather import Gather
-from tdtrain.tasks.recall import Recall
-from tdtrain.tasks.transpose import Transpose
+from tdtrain.tasks import Diffusion, Gather, Recall, Transpose
 from tdtrain.testing import check_task
 from tdtrain.training.scoring import Scorer
 from tdtrain.training.settings import Settings

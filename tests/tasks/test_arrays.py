@@ -7,7 +7,7 @@ from runs import TINY, command, train, weight_bytes, write_fields
 
 import tdtrain
 from tdtrain.data.draws import Draw
-from tdtrain.tasks.arrays import Arrays
+from tdtrain.tasks import Arrays
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(20, 5, 6)).astype(np.float32)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import tdtrain
 from tdtrain.data.draws import Draw
-from tdtrain.tasks.images import Images
+from tdtrain.tasks import Images
 
 SHADES = {"=dark": 40, "test_tube": 200}
 

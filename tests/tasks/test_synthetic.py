@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from runs import train
 
 from tdtrain.data.draws import Draw
-from tdtrain.tasks.cumsum import Cumsum
-from tdtrain.tasks.occupancy import Occupancy
+from tdtrain.tasks import Cumsum, Occupancy
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)

@@ -17,11 +17,11 @@ from tdtrain.data.task import Forward, Predict, Split
 from tdtrain.errors import UsageError, note
 from tdtrain.lattice.geometry import Lattice
 
-from .array_files import ArrayFile, Samples, guess_rank
-from .array_prediction import check_fit, predict_arrays
-from .array_values import chunks, find_classes, inputs_at, masked, scan_inputs, targets_at
-from .splitting import Shares, shuffled_splits
+from ..splitting import Shares, shuffled_splits
+from .files import ArrayFile, Samples, guess_rank
+from .prediction import check_fit, predict_arrays
 from .symmetries import Symmetry, randomly_moved
+from .values import chunks, find_classes, inputs_at, masked, scan_inputs, targets_at
 
 
 class Arrays(Task):

@@ -12,8 +12,8 @@ from tdtrain.errors import UsageError
 from tdtrain.files import replacing, write_csv
 from tdtrain.lattice.geometry import Lattice
 
-from .array_files import ArrayFile, Samples
-from .array_values import chunks, inputs_at, scan_inputs
+from .files import ArrayFile, Samples
+from .values import chunks, inputs_at, scan_inputs
 
 VALUES_PER_CALL = 2**14
 

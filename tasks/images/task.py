@@ -21,8 +21,8 @@ from tdtrain.figures.pictures import pictures_figure
 from tdtrain.files import write_csv
 from tdtrain.lattice.geometry import Lattice
 
-from .image_files import GREY_MODES, Pictures, find_pictures
-from .splitting import Shares, shuffled_splits
+from ..splitting import Shares, shuffled_splits
+from .files import GREY_MODES, Pictures, find_pictures
 
 CACHE_BYTES = 2**31  # a split that decodes to less is decoded once
 MAX_GUESSED_SIDE = 224

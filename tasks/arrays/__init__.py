@@ -1,0 +1,5 @@
+"""The arrays task."""
+
+from .task import Arrays
+
+__all__ = ["Arrays"]

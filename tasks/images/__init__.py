@@ -1,0 +1,5 @@
+"""The images task."""
+
+from .task import Images
+
+__all__ = ["Images"]
