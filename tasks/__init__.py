@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .arrays import Arrays
+    from .datasets import Datasets
     from .forecast.grid import Grid
     from .forecast.table import Table
     from .images import Images
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Arrays",
     "Cumsum",
+    "Datasets",
     "Diffusion",
     "Gather",
     "Grid",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "Arrays": "arrays",
     "Cumsum": "synthetic.cumsum",
+    "Datasets": "datasets",
     "Diffusion": "synthetic.diffusion",
     "Gather": "synthetic.gather",
     "Grid": "forecast.grid",

@@ -1,5 +1,6 @@
 """Shuffled splits of independent samples."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 from tdtrain.data.draws import generator
 from tdtrain.errors import UsageError
 
-Shares = Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=3, max_length=3)]
+Shares = Annotated[Sequence[Annotated[float, Field(ge=0)]], Field(min_length=3, max_length=3)]
 """Train, validation and test: fractions that add up to 1, or numbers of samples."""
 
 
 def shuffled_splits(n: int, shares: Shares, seed: int, given: dict[str, int]) -> dict[str, Tensor]:
     """Each split's sample indices. `given` has the sizes of the splits that come from files of their own."""
+    shares = list(shares)
     counted = all(share == int(share) for share in shares) and sum(shares) > 1
     if not counted and abs(sum(shares) - 1) > 1e-6:
         raise UsageError(f"task.split={shares} must add up to 1, or be three numbers of samples.")

@@ -6,6 +6,7 @@ task:
   test_path: null
   x: x
   y: y
+  present: null
   rank: null
   names: null
   time: false

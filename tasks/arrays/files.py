@@ -1,15 +1,12 @@
-"""Reading `.npz` and `.npy` files, and telling a lattice from its channels."""
+"""Reading `.npz` and `.npy` files."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
 
 from tdtrain.errors import UsageError
-
-MAX_GUESSED_CHANNELS = 4
-PRESENT = "present"
 
 
 class ArrayFile:
@@ -63,56 +60,24 @@ class ArrayFile:
             ) from None
 
 
-class Samples(NamedTuple):
-    """`x` is `(N, *cells, C)`. `y` is as stored. `present` is `(N, *cells)`."""
-
-    source: Path
-    x: np.ndarray
-    y: np.ndarray | None
-    present: np.ndarray | None
-
-    @classmethod
-    def read(cls, file: ArrayFile, x: np.ndarray, y: np.ndarray | None, rank: int) -> "Samples":
-        if x.dtype.kind not in "biuf":
-            raise UsageError(f"x in {file.path} holds {x.dtype}, and must hold real numbers.")
-        if not x.size or rank < 1 or x.ndim - 1 not in (rank, rank + 1):
-            raise UsageError(
-                f"x in {file.path} has shape {x.shape}, not (samples, {max(rank, 1)} axes[, channels])."
-            )
-        if y is not None and y.shape[:1] != x.shape[:1]:
-            raise UsageError(
-                f"In {file.path}, x has shape {x.shape} and y has {y.shape}: their samples differ in number."
-            )
-        x = x[..., None] if x.ndim == rank + 1 else x
-        present = file.get(PRESENT)
-        if present is not None and (
-            present.shape not in (x.shape[:-1], x.shape[1:-1]) or present.dtype.kind not in "biu"
-        ):
-            raise UsageError(
-                f"{PRESENT} in {file.path} must be boolean with shape {x.shape[:-1]} or {x.shape[1:-1]}."
-            )
-        if present is not None and not present.any():
-            raise UsageError(f"{PRESENT} in {file.path} is an empty mask: no cell exists.")
-        return cls(file.path, x, y, None if present is None else np.broadcast_to(present, x.shape[:-1]))
-
-    def is_per_cell(self) -> bool:
-        assert self.y is not None
-        cells = self.x.shape[:-1]
-        if cells in (self.y.shape, self.y.shape[:-1]):
-            return True
-        if self.y.ndim > 2:
-            raise UsageError(
-                f"In {self.source}, x lies on {cells[1:]} and y has shape {self.y.shape}. y needs values "
-                "for each sample or cell, with channels last. If the axes are miscounted, set task.rank."
-            )
-        return False
+def portable(value: Any) -> Any:
+    """`value`, or if it is a view of a memory-mapped file, a stand-in that is unpickled as that view."""
+    root = value
+    while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or root.filename is None or root.mode == "c":
+        return value
+    offset = root.offset + value.ctypes.data - root.ctypes.data
+    return _MappedView(str(root.filename), value.shape, value.dtype, offset, value.strides)
 
 
-def guess_rank(x: np.ndarray, y: np.ndarray) -> int:
-    """The number of axes between the samples and the channels. A short last axis is taken for channels."""
-    if y.ndim > 1 and y.shape != x.shape:
-        if y.shape == x.shape[:-1] or (y.ndim > 2 and y.shape[:-1] == x.shape[:-1]):
-            return x.ndim - 2
-        if y.shape[:-1] == x.shape:
-            return x.ndim - 1
-    return x.ndim - 1 - (x.ndim > 2 and x.shape[-1] <= MAX_GUESSED_CHANNELS)
+class _MappedView:
+    def __init__(self, *place: Any) -> None:
+        self.place = place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _map, self.place
+
+
+def _map(file: str, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, np.memmap(file, mode="r"), offset, strides)

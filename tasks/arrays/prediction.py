@@ -1,6 +1,5 @@
 """A trained run on other arrays."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +11,14 @@ from tdtrain.errors import UsageError
 from tdtrain.files import replacing, write_csv
 from tdtrain.lattice.geometry import Lattice
 
-from .files import ArrayFile, Samples
+from .samples import Samples
 from .values import chunks, inputs_at, scan_inputs
 
 VALUES_PER_CALL = 2**14
 
 
-def check_fit(samples: Samples, trained: Description) -> Description:
-    """`trained`, on the grid of `samples`: its own, or the same domain sampled more or less finely."""
+def fitted(samples: Samples, trained: Description) -> tuple[Samples, Lattice]:
+    """`samples` under the run's mask, and their grid: the run's, or a finer or coarser one."""
     lattice = trained.lattice
     shape = samples.x.shape[1 + lattice.time : -1]
     scales = [new / old for new, old in zip(shape, lattice.shape, strict=True) if new != old or old > 1]
@@ -46,41 +45,31 @@ def check_fit(samples: Samples, trained: Description) -> Description:
         if samples.present is not None and samples.present[:, ~lattice.mask.numpy()].any():
             raise UsageError(f"{samples.source} has cells that are absent from the run's fixed mask.")
         if samples.present is None:
-            samples = samples._replace(present=np.broadcast_to(lattice.mask.numpy(), samples.x.shape[:-1]))
+            samples = samples._replace(mask=lattice.mask.numpy())
     if scan_inputs(samples)[0] and not trained.missing_inputs:
         raise UsageError(
             f"x in {samples.source} has NaN, and the run never saw a missing input. "
             "Fill those values, mark their cells false in an array named present, or train on data with gaps."
         )
-    return (
-        trained
-        if shape == lattice.shape
-        else replace(trained, lattice=Lattice(shape, lattice.names, time=lattice.time))
-    )
+    return samples, lattice if shape == lattice.shape else Lattice(shape, lattice.names, time=lattice.time)
 
 
-def predict_arrays(
-    trained: Description, forward: Forward, file: ArrayFile, x_name: str, target: Path
-) -> None:
+def predict(trained: Description, forward: Forward, samples: Samples) -> dict[str, np.ndarray]:
     """`y` has the form that it had in training. Classes also get their `probabilities`."""
-    suffixes = (".npz", ".npy", *[".csv"] * trained.pooled)
-    if target.suffix not in suffixes:
-        raise UsageError(f"output={target} must end in {' or '.join(suffixes)}.")
-    samples = Samples.read(file, file.inputs(x_name), None, len(trained.lattice.axis_names))
-    lattice = check_fit(samples, trained).lattice
+    samples, lattice = fitted(samples, trained)
     pieces = chunks(samples, values=VALUES_PER_CALL)
     output = torch.cat([forward(*inputs_at(samples, rows, lattice)) for rows in pieces])
     if classes := trained.facts.get("classes"):
-        arrays = {
-            "y": np.array(classes)[output.argmax(-1).numpy()],
-            "probabilities": output.softmax(-1).numpy(),
-        }
-    else:
-        arrays = {"y": (output if trained.facts["y_has_channels"] else output.squeeze(-1)).numpy()}
+        labels = np.array(classes)[output.argmax(-1).numpy()]
+        return {"y": labels, "probabilities": output.softmax(-1).numpy()}
+    return {"y": (output if trained.facts["y_has_channels"] else output.squeeze(-1)).numpy()}
+
+
+def write_predictions(arrays: dict[str, np.ndarray], target: Path) -> None:
     if target.suffix == ".csv":
         import pandas as pd
 
-        columns = arrays["y"].reshape(len(output), -1).T
+        columns = arrays["y"].reshape(len(arrays["y"]), -1).T
         table = pd.DataFrame(
             {"y" if len(columns) == 1 else f"y{i}": column for i, column in enumerate(columns)}
         )

@@ -1,6 +1,7 @@
 """The user's own arrays: a value or a class, for each cell or for each sample."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -17,60 +18,84 @@ from tdtrain.data.task import Forward, Predict, Split
 from tdtrain.errors import UsageError, note
 from tdtrain.lattice.geometry import Lattice
 
+from ..arguments import checked
 from ..splitting import Shares, shuffled_splits
-from .files import ArrayFile, Samples, guess_rank
-from .prediction import check_fit, predict_arrays
+from .files import portable
+from .prediction import fitted, predict, write_predictions
+from .samples import Array, Samples
 from .symmetries import Symmetry, randomly_moved
 from .values import chunks, find_classes, inputs_at, masked, scan_inputs, targets_at
 
 
 class Arrays(Task):
+    """Learn `y` from `x`: `Arrays(x=x, y=y)` in memory, or `Arrays("data.npz")`. Channels come last.
+
+    Args:
+        path: an `.npz` file, or a folder of `.npy` files, which are memory-mapped.
+        test_path: the same, to be the test split.
+        x: `(N, *shape[, C])`, as an array, a tensor or a name in the file. NaN is a missing input.
+        y: `(N, *shape[, K])` for each cell, or `(N[, K])` for each sample. NaN is not scored.
+        present: `(N, *shape)` or `shape`, false where a cell is absent. A file's `present` needs no naming.
+        rank, names: the number of axes between samples and channels, and their names.
+        time: the first of those axes is causal time.
+        kind: by default booleans, strings and one integer for each sample are classes.
+        loss: `rel_l2` is the mean over samples of ‖error‖/‖y‖.
+        split: train, validation and test, as shares or counts, after a shuffle by `seed`.
+        symmetries: augment with any of `flip`, `reflect` and `transpose`.
+    """
+
+    @checked
     def __init__(
         self,
-        path: str,
-        test_path: str | None = None,
-        x: str = "x",
-        y: str = "y",
+        path: str | Path | None = None,
+        test_path: str | Path | None = None,
+        x: str | Array = "x",
+        y: str | Array = "y",
         rank: PositiveInt | None = None,
         names: list[str] | None = None,
         time: bool = False,
         kind: Literal["auto", "regression", "classification"] = "auto",
         loss: Literal["mse", "rel_l2"] = "mse",
-        split: Shares = (0.8, 0.1, 0.1),  # type: ignore[assignment]
+        split: Shares = (0.8, 0.1, 0.1),
         symmetries: Sequence[Symmetry] = (),
         seed: int = 0,
+        present: str | Array | None = None,
         _trained: Description | None = None,
     ) -> None:
         self.symmetries = symmetries
-        if _trained:
-            rank = len(_trained.lattice.axis_names)
-        main = _read(
-            test_path if _trained and test_path else path,
-            "task.path",
-            x,
-            y,
-            rank or (names and len(names) + time),
-        )
-        test = (
-            _read(test_path, "task.test_path", x, y, main.x.ndim - 2) if test_path and not _trained else main
-        )
-        self.samples = {"train": main, "val": main, "test": test}
-        if _trained and test_path:
+        rank = len(_trained.lattice.axis_names) if _trained else rank or (names and len(names) + time) or None
+        keys = {"x": x, "y": y, "present": present}
+        in_memory = any(isinstance(each, Array) for each in keys.values())
+        if in_memory:
+            if isinstance(x, str) or isinstance(y, str) or (path and not _trained):
+                raise UsageError("Give either a path, or both x and y as arrays.")
+            main = Samples.of(x, y, None if isinstance(present, str) else present, rank)
+        elif source := (_trained and test_path) or path:
+            main = Samples.from_file(source, "task.path", rank=rank, **_names(keys, _trained))
+        else:
+            raise UsageError("There is no data. Give a file as task.path, or in Python x and y as arrays.")
+        test = main
+        if test_path and not _trained:
+            test = Samples.from_file(test_path, "task.test_path", rank=main.x.ndim - 2, **_names(keys, None))
+        if _trained and (test_path or in_memory):
             self.indices = {"test": torch.arange(len(test.x))}
         else:
             self.indices = shuffled_splits(
                 len(main.x), split, seed, {"test": len(test.x)} if test_path else {}
             )
-        if not _trained and (test.x.shape[1:], test.y.shape[1:]) != (main.x.shape[1:], main.y.shape[1:]):
+        assert main.y is not None and test.y is not None
+        if (test.x.shape[1:], test.y.shape[1:]) != (main.x.shape[1:], main.y.shape[1:]):
             raise UsageError(
                 f"task.test_path has x {test.x.shape} and y {test.y.shape}, unlike task.path's "
                 f"{main.x.shape} and {main.y.shape}. To score another grid, use tdtrain evaluate."
             )
-        self.description = check_fit(main, _trained) if _trained else self._describe(names, time, kind)
-        if main.present is None and not (lattice := self.description.lattice).is_dense:
-            self.samples["test"] = main._replace(
-                present=np.broadcast_to(lattice.mask.numpy(), main.x.shape[:-1])
-            )
+        self.samples = {"train": main, "val": main, "test": test}
+        if _trained:
+            self.samples["test"], lattice = fitted(test, _trained)
+            self.description = replace(_trained, lattice=lattice)
+        else:
+            self.description = self._describe(names, time, kind)
+            self.description.facts["in_memory"] = in_memory
         self.classes = self.description.facts.get("classes")
         if self.classes:
             self.objective = Classification()
@@ -89,7 +114,26 @@ class Arrays(Task):
     def predict_file(
         cls, trained: Description, options: dict[str, Any], forward: Forward, source: Path, target: Path
     ) -> None:
-        predict_arrays(trained, forward, ArrayFile(source, "input"), options["x"], target)
+        suffixes = (".npz", ".npy", *[".csv"] * trained.pooled)
+        if target.suffix not in suffixes:
+            raise UsageError(f"output={target} must end in {' or '.join(suffixes)}.")
+        write_predictions(predict(trained, forward, _inputs(source, trained, options)), target)
+
+    @classmethod
+    def predict_data(cls, trained: Description, options: dict[str, Any], forward: Forward, data: Any) -> Any:
+        """`y` as in training, for `x`, `(x, present)` or a path. A tensor gives a tensor, unless of text."""
+        y = predict(trained, forward, _inputs(data, trained, options))["y"]
+        x = data[0] if isinstance(data, tuple) else data
+        return torch.from_numpy(y) if isinstance(x, Tensor) and y.dtype.kind != "U" else y
+
+    @classmethod
+    def data_files(cls, path: Path) -> list[Path]:
+        return sorted(path.glob("*.npy")) if path.is_dir() else super().data_files(path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        args, options = self.given
+        given = tuple(map(portable, args)), {key: portable(value) for key, value in options.items()}
+        return vars(self) | {"given": given}
 
     def size(self, split: Split) -> int:
         return len(self.indices[split])
@@ -140,9 +184,10 @@ class Arrays(Task):
         main, train = self.samples["train"], self.indices["train"].numpy()
         sources = {id(each): each for each in self.samples.values()}.values()
         cells, pooled, y = main.x.shape[1:-1], not main.is_per_cell(), main.y
-        fixed = all(each.present is not None and not each.present.strides[0] for each in sources) and not time
-        fixed = fixed and np.array_equal(main.present[0], self.samples["test"].present[0])
-        lattice = Lattice(cells[time:], names, main.present[0].astype(bool) if fixed else None, time)
+        assert y is not None
+        masks = [np.asarray(each.mask) for each in sources]
+        fixed = not time and masks[0].shape == cells and np.array_equal(masks[0], masks[-1])
+        lattice = Lattice(cells[time:], names, masks[0].astype(bool) if fixed else None, time)
         missing, occupancy = zip(*(scan_inputs(each) for each in sources), strict=True)
         common: dict[str, Any] = {
             "lattice": lattice,
@@ -187,7 +232,22 @@ class Arrays(Task):
         )
 
 
-def _read(path: str, key: str, x_name: str, y_name: str, rank: Any) -> Any:
-    file = ArrayFile(path, key)
-    x, y = file.find(x_name, "task.x"), file.find(y_name, "task.y")
-    return Samples.read(file, x, y, rank or guess_rank(x, y))
+def _inputs(data: Any, trained: Description, options: dict[str, Any]) -> Samples:
+    rank = len(trained.lattice.axis_names)
+    if isinstance(data, str | Path):
+        names = _names(options, trained)
+        return Samples.from_file(data, "input", names["x"], None, names["present"], rank)
+    x, present = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
+    if not isinstance(x, Array) or not isinstance(present, Array | None):
+        raise UsageError(f"Arrays predicts from x, (x, present) or a path, not from a {type(data).__name__}.")
+    return Samples.of(x, None, present, rank)
+
+
+def _names(options: dict[str, Any], trained: Description | None) -> dict[str, Any]:
+    """The names to look for in a file. A run on arrays in memory has stored none that mean anything."""
+    usual = {"x": "x", "y": "y", "present": None}
+    if trained and trained.facts.get("in_memory"):
+        options = {
+            key: name for key, name in options.items() if isinstance(name, str) and name.isidentifier()
+        }
+    return usual | {key: options[key] for key in usual if isinstance(options.get(key), str)}

@@ -10,7 +10,7 @@ from torch import Tensor
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
-from .files import Samples
+from .samples import Samples
 
 CHUNK_VALUES = 2**22
 MAX_CLASSES = 100_000

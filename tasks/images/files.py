@@ -77,6 +77,19 @@ def find_pictures(source: str, key: str, image: str | None, label: str | None) -
     return {split: _from_table(table, source, image, label) for split, table in tables.items()}
 
 
+def pictures_in_memory(data: Any) -> Pictures:
+    """From a list of PIL images or paths, or an array of images."""
+    from datasets import Dataset
+    from datasets import Image as ImageFeature
+
+    if hasattr(data, "shape"):
+        pixels = np.asarray(data)
+        pixels = (pixels * 255).round().astype(np.uint8) if pixels.dtype.kind == "f" else pixels
+        data = [Image.fromarray(each[..., 0] if each.shape[2:] == (1,) else each) for each in pixels]
+    entries = [ImageFeature().encode_example(str(each) if isinstance(each, Path) else each) for each in data]
+    return Pictures("the given images", Dataset.from_dict({"image": entries}), None)
+
+
 def _from_hub(source: str, key: str) -> dict[str, "Dataset"]:
     from datasets import load_dataset
 

@@ -21,8 +21,9 @@ from tdtrain.figures.pictures import pictures_figure
 from tdtrain.files import write_csv
 from tdtrain.lattice.geometry import Lattice
 
+from ..arguments import checked
 from ..splitting import Shares, shuffled_splits
-from .files import GREY_MODES, Pictures, find_pictures
+from .files import GREY_MODES, Pictures, find_pictures, pictures_in_memory
 
 CACHE_BYTES = 2**31  # a split that decodes to less is decoded once
 MAX_GUESSED_SIDE = 224
@@ -30,10 +31,26 @@ SURVEYED = 1000  # training images that settle the size, the colour mode and the
 
 
 class Images(Task):
+    """Classify images, of any sizes and colour modes.
+
+    Args:
+        path: class folders, split folders that hold class folders, Parquet files, or a hub id.
+        test_path: the same, to be the test split.
+        image, label: the columns of a Parquet file or hub data set.
+        size: a side or `(height, width)`; by default the median size, scaled to at most 224.
+        channels: 1 or 3; by default 1 if the images are grey.
+        mean, std: of pixels in [0, 1], for each channel; by default fitted on training images.
+        resample: the filter that resizes; by default bilinear.
+        flip, crop: mirror half of the training images; shift each by up to this many pixels.
+        split: train, validation and test, as shares or counts, for the splits that the data lacks.
+        seed: shuffles the images before they are split.
+    """
+
+    @checked
     def __init__(
         self,
-        path: str,
-        test_path: str | None = None,
+        path: str | Path,
+        test_path: str | Path | None = None,
         image: str | None = None,
         label: str | None = None,
         size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None,
@@ -43,14 +60,14 @@ class Images(Task):
         resample: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None = None,
         flip: bool = False,
         crop: NonNegativeInt = 0,
-        split: Shares = (0.8, 0.1, 0.1),  # type: ignore[assignment]
+        split: Shares = (0.8, 0.1, 0.1),
         seed: int = 0,
         _trained: Description | None = None,
     ) -> None:
         self.flip, self.crop, self.objective = flip, crop, Classification(label_smoothing=0.1)
-        found = {} if _trained and test_path else find_pictures(path, "task.path", image, label)
+        found = {} if _trained and test_path else find_pictures(str(path), "task.path", image, label)
         if test_path:
-            found["test"] = _tested(find_pictures(test_path, "task.test_path", image, label))
+            found["test"] = _tested(find_pictures(str(test_path), "task.test_path", image, label))
         if (
             "test" in found
             and not any(each is not None for each in found["test"].labels or ())
@@ -85,19 +102,33 @@ class Images(Task):
     def predict_file(
         cls, trained: Description, options: dict[str, Any], forward: Forward, source: Path, target: Path
     ) -> None:
-        import pandas as pd
-
         if target.suffix != ".csv":
             raise UsageError(f"output={target} must end in .csv.")
-        if not source.exists():
-            raise UsageError(f"input={source}: there is no such file or folder.")
+        write_csv(target, cls.predict_data(trained, options, forward, source))
+
+    @classmethod
+    def predict_data(cls, trained: Description, options: dict[str, Any], forward: Forward, data: Any) -> Any:
+        """A DataFrame for a path or a list of paths or PIL images; labels for an array of images."""
+        import pandas as pd
+
+        if not isinstance(data, str | Path):
+            found = [pictures_in_memory(data)]
+        elif Path(data).expanduser().exists():
+            found = list(find_pictures(str(data), "input", options.get("image"), None).values())
+        else:
+            raise UsageError(f"input={data}: there is no such file or folder.")
         table: list[tuple[str, Any, float]] = []
-        for pictures in find_pictures(str(source), "input", options.get("image"), None).values():
+        for pictures in found:
             for rows in torch.arange(len(pictures.images)).split(32):
                 best = forward(_pixels(pictures, rows, trained) / 255, None).softmax(-1).max(-1)
                 labels = [trained.facts["classes"][index] for index in best.indices.tolist()]
                 table += zip(map(pictures.name, rows.tolist()), labels, best.values.tolist(), strict=True)
-        write_csv(target, pd.DataFrame(table, columns=["image", "label", "probability"]))
+        if isinstance(data, np.ndarray | Tensor):
+            return np.array([label for _, label, _ in table])
+        return pd.DataFrame(table, columns=["image", "label", "probability"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoded": {}}
 
     def size(self, split: Split) -> int:
         return len(self.indices[split])

@@ -7,8 +7,16 @@ from torch import Tensor
 
 from tdtrain.data import Batch, SyntheticTask
 
+from ..arguments import checked
+
 
 class Cumsum(SyntheticTask):
+    """`x` is standard normal, and `y` its running sum over the present cells along `axis`, a name or index.
+
+    The other options, such as `shape` and `occupancy`, are those of `tdtrain.data.SyntheticTask`.
+    """
+
+    @checked
     def __init__(self, axis: int | str = -1, **options: Any) -> None:
         self.axis = axis
         super().__init__(**options)

@@ -1,6 +1,6 @@
 """The next frame of a field that spreads and drifts round absent cells."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -11,6 +11,8 @@ from tdtrain.data import Batch, SyntheticTask
 from tdtrain.data.task import Findings, Predict
 from tdtrain.errors import UsageError
 
+from ..arguments import checked
+
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -19,10 +21,12 @@ class Diffusion(SyntheticTask):
 
     `spread` is the share that goes to all sides alike, and `drift` the most that goes with the sample's
     velocity. That velocity is no input: it takes two frames to see, so the first frame is not scored.
+    The other options are those of `tdtrain.data.SyntheticTask`.
     """
 
     time = True
 
+    @checked
     def __init__(
         self,
         frames: Annotated[int, Field(ge=2)] = 4,
@@ -31,6 +35,7 @@ class Diffusion(SyntheticTask):
         drift: Share = 0.6,
         rollout: PositiveInt = 4,
         occupancy: Annotated[float, Field(gt=0, le=1)] = 0.8,
+        shape: Sequence[PositiveInt] = (6, 6),
         **options: Any,
     ) -> None:
         if spread + drift > 1:
@@ -40,7 +45,7 @@ class Diffusion(SyntheticTask):
             )
         self.frames, self.substeps, self.rollout = frames, substeps, rollout
         self.spread, self.drift = spread, drift
-        super().__init__(occupancy=occupancy, **options)
+        super().__init__(occupancy=occupancy, shape=shape, **options)
 
     def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
         start = torch.randn(present.shape, generator=rng, dtype=torch.float32)

@@ -1,25 +1,35 @@
 """Each cell is told which cell of its line to copy: routing that depends on the content."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
 from tdtrain.data import Batch, SyntheticTask
+
+from ..arguments import checked
 
 
 class Gather(SyntheticTask):
     """`x` is a value and the one-hot place of the source. A cell whose source is absent is not scored.
 
     With `permutation="shared"` all lines of a sample are shuffled alike, which one matrix per axis can do.
+    The other options are those of `tdtrain.data.SyntheticTask`.
     """
 
+    @checked
     def __init__(
-        self, axis: int | str = -1, permutation: Literal["per_line", "shared"] = "per_line", **options: Any
+        self,
+        axis: int | str = -1,
+        permutation: Literal["per_line", "shared"] = "per_line",
+        shape: Sequence[PositiveInt] = (6, 6),
+        **options: Any,
     ) -> None:
         self.axis, self.permutation = axis, permutation
-        super().__init__(**options)
+        super().__init__(shape=shape, **options)
 
     def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
         dim = 1 + self.lattice.axis_index(self.axis)

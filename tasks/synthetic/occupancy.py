@@ -8,8 +8,16 @@ from torch import Tensor
 
 from tdtrain.data import Batch, SyntheticTask
 
+from ..arguments import checked
+
 
 class Occupancy(SyntheticTask):
+    """`x` is standard normal, and `y` its mean over the present cells of the line along `axis`.
+
+    The other options, such as `shape` and `mask`, are those of `tdtrain.data.SyntheticTask`.
+    """
+
+    @checked
     def __init__(
         self, axis: int | str = -1, occupancy: Annotated[float, Field(gt=0, le=1)] = 0.4, **options: Any
     ) -> None:

@@ -1,5 +1,6 @@
 """Associative recall on a lattice: find a key wherever it lies, and report its value."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import torch
@@ -10,20 +11,28 @@ from torch.nn import functional as F
 from tdtrain.data import Batch, SyntheticTask
 from tdtrain.errors import UsageError
 
+from ..arguments import checked
+
 
 class Recall(SyntheticTask):
     """`n_pairs` random cells hold a key and its value; each of the others asks for one of those keys.
 
     `x` is the one-hot key, then the one-hot value, which is all 0 at a query. Only queries are scored.
     A sample with too few present cells has fewer pairs, so that one cell is left to ask.
+    The other options are those of `tdtrain.data.SyntheticTask`.
     """
 
+    @checked
     def __init__(
-        self, n_pairs: PositiveInt = 8, n_values: Annotated[int, Field(ge=2)] = 8, **options: Any
+        self,
+        n_pairs: PositiveInt = 8,
+        n_values: Annotated[int, Field(ge=2)] = 8,
+        shape: Sequence[PositiveInt] = (6, 6),
+        **options: Any,
     ) -> None:
         self.n_pairs, self.n_values = n_pairs, n_values
         self.n_classes = n_values
-        super().__init__(**options)
+        super().__init__(shape=shape, **options)
 
     def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
         if self.n_pairs >= self.lattice.n_valid:

@@ -1,5 +1,6 @@
 """y[i, j] = x[j, i]: each cell copies one that shares neither its row nor its column."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,18 +10,26 @@ from torch import Tensor
 from tdtrain.data import Batch, SyntheticTask
 from tdtrain.errors import UsageError
 
+from ..arguments import checked
+
 
 class Transpose(SyntheticTask):
     """Exchanges the axes `swap`, within squares of side `tile` if that is given.
 
     A cell whose mirror image is absent is not scored.
+    The other options are those of `tdtrain.data.SyntheticTask`.
     """
 
+    @checked
     def __init__(
-        self, swap: tuple[int | str, int | str] = (-2, -1), tile: PositiveInt | None = None, **options: Any
+        self,
+        swap: tuple[int | str, int | str] = (-2, -1),
+        tile: PositiveInt | None = None,
+        shape: Sequence[PositiveInt] = (6, 6),
+        **options: Any,
     ) -> None:
         self.swap, self.tile = swap, tile
-        super().__init__(**options)
+        super().__init__(shape=shape, **options)
 
     def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
         dims, side = self._squares()

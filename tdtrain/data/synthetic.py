@@ -24,7 +24,16 @@ DEFAULT_NAMES = {1: ("position",), 2: ("row", "column"), 3: ("depth", "row", "co
 
 
 class SyntheticTask(Task):
-    """Subclass this and write `generate`. Shapes, scaling and the chance level are read off its samples."""
+    """Subclass this and write `generate`. Shapes, scaling and the chance level are read off its samples.
+
+    Args:
+        shape: the lattice, of any rank.
+        names: a name for each axis.
+        occupancy: the share of cells that are present.
+        mask: whether each sample has a mask of its own, or all share one.
+        n_val, n_test: the numbers of fixed samples. Training samples are fresh at each step.
+        seed: chooses the samples and a fixed mask.
+    """
 
     time = False
     """Whether samples have a time axis."""

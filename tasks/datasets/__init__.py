@@ -1,0 +1,5 @@
+"""The datasets task."""
+
+from .task import Datasets
+
+__all__ = ["Datasets"]

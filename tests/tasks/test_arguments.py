@@ -1,0 +1,55 @@
+import inspect
+import pickle
+
+import pytest
+import torch
+import yaml
+from runs import ROOT
+
+from tdtrain import tasks
+from tdtrain.data.draws import Draw
+from tdtrain.errors import UsageError
+
+SYNTHETIC = ["Cumsum", "Diffusion", "Gather", "Occupancy", "Recall", "Transpose"]
+
+
+def preset(name):
+    keys = yaml.safe_load((ROOT / "conf" / "task" / f"{name.lower()}.yaml").read_text())["task"]
+    return {key: value for key, value in keys.items() if key != "name" and value != "???"}
+
+
+@pytest.mark.parametrize("name", SYNTHETIC)
+def test_a_synthetic_task_is_its_preset_and_survives_pickling(name):
+    kind = getattr(tasks, name)
+    plain, configured = pickle.loads(pickle.dumps(kind())), kind(**preset(name))
+    assert (plain.description, plain.sizes) == (configured.description, configured.sizes)
+    assert getattr(plain, "rollout", None) == getattr(configured, "rollout", None)
+    batches = (task.train_batch(Draw(0, 0, 3)) for task in (plain, configured))
+    torch.testing.assert_close(*batches, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["Arrays", "Datasets", "Images"])
+def test_defaults_are_those_of_the_preset(name):
+    parameters = inspect.signature(getattr(tasks, name).__init__).parameters
+    defaults = {
+        key: list(each.default) if isinstance(each.default, tuple) else each.default
+        for key, each in parameters.items()
+        if each.default is not each.empty and key not in ("path", "_trained")
+    }
+    assert defaults == preset(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options", "named"),
+    [
+        ("Cumsum", (), {"occupancy": 2}, "task.occupancy=2: should be less"),
+        ("Cumsum", (), {"shap": [3]}, "Did you mean 'shape'"),
+        ("Recall", (0,), {}, "task.n_pairs=0"),
+        ("Arrays", ("data.npz",), {"kind": "klass"}, "task.kind='klass'"),
+        ("Arrays", (), {}, "no data"),
+        ("Images", ("photos",), {"channels": 2}, "task.channels=2"),
+    ],
+)
+def test_wrong_arguments_name_their_key(name, args, options, named):
+    with pytest.raises(UsageError, match=named):
+        getattr(tasks, name)(*args, **options)
