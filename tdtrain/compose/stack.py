@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import UsageError, require_choice, require_count
 from tdtrain.lattice.geometry import TIME, Lattice, checked_trained_shape
-from tdtrain.lattice.layout import Fill, Grouping, Layout
+from tdtrain.lattice.layout import Fill, Grouping, Layout, sample_layout
+from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input, needs_index
 from tdtrain.lattice.plan import ScanPlan, Step
 from tdtrain.mixers.attention import Attention
@@ -88,6 +89,7 @@ class Composition(nn.Module):
         self.chunk, self.causal, self.encoding, self.checkpoint = chunk, causal, encoding, checkpoint
         self.trained_shape = checked_trained_shape(lattice, trained_shape)
         self.layout = None if lattice.is_dense else Layout(lattice.mask)
+        self.groupings: list[Grouping] = []  # those of the sweeps, which a mask per sample is indexed for
 
         self._sources = [mixer]  # in a list, so that a shared module is not registered twice
         self.branches = nn.ModuleList()  # the residual blocks; stored weights have this name
@@ -113,7 +115,12 @@ class Composition(nn.Module):
         return packing.unpack(self.run_packed(packing.pack(x), packing))
 
     def packing(self, x: Tensor, present: Tensor | None) -> Packing:
-        return Packing(self.lattice, self.layout, x.shape[:-1], present)
+        """`present` is best left on the CPU, where its index tables are built."""
+        if present is None:
+            return Packing(self.lattice, self.layout, x.shape[:-1])
+        present = present.cpu()
+        layout = sample_layout(self.lattice, present, self.groupings, bucketed=not x.is_cpu)
+        return Packing(self.lattice, MaskIndex(present, [layout]).to(x.device).layouts[0], x.shape[:-1])
 
     def run_packed(self, h: Tensor, packing: Packing) -> Tensor:
         recompute = self.checkpoint and self.training
@@ -167,6 +174,8 @@ class Composition(nn.Module):
         if type(mixer) is Attention and not causal_time and direction == "both":
             fill = "shared"  # not for a subclass, which may mix across the lines of a row
         grouping = Grouping(indices, indices if direction == "backward" else spatial if mirror else (), fill)
+        if grouping not in self.groupings:
+            self.groupings.append(grouping)
         if self.layout is not None and needs_index(self.lattice, grouping):
             # Now, so that a compiled forward builds nothing.
             self.layout.rows(grouping.shifted(-self.lattice.time))

@@ -12,6 +12,7 @@ MIN_SAVING_SHARE = 0.1
 SHARED_ROW = 16  # below this length, attention spends more on starting a row than on its work
 LONGEST_SHARED_LINE = 32
 SMALLEST_SHARED_FRAME = 128  # cells
+SMALLEST_BUCKET = 8
 BREAK_EVEN = 96  # about the length at which a row's scores cost as much as its projections
 
 
@@ -54,6 +55,18 @@ def in_blocks(histogram: Histogram, padded: bool) -> Arrangement:
             blocks.append(Block(lines, length, has_padding=False))
         remaining -= lines
     return row_for_each_line(blocks)
+
+
+def in_one_bucket(histogram: Histogram, most_rows: int, longest: int) -> Arrangement:
+    """A row for each line, in one block whose shape seldom changes from batch to batch."""
+    rows = bucket(sum(lines for _, lines in histogram), most_rows)
+    return row_for_each_line([Block(rows, bucket(histogram[0][0], longest), has_padding=True)])
+
+
+def bucket(size: int, most: int) -> int:
+    """`size` rounded up to one of 8, 16, 24, 32, 48, 64, 96, 128…, but to no more than `most`."""
+    step = max(2 ** size.bit_length() // 4, SMALLEST_BUCKET)
+    return min(size + -size % step, most)
 
 
 def row_for_each_line(blocks: list[Block]) -> Arrangement:

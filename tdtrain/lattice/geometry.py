@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tdtrain.errors import UsageError, require_choice
+from tdtrain.lattice.transfer import send
 
 TIME = "time"
 
@@ -102,7 +103,7 @@ class Lattice:
         return cells.reshape(*lead, *self.shape, width)
 
     def _index(self, device: torch.device) -> Tensor:
-        return self.mask.flatten().nonzero()[:, 0].to(device)
+        return send(self.mask.flatten().nonzero()[:, 0], device)
 
     def __eq__(self, other: object) -> bool:
         return (

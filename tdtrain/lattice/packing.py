@@ -10,12 +10,13 @@ from torch.nn import functional as F
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.layout import Grouping, Layout, RowIndex
+from tdtrain.lattice.mask_index import MaskIndex
 
 RowFunction = Callable[[Sequence[Tensor], Tensor | None, Tensor | None], Tensor]
 """Maps each input's rows `(M, L, D)`, `RowIndex.marks` and coordinates `(M or 1, L, axes)` to rows."""
 
 
-def check_input(lattice: Lattice, x: Tensor, present: Tensor | None, width: int) -> None:
+def check_input(lattice: Lattice, x: Tensor, present: Tensor | MaskIndex | None, width: int) -> None:
     lead = 1 + lattice.time
     if x.ndim != lead + lattice.rank + 1 or x.shape[lead:-1] != lattice.shape:
         expected = ", ".join(map(str, ("B", *"T" * lattice.time, *lattice.shape, width)))
@@ -30,9 +31,14 @@ def check_input(lattice: Lattice, x: Tensor, present: Tensor | None, width: int)
         raise UsageError(
             f"The input needs at least one sample and time step, but its shape is {tuple(x.shape)}."
         )
-    if present is not None and (present.dtype != torch.bool or present.shape != x.shape[:-1]):
+    if present is not None:
+        check_present(present.mask if isinstance(present, MaskIndex) else present, x.shape[:-1])
+
+
+def check_present(present: Tensor, shape: Sequence[int]) -> None:
+    if present.dtype != torch.bool or present.shape != shape:
         raise UsageError(
-            f"`present` must be boolean with shape {tuple(x.shape[:-1])}, "
+            f"`present` must be boolean with shape {tuple(shape)}, "
             f"not {present.dtype} with shape {tuple(present.shape)}."
         )
 
@@ -45,15 +51,10 @@ class Packing:
     Axes are counted as in `lattice.axis_names`.
     """
 
-    def __init__(
-        self, lattice: Lattice, fixed: Layout | None, dims: torch.Size, present: Tensor | None
-    ) -> None:
-        self.lattice, self.dims = lattice, tuple(dims)  # (B, [T,] *shape)
+    def __init__(self, lattice: Lattice, layout: Layout | None, dims: Sequence[int]) -> None:
+        self.lattice, self.layout, self.dims = lattice, layout, tuple(dims)  # (B, [T,] *shape)
         self.lead = self.dims[: 1 + lattice.time]
-        self.per_sample = present is not None
-        self.layout = fixed
-        if present is not None:
-            self.layout = Layout(present if fixed is None else present & fixed.mask, len(self.lead))
+        self.per_sample = layout is not None and layout.lead > 0
         self.frames = 1 if self.per_sample else math.prod(self.lead)
         self.cells_per_frame = math.prod(self.dims) if self.per_sample else lattice.n_cells
 
@@ -72,11 +73,12 @@ class Packing:
 
     def unpack(self, h: Tensor) -> Tensor:
         """`(frames, n, D)` to `(B, [T,] *shape, D)`, with 0 at absent cells."""
-        if self.layout is not None:
-            h = h.new_zeros(self.frames, self.cells_per_frame, h.shape[-1]).index_copy_(
-                1, self.layout.index, h
-            )
-        return h.reshape(*self.dims, h.shape[-1])
+        places, width = self.cells_per_frame, h.shape[-1]
+        if self.layout is not None and self.layout.bucketed:
+            h = h.new_zeros(1, places + 1, width).index_copy_(1, self.layout.targets, h)[:, :places]
+        elif self.layout is not None:
+            h = h.new_zeros(self.frames, places, width).index_copy_(1, self.layout.index, h)
+        return h.reshape(*self.dims, width)
 
     @property
     def mask(self) -> Tensor | None:
@@ -130,11 +132,14 @@ class Packing:
         def flip(cells: Tensor) -> Tensor:
             return cells.reshape(*dims, -1).flip(flipped) if flipped else cells
 
-        rows = [
-            flip(each).reshape(before, length, after, -1).transpose(1, 2).flatten(0, 1) for each in inputs
-        ]
-        mixed = function(rows, None, self._grid(grouping, h) if with_coords else None)
-        return flip(mixed.reshape(before, after, length, -1).transpose(1, 2)).reshape(*h.shape[:2], -1)
+        coords = self._grid(grouping, h) if with_coords else None
+        if after == 1:  # the rows lie in order already
+            mixed = function([_shaped(flip(each), before, length) for each in inputs], None, coords)
+        else:
+            lines = [flip(each).reshape(before, length, after, -1).transpose(1, 2) for each in inputs]
+            mixed = function([each.flatten(0, 1) for each in lines], None, coords)
+            mixed = mixed.reshape(before, after, length, -1).transpose(1, 2)
+        return _shaped(flip(mixed), *h.shape[:2])
 
     def _grid(self, grouping: Grouping, like: Tensor) -> Tensor:
         """`(1, L, axes)`: the coordinates of a row that needs no index."""
@@ -156,11 +161,14 @@ class Packing:
         outputs, start = [], 0
         for block, *rows in zip(index.blocks, *(_blocks_of(h, index) for h in inputs), strict=True):
             own, shape = slice(start, start + block.rows * block.length), (block.rows, block.length)
-            marks = index.marks[own].view(shape).repeat(self.frames, 1) if block.has_padding else None
-            where = None if coords is None else coords[own].view(*shape, -1).repeat(self.frames, 1, 1)
+            marks = self._each_frame(index.marks[own].view(shape)) if block.has_padding else None
+            where = None if coords is None else self._each_frame(coords[own].view(*shape, -1))
             outputs.append(function(rows, marks, where).reshape(self.frames, own.stop - start, -1))
             start = own.stop
         return _select(torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], index.slot_of_cell)
+
+    def _each_frame(self, rows: Tensor) -> Tensor:
+        return rows if self.per_sample else rows.repeat(self.frames, *[1] * (rows.ndim - 1))
 
 
 def needs_index(lattice: Lattice, grouping: Grouping) -> bool:
@@ -178,6 +186,11 @@ def _blocks_of(h: Tensor, index: RowIndex) -> list[Tensor]:
     return [
         part.reshape(-1, block.length, h.shape[-1]) for block, part in zip(index.blocks, parts, strict=True)
     ]
+
+
+def _shaped(h: Tensor, rows: int, length: int) -> Tensor:
+    """As `(rows, length, D)`. A reshape that changes nothing still costs a call in each pass."""
+    return h if h.ndim == 3 and h.shape[1] == length else h.reshape(rows, length, -1)
 
 
 def _with_zero_cell(h: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from tdtrain.compose import COMPOSITIONS, Composition, Flatten
 from tdtrain.errors import UsageError, require_choice, require_count
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.layout import Layout
+from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input
 from tdtrain.mixers.encodings import ENCODINGS
 from tdtrain.models.choices import (
@@ -18,6 +19,7 @@ from tdtrain.models.choices import (
     given_directions,
     mixer_factories,
 )
+from tdtrain.models.mask_indexer import MaskIndexer
 from tdtrain.models.patches import Embedding, Patches
 from tdtrain.models.pooling import ClassToken, mean_pool
 from tdtrain.models.positions import POSITIONS, AddedPositions
@@ -101,20 +103,40 @@ class LatticeModel(nn.Module):
         for norm in (self.norm, *(block.norm for block in self.stack.branches)):
             norm.eps = norm_eps  # type: ignore[union-attr]
 
-    def forward(self, x: Tensor, present: Tensor | None = None) -> Tensor:
+    def mask_indexer(self, bucketed: bool | None = None) -> MaskIndexer:
+        """A picklable function from `present` to the `MaskIndex` that `forward` takes in its place.
+
+        It holds no weights and works on the CPU, so a DataLoader's workers can run it. `bucketed` rounds sizes
+        up to a few shapes, which a GPU or a compiler plans for once; by default, unless the model is on the CPU.
+        """
+        return MaskIndexer(
+            self.lattice,
+            None if self.patches is None else tuple(self.patches.sizes),
+            self.tokens,
+            None if self.class_token is None else self.class_token.lattice,
+            tuple(self.stack.groupings),
+            not self.embed.weight.is_cpu if bucketed is None else bucketed,
+        )
+
+    def forward(self, x: Tensor, present: Tensor | MaskIndex | None = None) -> Tensor:
+        """`present` is best left on the CPU, wherever `x` is: on a device it has to be read back."""
         check_input(self.lattice, x, present, self.d_input)
-        cell_mask = exists = None
+        layouts = [self.stack.layout] if self.class_token is None else [self.layout, self.stack.layout]
+        mask = cell_mask = exists = None
+        if present is not None:
+            index = self.mask_indexer().index(present).to(x.device)
+            mask, layouts = index.mask, [*index.layouts]
         if self.patches is not None:
-            cell_mask = self.patches.cell_mask(x, present)
+            cell_mask = self.patches.cell_mask(x, mask)
             x, exists = self.patches.split(x, cell_mask)
-            present = None if present is None or exists is None else exists.any(-1)
-        layout = self.stack.layout if self.class_token is None else self.layout
-        packing = Packing(self.tokens, layout, x.shape[:-1], present)
+        packing = Packing(self.tokens, layouts[0], x.shape[:-1])
         h = self.embed(packing.pack(x), None if exists is None else packing.pack(exists))  # (frames, n, D)
         if self.positions is not None:
             h = self.positions(h, packing)
         if self.class_token is not None:
-            tokens = self.stack(*self.class_token.prepend(packing.unpack(h), present))
+            tokens = self.class_token.prepend(packing.unpack(h))
+            packing = Packing(self.stack.lattice, layouts[1], tokens.shape[:-1])
+            tokens = packing.unpack(self.stack.run_packed(packing.pack(tokens), packing))
             return self.head(self.norm(self.class_token.read(tokens)))
         h = self.norm(self.stack.run_packed(h, packing))
         if self.pool:

@@ -32,7 +32,7 @@ class Patches(nn.Module):
         self.grid, self.trained_grid = self.grid_for(lattice.shape), self.grid_for(trained_shape)
         self.is_whole = lattice.is_dense and math.prod(self.grid) * self.volume == lattice.n_cells
         self.register_buffer("valid", None if self.is_whole else lattice.mask, persistent=False)
-        valid = None if lattice.is_dense else self._cut(lattice.mask.unsqueeze(-1)).any(-1)
+        valid = None if lattice.is_dense else cut_patches(lattice.mask.unsqueeze(-1), self.sizes).any(-1)
         self.lattice = Lattice(self.grid, lattice.names, valid, lattice.time)
 
     def grid_for(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -46,7 +46,9 @@ class Patches(nn.Module):
 
     def split(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The patches `(B, [T,] *grid, volume·C)`, and which of their cells exist, `(..., volume)`."""
-        return (self._cut(x), None) if mask is None else (self._cut(torch.where(mask, x, 0)), self._cut(mask))
+        if mask is None:
+            return cut_patches(x, self.sizes), None
+        return cut_patches(torch.where(mask, x, 0), self.sizes), cut_patches(mask, self.sizes)
 
     def merge(self, patches: Tensor, mask: Tensor | None) -> Tensor:
         rank, lead = len(self.grid), patches.shape[: -1 - len(self.grid)]
@@ -59,18 +61,16 @@ class Patches(nn.Module):
             x = x.narrow(len(lead) + axis, 0, length)
         return x if mask is None else torch.where(mask, x, 0)
 
-    def _cut(self, x: Tensor) -> Tensor:
-        rank, lead = len(self.grid), x.shape[: -1 - len(self.grid)]
-        padding = [
-            n
-            for length, size in zip(self.shape[::-1], self.sizes[::-1], strict=True)
-            for n in (0, -length % size)
-        ]
-        x = F.pad(x, (0, 0, *padding)) if any(padding) else x
-        x = x.reshape(-1, *(n for pair in zip(self.grid, self.sizes, strict=True) for n in pair), x.shape[-1])
-        return x.permute(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1).reshape(
-            *lead, *self.grid, -1
-        )
+
+def cut_patches(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    """`(..., *shape, C)` to `(..., *grid, volume·C)`, with zeros beyond the edges."""
+    rank = len(sizes)
+    lead, axes = x.shape[: -1 - rank], list(zip(x.shape[-1 - rank : -1], sizes, strict=True))
+    grid = [math.ceil(length / size) for length, size in axes]
+    padding = [n for length, size in axes[::-1] for n in (0, -length % size)]
+    x = F.pad(x, (0, 0, *padding)) if any(padding) else x
+    x = x.reshape(-1, *(n for pair in zip(grid, sizes, strict=True) for n in pair), x.shape[-1])
+    return x.permute(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1).reshape(*lead, *grid, -1)
 
 
 class Embedding(nn.Module):

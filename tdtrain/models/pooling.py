@@ -17,6 +17,11 @@ def mean_pool(h: Tensor, packing: Packing) -> Tensor:
     return packing.unpack(h).flatten(1, -2).sum(1) / packing.mask.flatten(1).sum(1, keepdim=True).clamp(min=1)
 
 
+def with_class_slice(present: Tensor, tokens: Lattice) -> Tensor:
+    """`present`, with the class token's slice before the first spatial axis."""
+    return F.pad(present, (0, 0) * (tokens.rank - 1) + (1, 0), value=True)
+
+
 class ClassToken(nn.Module):
     """The class token is a cell: the first one of an extra slice before the first axis.
 
@@ -35,11 +40,8 @@ class ClassToken(nn.Module):
         valid[(0,) * tokens.rank] = True
         self.lattice = Lattice(valid.shape, tokens.names, valid, tokens.time)
 
-    def prepend(self, x: Tensor, present: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        x = torch.cat([self.token.to(x.dtype).expand_as(x.narrow(self.axis, 0, 1)), x], self.axis)
-        if present is not None:
-            present = torch.cat([torch.ones_like(present.narrow(self.axis, 0, 1)), present], self.axis)
-        return x, present
+    def prepend(self, x: Tensor) -> Tensor:
+        return torch.cat([self.token.to(x.dtype).expand_as(x.narrow(self.axis, 0, 1)), x], self.axis)
 
     def read(self, x: Tensor) -> Tensor:
         """`(B, D)`: the token of the last step, which is the one that has seen them all."""
