@@ -15,8 +15,11 @@ from tdtrain import Lattice, LatticeModel
 from tdtrain.testing.emulation import Call, OperatorLog, cuda_autocast
 
 BATCH, SHAPE, STEPS = 16, (8, 8), 200
-MODELS = [("flatten", "attention"), ("kernel", "attention"), ("flatten", "mamba"), ("flatten", "s4d")]
-MODELS += [("axial", "attention"), ("flatten", "conv")]
+MODELS = [
+    ("flatten", "attention"),
+    ("kernel", "attention"),
+    *((composition, mixer) for mixer in ("mamba", "s4d") for composition in ("axial", "flatten")),
+]
 PATHS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "GPU": cuda_autocast,
     "CPU": partial(torch.autocast, "cpu", torch.bfloat16),

@@ -1,7 +1,8 @@
 """Factorised kernel attention, after FactFormer (Li et al., 2023) and CaFA (Li et al., 2024)."""
 
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,12 @@ from tdtrain.errors import require_choice
 from tdtrain.lattice.geometry import TIME, Lattice
 from tdtrain.lattice.packing import Packing
 from tdtrain.lattice.plan import ScanPlan, Step
-from tdtrain.mixers.attention import attend, check_heads, score_mask, split_heads
+from tdtrain.mixers.attention import attend, check_heads, split_heads
+from tdtrain.mixers.autocast import Linear, lowered
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import Encoding
+
+NORM_EPS = 1e-5
 
 
 class AxialKernel(Composition):
@@ -73,7 +77,7 @@ class AxisKernel(Mixer):
     def __init__(self, d_model: int, n_heads: int, gate: str, qk_norm: bool, identity: bool) -> None:
         super().__init__()
         self.n_heads, self.gate = n_heads, gate
-        self.qk = nn.Linear(d_model, 2 * d_model)
+        self.qk = Linear(d_model, 2 * d_model)
         self.qk_gain = nn.Parameter(torch.ones(n_heads, 1, 1)) if qk_norm else None
         # Some heads start by leaving the axis alone, and others by mixing along it.
         self.identity_logit = (
@@ -83,31 +87,12 @@ class AxisKernel(Mixer):
     def forward(self, x: Tensor, rows: Rows = Rows(), values: Tensor | None = None) -> Tensor:
         v = (x if values is None else values).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
         if self.gate == "softmax" and v.shape[2] > v.shape[3]:  # a matrix would be larger than the values
-            mixed = self._with_identity(attend(*self._queries_and_keys(x, rows), v, rows), v)
+            mixed = _with_identity([self], attend(*self.queries_and_keys(x, rows), v, rows), v)
         else:
-            mixed = self.matrix(x, rows) @ v
+            mixed = kernel_matrices([self], [x], [rows]).squeeze(0) @ v
         return mixed.transpose(1, 2).flatten(2)
 
-    def matrix(self, features: Tensor, rows: Rows) -> Tensor:
-        """`(M, A, D)` to `(M, H, A, A)`."""
-        q, k = self._queries_and_keys(features, rows)
-        if rows.encoding is not None and rows.coords is not None:
-            q, k = rows.encoding.rotate(q, rows.coords), rows.encoding.rotate(k, rows.coords)
-        scores = (q @ k.mT).mul_(q.shape[-1] ** -0.5)
-        bias = score_mask(Rows(coords=rows.coords, encoding=rows.encoding), slice(None), slice(None), k)
-        scores = scores if bias is None else scores + bias
-        seen = None if rows.mask is None else rows.mask[:, None, None]
-        if self.gate == "softmax":
-            weights = (
-                scores if seen is None else scores.masked_fill(~seen, torch.finfo(scores.dtype).min)
-            ).softmax(-1)
-        elif seen is None:
-            weights = scores / scores.shape[-1]
-        else:
-            weights = torch.where(seen, scores, 0) / seen.sum(-1, keepdim=True).clamp(min=1)
-        return self._with_identity(weights, torch.eye(k.shape[2], dtype=weights.dtype, device=k.device))
-
-    def _queries_and_keys(self, features: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    def queries_and_keys(self, features: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         if self.n_heads == 1 and self.gate == "softmax" and self.qk_gain is None and rows.encoding is None:
             # The keys' map moves to the queries. Their bias shifts a whole row, which a softmax ignores.
             to_q, to_k = self.qk.weight.chunk(2)
@@ -119,10 +104,45 @@ class AxisKernel(Mixer):
         q, k = (F.rms_norm(each, each.shape[-1:], eps=1e-6) for each in (q, k))
         return q * self.qk_gain.to(q.dtype), k
 
-    def _with_identity(self, mixed: Tensor, unmixed: Tensor) -> Tensor:
-        if self.identity_logit is None:
-            return mixed
-        return torch.lerp(mixed, unmixed, (4 * self.identity_logit).sigmoid().view(-1, 1, 1).to(mixed.dtype))
+
+def kernel_matrices(
+    kernels: Sequence[AxisKernel], features: Sequence[Tensor], rows: Sequence[Rows]
+) -> Tensor:
+    """`(axes, M, H, A, A)` from each axis's features `(M, A, D)`. Axes of one length share their launches."""
+    queries, keys, biases = [], [], []
+    for kernel, own, facts in zip(kernels, features, rows, strict=True):
+        (q, k), encoding, coords = kernel.queries_and_keys(own, facts), facts.encoding, facts.coords
+        if encoding is not None and coords is not None:
+            q, k = encoding.rotate(q, coords), encoding.rotate(k, coords)
+            biases += [encoding.bias(coords, coords).to(k.dtype)] if encoding.has_bias else []
+        queries.append(q)
+        keys.append(k)
+    scores = (_stacked(queries) @ _stacked(keys).mT).mul_(q.shape[-1] ** -0.5)
+    scores = scores + _stacked(biases) if biases else scores
+    masks = [each.mask for each in rows if each.mask is not None]
+    seen = _stacked(masks)[:, :, None, None] if masks else None
+    if kernels[0].gate == "softmax":
+        scores = scores if seen is None else torch.where(seen, scores, torch.finfo(scores.dtype).min)
+        weights = scores.softmax(-1)
+    elif seen is None:
+        weights = scores / scores.shape[-1]
+    else:
+        weights = torch.where(seen, scores, 0) / seen.sum(-1, keepdim=True).clamp(min=1)
+    identity = torch.eye(k.shape[2], dtype=weights.dtype, device=k.device)
+    return _with_identity(kernels, weights, identity).to(k.dtype)
+
+
+def _with_identity(kernels: Sequence[AxisKernel], mixed: Tensor, unmixed: Tensor) -> Tensor:
+    """Blend each head's learned share of `unmixed` into `mixed`, `([axes,] M, H, A, ·)`."""
+    logits = [kernel.identity_logit for kernel in kernels if kernel.identity_logit is not None]
+    if not logits:
+        return mixed
+    share = (4 * _stacked(logits)).sigmoid().to(mixed.dtype)
+    return torch.lerp(mixed, unmixed, share.view(*mixed.shape[:-4], 1, -1, 1, 1))
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([*tensors]) if len(tensors) > 1 else tensors[0].unsqueeze(0)
 
 
 class _Projected(nn.Module):
@@ -130,7 +150,7 @@ class _Projected(nn.Module):
 
     def __init__(self, d_model: int, n_heads: int, normalised: bool) -> None:
         super().__init__()
-        self.value, self.out = nn.Linear(d_model, d_model), nn.Linear(d_model, d_model)
+        self.value, self.out = Linear(d_model, d_model), Linear(d_model, d_model)
         self.n_heads, self.normalised = n_heads, normalised
         # One weighted mean of all channels commutes with a linear map, so the two maps become one.
         self.folded = n_heads == 1 and normalised
@@ -138,7 +158,7 @@ class _Projected(nn.Module):
     def last_map(self) -> tuple[Tensor, Tensor]:
         if self.folded:
             return self.out.weight @ self.value.weight, self.out(self.value.bias)
-        return self.out.weight, self.out.bias
+        return lowered(self.out.weight), lowered(self.out.bias)
 
 
 class LineKernels(_Projected):
@@ -158,12 +178,13 @@ class PooledKernel(nn.Module):
         super().__init__()
         self.kernel, self.encoding = kernel, encoding
 
-    def forward(self, totals: Tensor, counts: Tensor | None) -> Tensor:
-        """One axis's matrices, from each slice's sum `(frames, A, D)` and number of cells `(frames, A)`."""
-        means = totals if counts is None else totals / counts.clamp(min=1).unsqueeze(-1)
+    def rows(self, totals: Tensor, counts: Tensor | None) -> Rows:
+        """From the sums of this axis's slices, `(frames, A, D)`, and their cell counts `(frames, A, 1)`."""
+        mask = None if counts is None else counts.squeeze(-1) > 0
+        if self.encoding is None:
+            return Rows(mask=mask)
         coords = torch.arange(totals.shape[1], device=totals.device).view(1, -1, 1)
-        rows = Rows(mask=None if counts is None else counts > 0, coords=coords, encoding=self.encoding)
-        return self.kernel.matrix(F.layer_norm(means, means.shape[-1:]), rows)
+        return Rows(mask=mask, coords=coords, encoding=self.encoding)
 
 
 class PooledKernels(_Projected):
@@ -178,17 +199,7 @@ class PooledKernels(_Projected):
         grid = packing.unpack(h).reshape(-1, *shape, width)
         mask = None if packing.mask is None else packing.mask.reshape(-1, *shape, 1).to(h.dtype).contiguous()
         frames = grid.shape[0]  # not len(), which would fix the batch size of an exported program
-        totals = slice_sums(grid)
-        if mask is None:
-            matrices = [
-                kernel(total * (total.shape[1] / n_cells), None)
-                for kernel, total in zip(self.kernels, totals, strict=True)
-            ]
-        else:
-            matrices = [
-                kernel(total, count.squeeze(-1))
-                for kernel, total, count in zip(self.kernels, totals, slice_sums(mask), strict=True)
-            ]
+        matrices = self._matrices(grid, mask)
 
         def mix(cells: Tensor) -> Tensor:
             """`(frames, cells, H, d)` to packed `(…, H·d, n)`."""
@@ -202,3 +213,25 @@ class PooledKernels(_Projected):
             share = 1 / mass.clamp(min=torch.finfo(mass.dtype).tiny ** 0.5)
             values = (values.unflatten(1, (self.n_heads, -1)) * share.unsqueeze(2)).flatten(1, 2)
         return project_columns(values, *self.last_map())
+
+    def _matrices(self, grid: Tensor, mask: Tensor | None) -> list[Tensor]:
+        """Each axis's `(frames, H, A, A)`, from the means of the present cells in its slices."""
+        shape, totals = list(grid.shape[1:-1]), slice_sums(grid)
+        counts = [None] * len(shape) if mask is None else slice_sums(mask)
+        matrices: dict[int, Tensor] = {}
+        for length in sorted(set(shape)):
+            axes = [axis for axis, size in enumerate(shape) if size == length]
+            pooled = [cast(PooledKernel, self.kernels[axis]) for axis in axes]
+            features = [
+                _normalised_mean(totals[axis], counts[axis], math.prod(shape) // length) for axis in axes
+            ]
+            rows = [each.rows(totals[axis], counts[axis]) for each, axis in zip(pooled, axes, strict=True)]
+            stacked = kernel_matrices([each.kernel for each in pooled], features, rows)
+            matrices.update(zip(axes, stacked.unbind(), strict=True))
+        return [matrices[axis] for axis in range(len(shape))]
+
+
+def _normalised_mean(totals: Tensor, counts: Tensor | None, dense_count: int) -> Tensor:
+    if counts is None:  # a layer norm undoes any scale, save in its epsilon
+        return F.layer_norm(totals, totals.shape[-1:], eps=NORM_EPS * dense_count**2)
+    return F.layer_norm(totals / counts.clamp(min=1), totals.shape[-1:], eps=NORM_EPS)

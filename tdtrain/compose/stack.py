@@ -10,10 +10,12 @@ from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import UsageError, require_choice, require_count
 from tdtrain.lattice.geometry import TIME, Lattice, checked_trained_shape
 from tdtrain.lattice.layout import Fill, Grouping, Layout, sample_layout
+from tdtrain.lattice.limits import require_size, require_within_limit
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input, needs_index
 from tdtrain.lattice.plan import ScanPlan, Step
 from tdtrain.mixers.attention import Attention
+from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import ENCODINGS, Encoding
 
@@ -26,7 +28,7 @@ class MLP(nn.Module):
 
     def __init__(self, d_model: int, hidden: int) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(d_model, hidden), nn.Linear(hidden, d_model)
+        self.up, self.down = Linear(d_model, hidden), Linear(hidden, d_model)
 
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
         return self.down(F.gelu(self.up(h)))
@@ -76,7 +78,8 @@ class Composition(nn.Module):
         trained_shape: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        require_count("d_model", d_model)
+        require_size("d_model", d_model)
+        require_within_limit("mlp_ratio", mlp_ratio)
         if chunk is not None:
             require_count("chunk", chunk)
         if encoding is not None:

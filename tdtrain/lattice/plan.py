@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tdtrain.errors import UsageError, require_choice, require_count
+from tdtrain.errors import UsageError, require_choice
 from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.limits import require_size
 
 DIRECTIONS = ("both", "forward", "backward")
 
@@ -43,7 +44,7 @@ class ScanPlan:
         Beside a step's own directions there is `alternate`: forward on one visit to an axis and backward
         on the next, which makes a one-way mixer two-way.
         """
-        require_count("n_layers", n_layers)
+        require_size("n_layers", n_layers)
         if not axes or isinstance(axes, str):
             raise UsageError(f"A cyclic plan needs a list of axis names, not {axes!r}.")
         by_axis = dict.fromkeys(axes, directions) if isinstance(directions, str) else directions

@@ -1,14 +1,16 @@
 """Multi-head attention through PyTorch's fused kernel."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tdtrain.errors import UsageError, require_count
-from tdtrain.mixers.base import Mixer, Rows, is_eager_cpu
+from tdtrain.mixers.autocast import Linear
+from tdtrain.mixers.base import CUDA_GRID, Mixer, Rows, exceeds_cuda_grid, is_eager_cpu
 
 SHORT_ROW = 16  # up to this length, the CPU's fused kernel spends more on starting each row than on its work
+HEAD_MULTIPLE = 8  # CUDA's fused kernels refuse other head widths, and the fallback takes L² memory
 QUERY_BLOCK = 512  # the most queries for which a mask or bias over all keys exists at once
 
 
@@ -21,8 +23,8 @@ class Attention(Mixer):
         super().__init__()
         check_heads(d_model, n_heads)
         self.n_heads = n_heads
-        self.qkv = nn.Linear(d_model, 3 * d_model)
-        self.out = nn.Linear(d_model, d_model)
+        self.qkv = Linear(d_model, 3 * d_model)
+        self.out = Linear(d_model, d_model)
 
     def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
         q, k, v = split_heads(self.qkv(x), 3, self.n_heads)
@@ -49,10 +51,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
     if is_eager_cpu(q) and q.shape[2] <= SHORT_ROW:
         return _attend_short(q, k, v, score_mask(rows, slice(None), slice(None), k))
     if not has_bias and not rows.causal:
-        return F.scaled_dot_product_attention(q, k, v, score_mask(rows, slice(None), slice(None), k))
+        return _fused(q, k, v, score_mask(rows, slice(None), slice(None), k))
     if not has_bias and rows.step_size == 1:
         # Padding comes last, so it is never seen.
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return _fused(q, k, v, None, causal=True)
     length = q.shape[2]
     if length <= QUERY_BLOCK:
         return _attend_block(q, k, v, rows, 0)
@@ -64,6 +66,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
         for i, block in enumerate(q.split(QUERY_BLOCK, 2))
     ]
     return torch.cat(blocks, 2)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, causal: bool = False) -> Tensor:
+    """PyTorch's attention, on shapes that CUDA's fused kernels take."""
+    n_rows, width = q.shape[0], q.shape[-1]
+    if exceeds_cuda_grid(n_rows):
+        qs, ks, vs = (part.split(CUDA_GRID) for part in (q, k, v))
+        masks = [mask] * len(qs) if mask is None or mask.shape[0] == 1 else mask.split(CUDA_GRID)
+        return torch.cat([_fused(*piece, causal=causal) for piece in zip(qs, ks, vs, masks, strict=True)])
+    spare = 0 if is_eager_cpu(q) else -width % HEAD_MULTIPLE
+    if spare:
+        q, k, v = (F.pad(part, (0, spare)) for part in (q, k, v))
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=width**-0.5)
+    return mixed[..., :width] if spare else mixed
 
 
 def _attend_short(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -80,7 +96,7 @@ def _attend_short(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tenso
 def _attend_block(q: Tensor, k: Tensor, v: Tensor, rows: Rows, start: int) -> Tensor:
     queries = slice(start, start + q.shape[2])
     keys = slice(queries.stop + rows.step_size - 1 if rows.causal else None)
-    return F.scaled_dot_product_attention(q, k[:, :, keys], v[:, :, keys], score_mask(rows, queries, keys, k))
+    return _fused(q, k[:, :, keys], v[:, :, keys], score_mask(rows, queries, keys, k))
 
 
 def score_mask(rows: Rows, queries: slice, keys: slice, k: Tensor) -> Tensor | None:

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from tdtrain.errors import UsageError
+from tdtrain.lattice.limits import require_within_limit
+from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.encodings import Encoding
+
+CUDA_GRID = 65_535  # the most rows that fused attention takes, and the most steps that cuDNN's recurrences do
 
 
 class Rows(NamedTuple):
@@ -56,30 +60,43 @@ class TwoScans(Mixer):
     def __init__(self, make_scan: Callable[[], nn.Module], scan_width: int, d_model: int) -> None:
         super().__init__()
         self.first, self.second = make_scan(), make_scan()
-        self.out = nn.Linear(2 * scan_width, d_model)
+        self.out = Linear(2 * scan_width, d_model)
 
     def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
-        first, second = self.scan(x, x if rows.causal else _reverse(x, rows.mask), rows.spacing)
-        return self.out(torch.cat([first, second if rows.causal else _reverse(second, rows.mask)], -1))
+        return self.out(self.scan_both_ways(x, rows))
+
+    def scan_both_ways(self, x: Tensor, rows: Rows) -> Tensor:
+        """The two scans' outputs side by side, `(M, L, 2·scan_width)`."""
+        if rows.causal:
+            return torch.cat([*self.scan(x, x, rows.spacing)], -1)
+        reverse = _reversal(rows.mask)
+        first, second = self.scan(x, reverse(x), rows.spacing)
+        return torch.cat([first, reverse(second)], -1)
 
     def scan(self, first: Tensor, second: Tensor, spacing: float) -> Sequence[Tensor]:
         """Run each scan forward over its own input."""
-        return self.first(first, spacing), self.second(second, spacing)
+        raise NotImplementedError
 
 
 def check_expand(expand: float) -> None:
     if not expand > 0:
         raise UsageError(f"expand must be above 0, not {expand}.")
+    require_within_limit("expand", expand)
 
 
-def _reverse(x: Tensor, mask: Tensor | None) -> Tensor:
-    """Reverse each row's tokens, and leave its padding at the end."""
+def _reversal(mask: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A function that reverses each row's tokens, and leaves its padding at the end."""
     if mask is None:
-        return x.flip(1)
+        return lambda x: x.flip(1)
     m, length = mask.shape
-    source = (mask.sum(1, keepdim=True) - 1 - torch.arange(length, device=x.device)) % length
-    source = source + length * torch.arange(m, device=x.device).unsqueeze(1)
-    return x.flatten(0, 1).index_select(0, source.flatten()).view(m, length, -1)
+    source = (mask.sum(1, keepdim=True) - torch.arange(1, length + 1, device=mask.device)) % length
+    source = source + torch.arange(0, m * length, length, device=mask.device).unsqueeze(1)
+    return lambda x: x.flatten(0, 1).index_select(0, source.flatten()).view(m, length, -1)
+
+
+def exceeds_cuda_grid(size: int) -> bool:
+    """An exported program serves sizes that are not known yet, so it is never cut into pieces."""
+    return not torch.compiler.is_exporting() and size > CUDA_GRID
 
 
 def trained_stride(spacing: float) -> int:
@@ -94,4 +111,4 @@ def is_eager_cpu(x: Tensor) -> bool:
 
 def full_precision(x: Tensor) -> Tensor:
     """At least float32, for sums and exponentials that half precision would spoil."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype == torch.float64 else x.float()

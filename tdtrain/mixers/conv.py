@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tdtrain.errors import require_count
+from tdtrain.lattice.limits import require_size
+from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows, trained_stride
 from tdtrain.mixers.depthwise import depthwise_conv
 
@@ -19,11 +20,11 @@ class Conv(Mixer):
 
     def __init__(self, d_model: int, kernel_size: int = 3, levels: int = 4) -> None:
         super().__init__()
-        require_count("kernel_size", kernel_size)
-        require_count("levels", levels)
-        self.value_and_gate = nn.Linear(d_model, 2 * d_model)
+        require_size("kernel_size", kernel_size)
+        require_size("levels", levels)
+        self.value_and_gate = Linear(d_model, 2 * d_model)
         self.taps = nn.Parameter(torch.randn(levels, d_model, kernel_size) * 0.5 / kernel_size**0.5)
-        self.out = nn.Linear(d_model, d_model)
+        self.out = Linear(d_model, d_model)
 
     def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
         value, gate = self.value_and_gate(x).chunk(2, -1)

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tdtrain.mixers.base import TwoScans, check_expand, is_eager_cpu, trained_stride
+from tdtrain.mixers.autocast import autocast_dtype, without_autocast
+from tdtrain.mixers.base import (
+    CUDA_GRID,
+    TwoScans,
+    check_expand,
+    exceeds_cuda_grid,
+    is_eager_cpu,
+    trained_stride,
+)
 from tdtrain.mixers.gru_steps import run_grus
 
 
@@ -16,8 +24,21 @@ class _Recurrence(nn.Module):
         super().__init__()
         self.cell = cell
 
-    def forward(self, x: Tensor, spacing: float) -> Tensor:
-        return self.cell(x)[0]
+    def forward(self, x: Tensor) -> Tensor:
+        # cuDNN keeps nothing for a backward pass in eval mode. With no dropout, that is the only difference.
+        was_training = self.cell.training
+        self.cell.training = was_training or torch.is_grad_enabled()
+        try:
+            return self._in_pieces(x) if exceeds_cuda_grid(x.shape[1]) else self.cell(x)[0]
+        finally:
+            self.cell.training = was_training
+
+    def _in_pieces(self, x: Tensor) -> Tensor:
+        outputs, state = [], None
+        for piece in x.split(CUDA_GRID, 1):
+            output, state = self.cell(piece, state)
+            outputs.append(output)
+        return torch.cat(outputs, 1)
 
 
 class _Recurrent(TwoScans):
@@ -37,12 +58,13 @@ class _Recurrent(TwoScans):
                 y.unflatten(0, (-1, stride)).transpose(1, 2).flatten(1, 2)[:, : first.shape[1]]
                 for y in outputs
             ]
-        if first.device.type == "cpu" and torch.is_autocast_enabled("cpu"):
-            with torch.autocast("cpu", enabled=False):  # many CPUs have no half-precision recurrence
+        # Under any autocast cuDNN would use float16, where gradients underflow: bf16 has no loss scaling.
+        if autocast_dtype(first):
+            with without_autocast(first):
                 return self.scan(first.to(self.out.weight.dtype), second.to(self.out.weight.dtype), spacing)
         if self.cell is nn.GRU and is_eager_cpu(first):
             return run_grus([self.first.cell, self.second.cell], [first, second])
-        return super().scan(first, second, spacing)
+        return self.first(first), self.second(second)
 
 
 def _interleaved(x: Tensor, stride: int) -> Tensor:

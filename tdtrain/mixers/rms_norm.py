@@ -1,37 +1,35 @@
-"""RMSNorm, with its gradient written out. On a CPU, PyTorch's takes a dozen passes over the input."""
+"""RMS normalisation, with its gradient written out. On a CPU, PyTorch's takes a dozen passes."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 
-from tdtrain.mixers.base import is_eager_cpu
+from tdtrain.mixers.base import full_precision, is_eager_cpu
 
 
-class RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return _Normalise.apply(x, self.weight, self.eps) if is_eager_cpu(x) else super().forward(x)
+def rms_norm(x: Tensor, eps: float) -> Tensor:
+    """Over the last dimension, with no gain."""
+    if is_eager_cpu(x):
+        return _Normalise.apply(full_precision(x), eps).to(x.dtype)
+    return F.rms_norm(x, x.shape[-1:], eps=eps)
 
 
 class _Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = (
-            torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        )
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         unit = x * scale
-        ctx.save_for_backward(unit, scale, weight)
-        return unit * weight
+        ctx.save_for_backward(unit, scale)
+        return unit
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        unit, scale, weight = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        unit, scale = ctx.saved_tensors
         product = grad * unit
-        of_weight, along = product.flatten(0, -2).sum(0), product @ (weight / -len(weight))
-        return (
-            torch.mul(grad, weight, out=product).addcmul_(unit, along.unsqueeze(-1)).mul_(scale),
-            of_weight,
-            None,
-        )
+        along = product.sum(-1, keepdim=True)
+        return torch.addcmul(grad, unit, along, value=-1 / unit.shape[-1], out=product).mul_(scale), None

@@ -9,8 +9,10 @@ from tdtrain.compose import COMPOSITIONS, Composition, Flatten
 from tdtrain.errors import UsageError, require_choice, require_count
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.layout import Layout
+from tdtrain.lattice.limits import require_size, require_within_limit
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input
+from tdtrain.mixers.autocast import Linear, cast_together
 from tdtrain.mixers.encodings import ENCODINGS
 from tdtrain.models.choices import (
     MixerChoice,
@@ -56,8 +58,12 @@ class LatticeModel(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        for name, size in {"d_input": d_input, "d_output": d_output, "d_model": d_model}.items():
-            require_count(name, size)
+        require_count("d_input", d_input)
+        require_count("d_output", d_output)
+        require_size("d_model", d_model)
+        require_within_limit("mlp_ratio", mlp_ratio)
+        if n_layers is not None:
+            require_size("n_layers", n_layers)
         require_choice("positions", positions, POSITIONS)
         if pool is not None:
             require_choice("pool", pool, ("mean", "cls"))
@@ -99,15 +105,17 @@ class LatticeModel(nn.Module):
             **options,
         )
         self.norm = nn.LayerNorm(d_model)
-        self.head = nn.Linear(d_model, d_output if pool else d_output * patches.volume)
+        self.head = Linear(d_model, d_output if pool else d_output * patches.volume)
         for norm in (self.norm, *(block.norm for block in self.stack.branches)):
             norm.eps = norm_eps  # type: ignore[union-attr]
+        self._linears = tuple(module for module in self.modules() if isinstance(module, Linear))
 
     def mask_indexer(self, bucketed: bool | None = None) -> MaskIndexer:
         """A picklable function from `present` to the `MaskIndex` that `forward` takes in its place.
 
-        It holds no weights and works on the CPU, so a DataLoader's workers can run it. `bucketed` rounds sizes
-        up to a few shapes, which a GPU or a compiler plans for once; by default, unless the model is on the CPU.
+        It holds no weights and works on the CPU, so a DataLoader's workers can run it. `bucketed` rounds
+        sizes up to a few shapes, which a GPU or a compiler plans for once. That is the default unless the
+        model is on the CPU now.
         """
         return MaskIndexer(
             self.lattice,
@@ -121,6 +129,11 @@ class LatticeModel(nn.Module):
     def forward(self, x: Tensor, present: Tensor | MaskIndex | None = None) -> Tensor:
         """`present` is best left on the CPU, wherever `x` is: on a device it has to be read back."""
         check_input(self.lattice, x, present, self.d_input)
+        # A recomputed block runs outside this call, so it has to cast its own weights.
+        with cast_together(() if self.stack.checkpoint else self._linears, x):
+            return self._predict(x, present)
+
+    def _predict(self, x: Tensor, present: Tensor | MaskIndex | None) -> Tensor:
         layouts = [self.stack.layout] if self.class_token is None else [self.layout, self.stack.layout]
         mask = cell_mask = exists = None
         if present is not None:

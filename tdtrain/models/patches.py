@@ -9,6 +9,9 @@ from torch.nn import functional as F
 
 from tdtrain.errors import UsageError, require_count
 from tdtrain.lattice.geometry import Lattice, checked_trained_shape
+from tdtrain.mixers.autocast import autocast_dtype, without_autocast
+
+NARROW_INPUT = 32  # up to this width, a full-precision embedding costs less than the casts round a half one
 
 
 class Patches(nn.Module):
@@ -83,6 +86,9 @@ class Embedding(nn.Module):
         self.cell_bias = nn.Parameter(start.bias.detach().repeat(volume, 1))
 
     def forward(self, x: Tensor, exists: Tensor | None) -> Tensor:
+        if x.shape[-1] <= NARROW_INPUT and autocast_dtype(x):
+            with without_autocast(x):
+                return self.forward(x.to(self.weight.dtype), exists)
         if exists is None:
             h = F.linear(x, self.weight, self.cell_bias.mean(0))
         else:

@@ -24,7 +24,15 @@ WIDENED = {
 }
 RECURRENT = {"lstm", "gru"}  # cuDNN runs them in float16, whichever type autocast was asked for
 # Besides views, the operators that launch no kernel.
-BOOKKEEPING = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+BOOKKEEPING = {
+    "_unsafe_view",
+    "promote_types",
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+}
 
 
 @contextmanager

@@ -317,3 +317,22 @@ ViT(Lattice((4, 4)), 1, 2)(torch.zeros(1, 4, 4, 1))
 print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {"torch"})
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["tdtrain"]
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"n_layers": 10**6}, "n_layers"),
+        ({"d_model": 10**12}, "d_model"),
+        ({"mlp_ratio": math.inf}, "mlp_ratio"),
+        ({"mixer": partial(Mamba, d_state=10**12)}, "d_state"),
+        ({"mixer": partial(Mamba, d_conv=10**12)}, "d_conv"),
+        ({"mixer": partial(GRU, expand=1e12)}, "expand"),
+        ({"mixer": partial(MIXERS["s4d"], d_state=10**12)}, "d_state"),
+        ({"mixer": partial(MIXERS["conv"], levels=64)}, "levels"),
+        ({"mixer": partial(MIXERS["conv"], kernel_size=10**12)}, "kernel_size"),
+    ],
+)
+def test_an_absurd_size_is_refused_with_its_limit(options, name):
+    with pytest.raises(UsageError, match=rf"{name} may be at most [\d,]+, not"):
+        build(Lattice((3, 4)), **options)
