@@ -1,4 +1,4 @@
-"""Checking a task's arguments against its annotations, when it is built from Python."""
+"""Checking a task's arguments, against their annotations and against a trained run."""
 
 import inspect
 import reprlib
@@ -27,6 +27,14 @@ def checked(constructor: Constructor) -> Constructor:
         constructor(self, *in_order, *args[len(in_order) :], **by_name)
 
     return cast(Constructor, construct)
+
+
+def require_as_trained(options: dict[str, Any], trained: dict[str, Any]) -> None:
+    """Refuse keys that the weights depend on, if they are given another value than in training."""
+    for key, value in trained.items():
+        given = list(options[key]) if isinstance(options.get(key), tuple) else options.get(key)
+        if given is not None and given != value:
+            raise UsageError(f"task.{key}={given} cannot change after training. The run has {value}.")
 
 
 @cache

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from tdtrain.data.draws import generator
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 
 Shares = Annotated[Sequence[Annotated[float, Field(ge=0)]], Field(min_length=3, max_length=3)]
 """Train, validation and test: fractions that add up to 1, or numbers of samples."""
@@ -35,4 +35,6 @@ def shuffled_splits(n: int, shares: Shares, seed: int, given: dict[str, int]) ->
     for split, size in given.items():
         order = torch.randperm(size, generator=generator("split", split, seed))
         splits[split] = order[: int(wanted[split]) or size if counted else size].sort().values
+    if unused := n + sum(given.values()) - sum(map(len, splits.values())):
+        note(f"task.split={[int(share) for share in shares]} leaves {unused:,} samples unused.")
     return splits

@@ -7,6 +7,8 @@ task:
   x: x
   y: y
   present: null
+  missing: null
+  channels_first: null
   rank: null
   names: null
   time: false

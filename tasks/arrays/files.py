@@ -1,5 +1,6 @@
 """Reading `.npz` and `.npy` files."""
 
+import zlib
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -17,6 +18,7 @@ class ArrayFile:
         if not self.path.exists():
             raise UsageError(f"{key}={path}: there is no such file.")
         self.files = {file.stem: file for file in sorted(self.path.glob("*.npy"))}
+        self.read: set[str] = set()
         self.opened = None if self.path.is_dir() else self._load(self.path)
 
     def find(self, name: str, key: str) -> np.ndarray:
@@ -36,17 +38,26 @@ class ArrayFile:
         matches = [name] if name in names else [each for each in names if each.lower() == name.lower()]
         if len(matches) != 1:
             return None
+        self.read.add(matches[0])
         if self.opened is None:
             return self._load(self.files[matches[0]])
         try:
-            return self.opened[matches[0]]
-        except (ValueError, BadZipFile) as error:
+            return np.asarray(self.opened[matches[0]])
+        except MemoryError:
+            raise UsageError(
+                f"{name!r} in {self.path} does not fit in memory. Save each array as an .npy file, and give "
+                "their folder: those are read as needed."
+            ) from None
+        except (ValueError, BadZipFile, EOFError, zlib.error) as error:
             raise UsageError(
                 f"Cannot read {name!r} in {self.path}: {error}. Save it as plain numbers."
             ) from None
 
     def inputs(self, name: str) -> np.ndarray:
         return self.opened if isinstance(self.opened, np.ndarray) else self.find(name, "task.x")
+
+    def unread(self) -> list[str]:
+        return [name for name in self._names() if name not in self.read]
 
     def _names(self) -> list[str]:
         return list(self.files if self.opened is None else getattr(self.opened, "files", []))

@@ -7,12 +7,13 @@ import torch
 
 from tdtrain.data import Description
 from tdtrain.data.task import Forward
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 from tdtrain.files import replacing, write_csv
 from tdtrain.lattice.geometry import Lattice
 
+from .labels import labels_of
 from .samples import Samples
-from .values import chunks, inputs_at, scan_inputs
+from .values import check_inputs, chunks, inputs_at
 
 VALUES_PER_CALL = 2**14
 
@@ -46,23 +47,36 @@ def fitted(samples: Samples, trained: Description) -> tuple[Samples, Lattice]:
             raise UsageError(f"{samples.source} has cells that are absent from the run's fixed mask.")
         if samples.present is None:
             samples = samples._replace(mask=lattice.mask.numpy())
-    if scan_inputs(samples)[0] and not trained.missing_inputs:
+    if samples.mask is None and trained.occupancy < 1:
+        note(f"The run was trained with absent cells. There is no present in {samples.source}, so all exist.")
+    if check_inputs(samples) and not trained.missing_inputs:
         raise UsageError(
-            f"x in {samples.source} has NaN, and the run never saw a missing input. "
+            f"x in {samples.source} has NaN or a missing code, and the run never saw a missing input. "
             "Fill those values, mark their cells false in an array named present, or train on data with gaps."
         )
     return samples, lattice if shape == lattice.shape else Lattice(shape, lattice.names, time=lattice.time)
 
 
-def predict(trained: Description, forward: Forward, samples: Samples) -> dict[str, np.ndarray]:
+def predict(
+    trained: Description, forward: Forward, samples: Samples, channels_first: bool | None
+) -> dict[str, np.ndarray]:
     """`y` has the form that it had in training. Classes also get their `probabilities`."""
     samples, lattice = fitted(samples, trained)
     pieces = chunks(samples, values=VALUES_PER_CALL)
     output = torch.cat([forward(*inputs_at(samples, rows, lattice)) for rows in pieces])
+    present = None if samples.present is None else samples.present.astype(bool)
+    if present is not None:
+        exists = present.reshape(len(present), -1).any(1) if trained.pooled else present
+        output[~torch.from_numpy(exists)] = torch.nan
+    channels = 1 if channels_first else -1
     if classes := trained.facts.get("classes"):
-        labels = np.array(classes)[output.argmax(-1).numpy()]
-        return {"y": labels, "probabilities": output.softmax(-1).numpy()}
-    return {"y": (output if trained.facts["y_has_channels"] else output.squeeze(-1)).numpy()}
+        index = torch.where(output[..., 0].isnan(), -1, output.argmax(-1)).numpy()
+        probabilities = output.softmax(-1).movedim(-1, channels).numpy()
+        arrays = {"y": labels_of(index, classes), "probabilities": probabilities}
+    else:
+        y = output.movedim(-1, channels) if trained.facts["y_has_channels"] else output.squeeze(-1)
+        arrays = {"y": y.numpy()}
+    return arrays if present is None or trained.pooled else arrays | {"present": present}
 
 
 def write_predictions(arrays: dict[str, np.ndarray], target: Path) -> None:

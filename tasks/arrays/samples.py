@@ -7,65 +7,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 
 from .files import ArrayFile, portable
+from .missing_codes import Missing
 
 Array = np.ndarray | Tensor
 MAX_GUESSED_CHANNELS = 4
+MAX_SAMPLE_VALUES = 2**27
 IN_MEMORY = "the given arrays"
 
 
 class Samples(NamedTuple):
-    """`x` is `(N, *cells, C)`. `y` is as stored. `mask` is `(N, *cells)`, or `cells` if all share it."""
+    """`x` is `(N, *cells, C)`. `y` may lack its channel. `mask` is `(N, *cells)`, or `cells` for all."""
 
     source: str
     x: np.ndarray
     y: np.ndarray | None
     mask: np.ndarray | None
-
-    @classmethod
-    def from_file(
-        cls, path: str | Path, key: str, x: str, y: str | None, present: str | None, rank: int | None
-    ) -> "Samples":
-        """`x`, `y` and `present` are names. Without `y`, the file may be a single array."""
-        file = ArrayFile(path, key)
-        inputs, targets = (file.find(x, "task.x"), file.find(y, "task.y")) if y else (file.inputs(x), None)
-        mask = file.find(present, "task.present") if present else file.get("present")
-        return cls.of(inputs, targets, mask, rank, str(file.path))
-
-    @classmethod
-    def of(cls, x: Any, y: Any, mask: Any, rank: int | None, source: str = IN_MEMORY) -> "Samples":
-        x, y, mask = (_as_numpy(each) for each in (x, y, mask))
-        rank = rank or guess_rank(x, y)
-        if x.dtype.kind not in "biuf":
-            raise UsageError(f"x in {source} holds {x.dtype}, and must hold real numbers.")
-        if not x.size or rank < 1 or x.ndim - 1 not in (rank, rank + 1):
-            raise UsageError(
-                f"x in {source} has shape {x.shape}, not (samples, {max(rank, 1)} axes[, channels])."
-            )
-        if y is not None and y.shape[:1] != x.shape[:1]:
-            raise UsageError(
-                f"In {source}, x has shape {x.shape} and y has {y.shape}: their samples differ in number."
-            )
-        x = x[..., None] if x.ndim == rank + 1 else x
-        if mask is not None and (
-            mask.shape not in (x.shape[:-1], x.shape[1:-1]) or mask.dtype.kind not in "biu"
-        ):
-            raise UsageError(
-                f"present in {source} must be boolean with shape {x.shape[:-1]} or {x.shape[1:-1]}."
-            )
-        if mask is not None and not mask.any():
-            raise UsageError(f"present in {source} is an empty mask: no cell exists.")
-        return cls(source, x, y, mask)
+    missing: Missing
 
     @property
     def present(self) -> np.ndarray | None:
         """`(N, *cells)`."""
         return None if self.mask is None else np.broadcast_to(self.mask, self.x.shape[:-1])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Samples, tuple(map(portable, self))
 
     def is_per_cell(self) -> bool:
         assert self.y is not None
@@ -75,12 +40,84 @@ class Samples(NamedTuple):
         if self.y.ndim > 2:
             raise UsageError(
                 f"In {self.source}, x lies on {cells[1:]} and y has shape {self.y.shape}. y needs values "
-                "for each sample or cell, with channels last. If the axes are miscounted, set task.rank."
+                "for each sample or cell, with channels last. If they come first, set "
+                "task.channels_first=true. If the axes are miscounted, set task.rank."
             )
         return False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Samples, tuple(map(portable, self))
 
-def guess_rank(x: np.ndarray, y: np.ndarray) -> int:
+
+class Reading(NamedTuple):
+    """The keys that say how arrays are read. `x`, `y` and `present` are their names in a file."""
+
+    x: str = "x"
+    y: str = "y"
+    present: str | None = None
+    rank: int | None = None
+    channels_first: bool | None = None
+    missing: Missing = None
+
+    def file(self, path: str | Path, key: str, *, targets: bool = True) -> Samples:
+        """Without `targets`, the file may be a single array."""
+        file = ArrayFile(path, key)
+        x = file.find(self.x, "task.x") if targets else file.inputs(self.x)
+        y = file.find(self.y, "task.y") if targets else None
+        mask = file.find(self.present, "task.present") if self.present else file.get("present")
+        if unused := [name for name in file.unread() if name.lower() != self.y.lower()]:
+            note(
+                f"{len(unused):,} array(s) of {file.path} are not used: {', '.join(unused[:5])}. "
+                "task.x, task.y and task.present name those that are."
+            )
+        return self.arrays(x, y, mask, str(file.path))
+
+    def arrays(self, x: Any, y: Any, mask: Any, source: str = IN_MEMORY) -> Samples:
+        x, y, mask = (_as_numpy(each) for each in (x, y, mask))
+        if self.channels_first:
+            rank = self.rank or max(x.ndim, np.ndim(y)) - 2
+            x, y = (np.moveaxis(each, 1, -1) if np.ndim(each) == rank + 2 > 2 else each for each in (x, y))
+        else:
+            rank = self.rank or _guess_rank(x, y)
+        if x.dtype.kind not in "biuf":
+            raise UsageError(f"x in {source} holds {x.dtype}, and must hold real numbers.")
+        if not x.size or rank < 1 or x.ndim - 1 not in (rank, rank + 1):
+            raise UsageError(
+                f"x in {source} has shape {x.shape}, not (samples, {max(rank, 1)} axes[, channels])."
+            )
+        if y is not None and (y.shape[:1] != x.shape[:1] or not y.size):
+            raise UsageError(
+                f"In {source}, x has shape {x.shape} and y has {y.shape}: their samples differ in number."
+            )
+        if max(x.size, np.size(y)) > MAX_SAMPLE_VALUES * len(x):
+            raise UsageError(
+                f"A sample of {source} has more than the limit of {MAX_SAMPLE_VALUES:,} values. Cut it up."
+            )
+        x = x[..., None] if x.ndim == rank + 1 else x
+        shapes = x.shape[:-1], x.shape[1:-1]
+        if mask is not None and (mask.shape not in shapes or mask.dtype.kind not in "biu"):
+            raise UsageError(f"present in {source} must be boolean with shape {shapes[0]} or {shapes[1]}.")
+        if mask is not None and not mask.any():
+            raise UsageError(f"present in {source} is an empty mask: no cell exists.")
+        return Samples(source, x, y, mask, self.missing)
+
+
+def note_if_channels_seem_first(samples: Samples) -> None:
+    """A short first axis, or one before larger equal axes, as (3, 32, 48) and (13, 64, 64) have."""
+    *cells, channels = samples.x.shape[1:]
+    first, *others = cells if channels == 1 else (*cells, channels)
+    if (
+        others
+        and first < min(others)
+        and (first <= MAX_GUESSED_CHANNELS < min(others) or others[1:] == others[:1])
+    ):
+        note(
+            f"x is read as a lattice of {' × '.join(map(str, cells))} with {channels} channel(s). If its "
+            f"axis of {first} holds the channels, set task.channels_first=true; false says that it does not."
+        )
+
+
+def _guess_rank(x: np.ndarray, y: np.ndarray) -> int:
     """The number of axes between the samples and the channels. A short last axis is taken for channels."""
     if y.ndim > 1 and y.shape != x.shape:
         if y.shape == x.shape[:-1] or (y.ndim > 2 and y.shape[:-1] == x.shape[:-1]):
@@ -91,7 +128,14 @@ def guess_rank(x: np.ndarray, y: np.ndarray) -> int:
 
 
 def _as_numpy(values: Any) -> Any:
-    """Without a copy, where NumPy has the type."""
-    if not isinstance(values, Tensor):
+    """Without a copy, where NumPy has the type. A masked value is missing."""
+    if isinstance(values, Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if not isinstance(values, np.ma.MaskedArray):
         return values
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if values.dtype.kind != "f" and np.ma.is_masked(values):
+        raise UsageError(
+            f"A masked array of {values.dtype} has no NaN for its masked values. Make it float, or fill it "
+            "with a code and name that in task.missing."
+        )
+    return values.filled(np.nan) if np.ma.is_masked(values) else values.data

@@ -7,9 +7,19 @@ import torch
 from torch import Tensor
 
 from tdtrain.data.draws import Draw
+from tdtrain.errors import UsageError
+from tdtrain.lattice.geometry import Lattice
 
 Symmetry = Literal["flip", "reflect", "transpose"]
 """Reversing an axis; the same where its far edge is not stored, i → n − i; swapping the last two axes."""
+
+
+def check_symmetries(symmetries: Sequence[Symmetry], lattice: Lattice) -> None:
+    shape = lattice.shape
+    if "transpose" in symmetries and (len(shape) < 2 or shape[-1] != shape[-2]):
+        raise UsageError(f"task.symmetries has transpose, which needs two equal last axes, not {shape}.")
+    if symmetries and not lattice.is_dense:
+        raise UsageError("task.symmetries would move cells out of the fixed mask. Give a mask per sample.")
 
 
 def randomly_moved(

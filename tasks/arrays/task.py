@@ -1,30 +1,32 @@
 """The user's own arrays: a value or a class, for each cell or for each sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
+from pydantic import FiniteFloat, PositiveInt
 from torch import Tensor
 
-from tdtrain.data import Batch, Classification, Description, Regression, Scaling, Task
+from tdtrain.data import Batch, Classification, Description, Regression, Task
 from tdtrain.data.baselines import constant_baseline, majority_baseline
 from tdtrain.data.draws import Draw
-from tdtrain.data.task import Forward, Predict, Split
-from tdtrain.errors import UsageError, note
-from tdtrain.lattice.geometry import Lattice
+from tdtrain.data.task import Findings, Forward, Predict, Split
+from tdtrain.errors import UsageError
 
-from ..arguments import checked
+from ..arguments import checked, require_as_trained
+from ..class_scores import class_scores
+from ..overlap import array_digests, check_unseen, is_own_test, remember
 from ..splitting import Shares, shuffled_splits
+from .describing import describe
 from .files import portable
+from .labels import classes_at
 from .prediction import fitted, predict, write_predictions
-from .samples import Array, Samples
-from .symmetries import Symmetry, randomly_moved
-from .values import chunks, find_classes, inputs_at, masked, scan_inputs, targets_at
+from .samples import IN_MEMORY, Array, Reading, Samples, note_if_channels_seem_first
+from .symmetries import Symmetry, check_symmetries, randomly_moved
+from .values import check_numbers, chunks, inputs_at, numbers_at, observed_inputs
 
 
 class Arrays(Task):
@@ -36,6 +38,8 @@ class Arrays(Task):
         x: `(N, *shape[, C])`, as an array, a tensor or a name in the file. NaN is a missing input.
         y: `(N, *shape[, K])` for each cell, or `(N[, K])` for each sample. NaN is not scored.
         present: `(N, *shape)` or `shape`, false where a cell is absent. A file's `present` needs no naming.
+        missing: codes such as -9999 that stand for NaN. `[]` says that every value is real.
+        channels_first: the channels of `x` and `y` come right after the samples, as in PyTorch.
         rank, names: the number of axes between samples and channels, and their names.
         time: the first of those axes is causal time.
         kind: by default booleans, strings and one integer for each sample are classes.
@@ -60,54 +64,64 @@ class Arrays(Task):
         symmetries: Sequence[Symmetry] = (),
         seed: int = 0,
         present: str | Array | None = None,
+        missing: list[FiniteFloat | str] | None = None,
+        channels_first: bool | None = None,
         _trained: Description | None = None,
     ) -> None:
         self.symmetries = symmetries
-        rank = len(_trained.lattice.axis_names) if _trained else rank or (names and len(names) + time) or None
-        keys = {"x": x, "y": y, "present": present}
-        in_memory = any(isinstance(each, Array) for each in keys.values())
+        keys = {"x": x, "y": y, "present": present, "missing": missing, "channels_first": channels_first}
+        reading = _reading(keys | {"rank": rank or (len(names) + time if names else None)}, _trained)
+        in_memory = any(isinstance(each, Array) for each in (x, y, present))
         if in_memory:
             if isinstance(x, str) or isinstance(y, str) or (path and not _trained):
                 raise UsageError("Give either a path, or both x and y as arrays.")
-            main = Samples.of(x, y, None if isinstance(present, str) else present, rank)
-        elif source := (_trained and test_path) or path:
-            main = Samples.from_file(source, "task.path", rank=rank, **_names(keys, _trained))
+            main = reading.arrays(x, y, None if isinstance(present, str) else present)
+        elif _trained and test_path:
+            main = reading.file(test_path, "task.test_path")
+        elif path:
+            main = reading.file(path, "task.path")
         else:
             raise UsageError("There is no data. Give a file as task.path, or in Python x and y as arrays.")
-        test = main
-        if test_path and not _trained:
-            test = Samples.from_file(test_path, "task.test_path", rank=main.x.ndim - 2, **_names(keys, None))
-        if _trained and (test_path or in_memory):
-            self.indices = {"test": torch.arange(len(test.x))}
-        else:
-            self.indices = shuffled_splits(
-                len(main.x), split, seed, {"test": len(test.x)} if test_path else {}
-            )
-        assert main.y is not None and test.y is not None
-        if (test.x.shape[1:], test.y.shape[1:]) != (main.x.shape[1:], main.y.shape[1:]):
-            raise UsageError(
-                f"task.test_path has x {test.x.shape} and y {test.y.shape}, unlike task.path's "
-                f"{main.x.shape} and {main.y.shape}. To score another grid, use tdtrain evaluate."
-            )
-        self.samples = {"train": main, "val": main, "test": test}
+
         if _trained:
-            self.samples["test"], lattice = fitted(test, _trained)
-            self.description = replace(_trained, lattice=lattice)
+            self._set_up_test(_trained, main, split, seed, whole=bool(test_path) or in_memory)
         else:
-            self.description = self._describe(names, time, kind)
-            self.description.facts["in_memory"] = in_memory
+            if (channels_first, rank, names, time) == (None, None, None, False):
+                note_if_channels_seem_first(main)
+            test = (
+                reading._replace(rank=main.x.ndim - 2).file(test_path, "task.test_path")
+                if test_path
+                else None
+            )
+            self._set_up_splits(main, test, split, seed)
+            sources = [main, test] if test else [main]
+            described = describe(sources, self.indices["train"].numpy(), names, time, kind)
+            check_symmetries(symmetries, described.lattice)
+            if loss != "mse" and "classes" in described.facts:
+                raise UsageError(f"task.loss={loss} is for numbers, and y is read as classes. Set task.kind.")
+            facts: dict[str, Any] = {
+                "in_memory": in_memory,
+                "missing": missing,
+                "channels_first": channels_first,
+            }
+            facts["n_samples"] = None if test else len(main.x)
+            self.description = replace(
+                described,
+                missing_inputs=described.missing_inputs or "reflect" in symmetries,
+                facts=described.facts | facts,
+                arrays=described.arrays | self._remember_samples(),
+            )
         self.classes = self.description.facts.get("classes")
         if self.classes:
-            self.objective = Classification()
+            self.objective, self._labels = Classification(), np.array(self.classes)
         else:
             assert self.description.output_scaling
             self.objective = Regression(self.description.output_scaling, relative=True, loss=loss)
-        shape = self.description.lattice.shape
-        if "transpose" in symmetries and (len(shape) < 2 or shape[-1] != shape[-2]):
-            raise UsageError(f"task.symmetries has transpose, which needs two equal last axes, not {shape}.")
 
     @classmethod
     def for_evaluation(cls, trained: Description, **options: Any) -> Self:
+        """Tests all of `test_path`, or all of `x` and `y` in memory unless they are the run's own."""
+        _require_same_model(trained, options)
         return cls(**options, _trained=trained)
 
     @classmethod
@@ -117,12 +131,12 @@ class Arrays(Task):
         suffixes = (".npz", ".npy", *[".csv"] * trained.pooled)
         if target.suffix not in suffixes:
             raise UsageError(f"output={target} must end in {' or '.join(suffixes)}.")
-        write_predictions(predict(trained, forward, _inputs(source, trained, options)), target)
+        write_predictions(_predict(trained, options, forward, source), target)
 
     @classmethod
     def predict_data(cls, trained: Description, options: dict[str, Any], forward: Forward, data: Any) -> Any:
         """`y` as in training, for `x`, `(x, present)` or a path. A tensor gives a tensor, unless of text."""
-        y = predict(trained, forward, _inputs(data, trained, options))["y"]
+        y = _predict(trained, options, forward, data)["y"]
         x = data[0] if isinstance(data, tuple) else data
         return torch.from_numpy(y) if isinstance(x, Tensor) and y.dtype.kind != "U" else y
 
@@ -141,17 +155,13 @@ class Arrays(Task):
     def batch(self, split: Split, samples: Tensor) -> Batch:
         source, rows = self.samples[split], self.indices[split][samples].numpy()
         x, present = inputs_at(source, rows, self.description.lattice)
-        y = targets_at(source, rows, self.classes, self.description.pooled)
+        y = classes_at(source, rows, self._labels) if self.classes else numbers_at(source, rows)
         return Batch(x, torch.from_numpy(y), present)
 
     def train_batch(self, draw: Draw) -> Batch:
         batch, lattice = super().train_batch(draw), self.description.lattice
         if not self.symmetries:
             return batch
-        if not lattice.is_dense:
-            raise UsageError(
-                "task.symmetries would move cells out of the fixed mask. Give a mask per sample."
-            )
         fields = {"x": batch.x, "y": None if self.description.pooled else batch.y, "present": batch.present}
         fields = {name: field for name, field in fields.items() if field is not None}
         axes = range(1 + lattice.time, 1 + lattice.time + lattice.rank)
@@ -180,74 +190,85 @@ class Arrays(Task):
             "target": f"{target} for each {'sample' if described.pooled else 'cell'}",
         }
 
-    def _describe(self, names: list[str] | None, time: bool, kind: str) -> Description:
-        main, train = self.samples["train"], self.indices["train"].numpy()
-        sources = {id(each): each for each in self.samples.values()}.values()
-        cells, pooled, y = main.x.shape[1:-1], not main.is_per_cell(), main.y
-        assert y is not None
-        masks = [np.asarray(each.mask) for each in sources]
-        fixed = not time and masks[0].shape == cells and np.array_equal(masks[0], masks[-1])
-        lattice = Lattice(cells[time:], names, masks[0].astype(bool) if fixed else None, time)
-        missing, occupancy = zip(*(scan_inputs(each) for each in sources), strict=True)
-        common: dict[str, Any] = {
-            "lattice": lattice,
-            "d_input": main.x.shape[-1],
-            "pooled": pooled,
-            "input_scaling": Scaling.fit(masked(main.x[rows], main, rows) for rows in chunks(main, train)),
-            "missing_inputs": any(missing) or "reflect" in self.symmetries,
-            "steps": cells[0] if time else 1,
-            "occupancy": 1.0 if fixed else occupancy[0],
-        }
-        one_each = y.size == len(y) if pooled else y.size == main.x[..., 0].size
-        if kind == "classification" or (
-            kind == "auto" and one_each and y.dtype.kind in ("biuUS" if pooled else "bUS")
-        ):
-            if not one_each:
-                raise UsageError(
-                    f"Classes need one label for each sample or cell, and y has shape {y.shape}."
-                )
-            classes = find_classes(list(sources))
-            if kind == "auto" and y.dtype.kind in "iu" and pooled and len(classes) > len(y) / 5:
-                note(f"y is read as {len(classes):,} classes. If it is a quantity, set task.kind=regression.")
-            labels = (targets_at(main, rows, classes, pooled) for rows in chunks(main, train))
-            counts = sum(np.bincount(each[each >= 0], minlength=len(classes)) for each in labels)
-            facts: dict[str, Any] = {"classes": classes, "class_counts": np.asarray(counts).tolist()}
-            return Description(d_output=len(classes), facts=facts, **common)
-        if y.dtype.kind not in "biuf":
-            raise UsageError(f"y in {main.source} holds {y.dtype}, and regression needs real numbers.")
+    def findings(self, predict: Predict, batch_size: int) -> Findings:
+        findings = super().findings(predict, batch_size)
+        if self.classes:
+            findings.tables["classes"] = class_scores(self, predict, batch_size, self.classes)
+        return findings
 
-        def targets() -> Iterator[np.ndarray]:
-            return (targets_at(main, rows, None, pooled) for rows in chunks(main, train))
+    def _set_up_splits(self, main: Samples, test: Samples | None, split: Shares, seed: int) -> None:
+        self.indices = shuffled_splits(len(main.x), split, seed, {"test": len(test.x)} if test else {})
+        test = test or main
+        assert main.y is not None and test.y is not None
+        if (test.x.shape[1:], test.y.shape[1:]) != (main.x.shape[1:], main.y.shape[1:]):
+            raise UsageError(
+                f"task.test_path has x {test.x.shape} and y {test.y.shape}, unlike task.path's "
+                f"{main.x.shape} and {main.y.shape}. To score another grid, use tdtrain evaluate."
+            )
+        self.samples = {"train": main, "val": main, "test": test}
 
-        scaling, arrays = Scaling.fit(targets()), {}
-        sums = (np.stack([np.nansum(each, 0, np.float64), (each == each).sum(0)]) for each in targets())
-        total, count = reduce(np.add, sums)
-        if not count.any():
-            raise UsageError(f"y in {main.source} is NaN throughout the training split.")
-        if not pooled:
-            arrays["mean_field"] = np.where(count > 0, total / np.maximum(count, 1), scaling.mean)
-        facts = {"y_has_channels": y.ndim > (1 if pooled else 1 + len(cells))}
-        return Description(
-            d_output=len(scaling.mean), output_scaling=scaling, facts=facts, arrays=arrays, **common
+    def _set_up_test(
+        self, trained: Description, test: Samples, split: Shares, seed: int, whole: bool
+    ) -> None:
+        test, lattice = fitted(test, trained)
+        self.description, self.samples = replace(trained, lattice=lattice), {"test": test}
+        if "classes" not in trained.facts:
+            check_numbers(test)
+        rows, digests = torch.arange(len(test.x)), _digests(test)
+        if not whole or (test.source == IN_MEMORY and len(rows) == trained.facts.get("n_samples")):
+            own = shuffled_splits(len(rows), split, seed, {})["test"]
+            rows = own if not whole or is_own_test(trained.arrays, digests[own.numpy()]) else rows
+        self.indices = {"test": rows}
+        check_unseen(trained.arrays, digests[rows.numpy()], test.source, cut=not whole)
+
+    def _remember_samples(self) -> dict[str, np.ndarray]:
+        train, val, test = (
+            _digests(self.samples[split], self.indices[split].numpy()) for split in ("train", "val", "test")
         )
+        kept = remember(np.concatenate([train, val]), test)
+        check_unseen(kept, test, self.samples["test"].source)
+        return kept
 
 
-def _inputs(data: Any, trained: Description, options: dict[str, Any]) -> Samples:
-    rank = len(trained.lattice.axis_names)
-    if isinstance(data, str | Path):
-        names = _names(options, trained)
-        return Samples.from_file(data, "input", names["x"], None, names["present"], rank)
+def _digests(samples: Samples, rows: np.ndarray | None = None) -> np.ndarray:
+    return array_digests(observed_inputs(samples, part) for part in chunks(samples, rows))
+
+
+def _predict(
+    trained: Description, options: dict[str, Any], forward: Forward, data: Any
+) -> dict[str, np.ndarray]:
+    _require_same_model(trained, options)
+    reading = _reading(options, trained)
     x, present = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
-    if not isinstance(x, Array) or not isinstance(present, Array | None):
+    if isinstance(data, str | Path):
+        samples = reading.file(data, "input", targets=False)
+    elif isinstance(x, Array) and isinstance(present, Array | None):
+        samples = reading.arrays(x, None, present)
+    else:
         raise UsageError(f"Arrays predicts from x, (x, present) or a path, not from a {type(data).__name__}.")
-    return Samples.of(x, None, present, rank)
+    return predict(trained, forward, samples, reading.channels_first)
 
 
-def _names(options: dict[str, Any], trained: Description | None) -> dict[str, Any]:
-    """The names to look for in a file. A run on arrays in memory has stored none that mean anything."""
-    usual = {"x": "x", "y": "y", "present": None}
-    if trained and trained.facts.get("in_memory"):
-        options = {
-            key: name for key, name in options.items() if isinstance(name, str) and name.isidentifier()
-        }
-    return usual | {key: options[key] for key in usual if isinstance(options.get(key), str)}
+def _reading(options: dict[str, Any], trained: Description | None) -> Reading:
+    """A run fixes the rank, and reads as it did in training unless `options` say otherwise."""
+    facts = trained.facts if trained else {}
+    keys = {key: options.get(key) for key in Reading._fields}
+    for key in ("x", "y", "present"):  # an array has no name, and a run stores a placeholder for it
+        if not isinstance(name := keys[key], str) or (facts.get("in_memory") and not name.isidentifier()):
+            keys[key] = None
+    stored = {key: facts[key] for key in ("missing", "channels_first") if key in facts}
+    reading = Reading(**stored | {key: value for key, value in keys.items() if value is not None})
+    return reading._replace(rank=len(trained.lattice.axis_names)) if trained else reading
+
+
+def _require_same_model(trained: Description, options: dict[str, Any]) -> None:
+    lattice, kind = trained.lattice, "classification" if "classes" in trained.facts else "regression"
+    fixed = {
+        "rank": len(lattice.axis_names),
+        "names": list(lattice.names),
+        "time": lattice.time,
+        "kind": kind,
+    }
+    require_as_trained(
+        {key: value for key, value in options.items() if key != "kind" or value != "auto"}, fixed
+    )

@@ -1,7 +1,6 @@
-"""Stored arrays as a model's inputs and targets, a few samples at a time."""
+"""Stored arrays as a model's inputs and numeric targets, a few samples at a time."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +9,10 @@ from torch import Tensor
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
+from .missing_codes import is_code, refuse_unnamed_codes
 from .samples import Samples
 
 CHUNK_VALUES = 2**22
-MAX_CLASSES = 100_000
 
 
 def chunks(
@@ -26,80 +25,71 @@ def chunks(
 
 
 def inputs_at(source: Samples, rows: np.ndarray, lattice: Lattice) -> tuple[Tensor, Tensor | None]:
-    x = torch.from_numpy(_floats(source.x[rows]))
-    if source.present is None or (
-        not lattice.is_dense and (source.present[rows] == lattice.mask.numpy()).all()
-    ):
+    """`x` and `present`, as a model takes them."""
+    x = torch.from_numpy(_floats(source.x[rows], source))
+    if source.present is None:
         return x, None
-    return x, torch.from_numpy(source.present[rows].astype(bool))
+    present = source.present[rows].astype(bool)
+    is_the_lattice = not lattice.is_dense and (present == lattice.mask.numpy()).all()
+    return x, None if is_the_lattice else torch.from_numpy(present)
 
 
-def scan_inputs(source: Samples) -> tuple[bool, float]:
-    """Whether any present input is missing, and the share of cells that are present. Refuses infinity."""
-    missing, present = False, 0.0
-    for rows in chunks(source):
-        x = source.x[rows]
-        if source.present is not None:
-            x = np.where(source.present[rows][..., None], x, 0)
-        _require_finite("x", x, source, rows)
-        missing |= bool(np.isnan(x).any())
-        present += len(rows) * (1 if source.present is None else source.present[rows].astype(bool).mean())
-    return missing, float(present / len(source.x))
+def observed_inputs(source: Samples, rows: np.ndarray) -> np.ndarray:
+    """`x` with NaN where it is missing or absent."""
+    return _masked(_floats(source.x[rows], source), source, rows)
 
 
-def masked(values: np.ndarray, source: Samples, rows: np.ndarray) -> np.ndarray:
+def numbers_at(source: Samples, rows: np.ndarray) -> np.ndarray:
+    """`y` with channels last, and NaN where it is not scored."""
+    assert source.y is not None
+    if not source.is_per_cell():
+        return _floats(source.y[rows].reshape(len(rows), -1), source)
+    y = source.y[rows].reshape(len(rows), *source.x.shape[1:-1], -1)
+    return _masked(_floats(y, source), source, rows)
+
+
+def check_inputs(source: Samples) -> bool:
+    """Refuse infinity and unnamed codes. Returns whether any present input is missing."""
+    any_missing = False
+
+    def checked(rows: np.ndarray) -> np.ndarray:
+        nonlocal any_missing
+        x = _finite("x", observed_inputs(source, rows), source, rows)
+        exists = True if source.present is None else source.present[rows].astype(bool)[..., None]
+        any_missing |= bool((np.isnan(x) & exists).any())
+        return x
+
+    refuse_unnamed_codes(
+        map(checked, chunks(source)), source.x.dtype, source.missing, f"x in {source.source}"
+    )
+    return any_missing
+
+
+def check_numbers(source: Samples) -> None:
+    """Refuse targets that are no finite numbers, or are unnamed codes."""
+    assert source.y is not None
+    if source.y.dtype.kind not in "biuf":
+        raise UsageError(f"y in {source.source} holds {source.y.dtype}, and regression needs real numbers.")
+    targets = (_finite("y", numbers_at(source, rows), source, rows) for rows in chunks(source))
+    refuse_unnamed_codes(targets, source.y.dtype, source.missing, f"y in {source.source}")
+
+
+def _floats(values: np.ndarray, source: Samples) -> np.ndarray:
+    """A copy in float32, unless the values need more, with NaN for the missing codes."""
+    wide = np.result_type(values.dtype, np.float32).itemsize > 4
+    floats = values.astype(np.float64 if wide else np.float32, order="C")
+    if source.missing:
+        floats[is_code(values, source.missing)] = np.nan
+    return floats
+
+
+def _masked(values: np.ndarray, source: Samples, rows: np.ndarray) -> np.ndarray:
     return values if source.present is None else np.where(source.present[rows][..., None], values, np.nan)
 
 
-def find_classes(sources: list[Samples]) -> list[Any]:
-    found: set[Any] = set()
-    for source in sources:
-        for rows in chunks(source):
-            y = _stored_labels(source, rows)
-            found.update(np.unique(y[_labelled(source, rows, y)]).tolist())
-            if len(found) > MAX_CLASSES:
-                raise UsageError(
-                    f"y has more than the limit of {MAX_CLASSES:,} classes. Set task.kind=regression."
-                )
-    if len(found) < 2:
-        raise UsageError(f"y has {len(found)} class, and classification needs at least two.")
-    return sorted(found)
-
-
-def _stored_labels(source: Samples, rows: np.ndarray) -> np.ndarray:
-    assert source.y is not None
-    y = source.y[rows].reshape(len(rows), *(source.x.shape[1:-1] if source.is_per_cell() else ()))
-    return y.astype(str) if y.dtype.kind == "S" else y
-
-
-def _labelled(source: Samples, rows: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return (y == y) & (True if y.ndim == 1 or source.present is None else source.present[rows].astype(bool))
-
-
-def targets_at(source: Samples, rows: np.ndarray, classes: list[Any] | None, pooled: bool) -> np.ndarray:
-    """Class indices with -1 where not scored, or channels-last numbers with NaN there."""
-    assert source.y is not None
-    if classes:
-        y, known = _stored_labels(source, rows), np.array(classes)
-        index, scored = known.searchsorted(y).clip(max=len(known) - 1), _labelled(source, rows, y)
-        if (unknown := scored & (known[index] != y)).any():
-            raise UsageError(
-                f"y in {source.source} has the class {y[unknown][0].item()!r}, which the run never saw."
-            )
-        return np.where(scored, index, -1)
-    y = source.y[rows].reshape(len(rows), *(() if pooled else source.x.shape[1:-1]), -1)
-    y = _floats(y) if pooled else masked(_floats(y), source, rows)
-    _require_finite("y", y, source, rows)
-    return y
-
-
-def _floats(values: np.ndarray) -> np.ndarray:
-    """float32, unless the values need more."""
-    return values.astype(np.float64 if np.result_type(values.dtype, np.float32).itemsize > 4 else np.float32)
-
-
-def _require_finite(name: str, values: np.ndarray, source: Samples, rows: np.ndarray) -> None:
+def _finite(name: str, values: np.ndarray, source: Samples, rows: np.ndarray) -> np.ndarray:
     if (infinite := np.isinf(values).reshape(len(rows), -1).any(1)).any():
         raise UsageError(
             f"{name} in {source.source} is infinite in sample {rows[infinite][0]}. Use NaN for missing."
         )
+    return values

@@ -1,5 +1,6 @@
 """Samples of a torch Dataset as tensors, the same on every reading."""
 
+import math
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torch.utils.data import IterableDataset
 from tdtrain.data.draws import generator, mix_seed
 from tdtrain.errors import UsageError
 
-SURVEYED_VALUES = 2**24
+SURVEYED_SAMPLES, SURVEYED_VALUES = 1024, 2**23  # of each split
 FIELDS = ("x", "y", "present")
 Shapes = list[list[int]]
 """Those of one sample's `x`, `y` and, if it has one, `present`."""
@@ -52,14 +53,6 @@ class Reader(NamedTuple):
                 )
         return [torch.stack(field) for field in zip(*samples, strict=True)]
 
-    def survey(self, shapes: Shapes, most: int) -> list[Tensor]:
-        """Up to `most` samples, one from each equal stretch, so that sorted data shows all its parts."""
-        n, values = len(self.dataset), sum(int(np.prod(shape)) for shape in shapes)
-        count = min(n, most, max(SURVEYED_VALUES // max(values, 1), 2))
-        edges = torch.tensor([i * n // count for i in range(count + 1)])
-        offsets = torch.rand(count, generator=generator("survey"), dtype=torch.float64) * edges.diff()
-        return self.read((edges[:-1] + offsets.long()).tolist(), shapes)
-
     def _sample(self, row: int, seed: int) -> list[Tensor]:
         torch.default_generator.manual_seed(seed)  # torch.manual_seed would also visit every GPU
         np.random.seed(seed % 2**32)
@@ -86,6 +79,15 @@ class Reader(NamedTuple):
                 f"{name} in sample {row} of task.{self.key} is a {type(value).__name__} that is no array of "
                 "numbers. Give a tensor, an array or a number, and a class as its index."
             ) from None
+
+
+def surveyed(n: int, shapes: Shapes) -> Tensor:
+    """A bounded choice of `n` samples: one from each equal stretch, so that sorted data shows all parts."""
+    values = max(sum(map(math.prod, shapes)), 1)
+    count = min(n, SURVEYED_SAMPLES, max(SURVEYED_VALUES // values, 2))
+    edges = torch.tensor([i * n // count for i in range(count + 1)])
+    offsets = torch.rand(count, generator=generator("survey"), dtype=torch.float64) * edges.diff()
+    return edges[:-1] + offsets.long()
 
 
 @contextmanager

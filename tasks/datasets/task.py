@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -15,12 +16,14 @@ from tdtrain.data.task import Findings, Forward, Predict, Split
 from tdtrain.errors import UsageError, note
 from tdtrain.lattice.geometry import Lattice
 
-from ..arguments import checked
-from ..arrays.values import MAX_CLASSES
+from ..arguments import checked, require_as_trained
+from ..arrays.labels import MAX_CLASSES
+from ..class_scores import class_scores
+from ..overlap import array_digests, check_unseen, remember
 from .objectives import ShapedClassification, ShapedRegression, logits, shaped
-from .reading import Reader
+from .reading import Reader, surveyed
 
-SURVEYED = {"train": 1024, "val": 256, "test": 256}
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 class Datasets(Task):
@@ -59,7 +62,12 @@ class Datasets(Task):
             self._halve_validation()
         self.shapes = _trained.facts["shapes"] if _trained else self.readers["train"].shapes()
         self.cells = _cells(self.shapes)
-        self.description = _trained or self._describe(kind, n_classes, names, time)
+        surveys = {split: self._survey(split) for split in (SPLITS[-1:] if _trained else SPLITS)}
+        self.description = _trained or self._describe(list(surveys.values()), kind, n_classes, names, time)
+        *seen, tested = (array_digests([fields[0].double().numpy()]) for fields in surveys.values())
+        if not _trained:
+            self.description.arrays.update(remember(np.concatenate(seen), tested))
+        check_unseen(self.description.arrays, tested, "a survey of the test set")
         self.n_classes = len(self.description.facts.get("class_counts", ()))
         if self.n_classes:
             self.objective = ShapedClassification(self.n_classes)
@@ -68,6 +76,10 @@ class Datasets(Task):
 
     @classmethod
     def for_evaluation(cls, trained: Description, **options: Any) -> Self:
+        lattice, n_classes = trained.lattice, len(trained.facts.get("class_counts", ()))
+        require_as_trained(
+            options, {"names": list(lattice.names), "time": lattice.time, "n_classes": n_classes}
+        )
         options = {"train": None, "val": None} | options
         return cls(**options, _trained=trained)
 
@@ -113,7 +125,10 @@ class Datasets(Task):
 
     def findings(self, predict: Predict, batch_size: int) -> Findings:
         has_channels = len(self.cells) < len(self.shapes[0])
-        return super().findings(predict, batch_size) if has_channels else Findings()
+        findings = super().findings(predict, batch_size) if has_channels else Findings()
+        if self.n_classes:
+            findings.tables["classes"] = class_scores(self, predict, batch_size, range(self.n_classes))
+        return findings
 
     def _halve_validation(self) -> None:
         n = len(self.readers["val"].dataset)
@@ -137,8 +152,19 @@ class Datasets(Task):
             )
         return batch
 
-    def _describe(self, kind: str, n_classes: int | None, names: list[str] | None, time: bool) -> Description:
-        surveys = [reader.survey(self.shapes, SURVEYED[split]) for split, reader in self.readers.items()]
+    def _survey(self, split: Split) -> list[Tensor]:
+        places = surveyed(self.size(split), self.shapes)
+        rows = self.halves[split][places] if split in self.halves else places
+        return self.readers[split].read(rows.tolist(), self.shapes)
+
+    def _describe(
+        self,
+        surveys: list[list[Tensor]],
+        kind: str,
+        n_classes: int | None,
+        names: list[str] | None,
+        time: bool,
+    ) -> Description:
         cells, y_shape = self.cells, self.shapes[1]
         if time and not cells:
             raise UsageError(

@@ -14,6 +14,8 @@ from tdtrain.errors import UsageError
 from ..arguments import checked
 
 Share = Annotated[float, Field(ge=0, le=1)]
+MAX_STEPS = 10_000
+Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 
 
 class Diffusion(SyntheticTask):
@@ -29,11 +31,11 @@ class Diffusion(SyntheticTask):
     @checked
     def __init__(
         self,
-        frames: Annotated[int, Field(ge=2)] = 4,
-        substeps: PositiveInt = 1,
+        frames: Annotated[int, Field(ge=2, le=MAX_STEPS)] = 4,
+        substeps: Steps = 1,
         spread: Share = 0.3,
         drift: Share = 0.6,
-        rollout: PositiveInt = 4,
+        rollout: Steps = 4,
         occupancy: Annotated[float, Field(gt=0, le=1)] = 0.8,
         shape: Sequence[PositiveInt] = (6, 6),
         **options: Any,
@@ -43,9 +45,14 @@ class Diffusion(SyntheticTask):
                 f"task.spread={spread} and task.drift={drift} add up to more than 1, so a cell would give "
                 "more than it has. Lower them, and raise task.substeps for a faster field."
             )
+        if frames * substeps > MAX_STEPS:
+            raise UsageError(f"task.frames times task.substeps is past the limit of {MAX_STEPS:,} steps.")
         self.frames, self.substeps, self.rollout = frames, substeps, rollout
         self.spread, self.drift = spread, drift
         super().__init__(occupancy=occupancy, shape=shape, **options)
+
+    def values_per_cell(self) -> int:
+        return self.frames
 
     def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
         start = torch.randn(present.shape, generator=rng, dtype=torch.float32)

@@ -31,6 +31,9 @@ class Gather(SyntheticTask):
         self.axis, self.permutation = axis, permutation
         super().__init__(shape=shape, **options)
 
+    def values_per_cell(self) -> int:
+        return 1 + self.lattice.shape[self.lattice.axis_index(self.axis)]
+
     def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
         dim = 1 + self.lattice.axis_index(self.axis)
         values = torch.randn(present.shape, generator=rng, dtype=torch.float32)

@@ -34,6 +34,9 @@ class Recall(SyntheticTask):
         self.n_classes = n_values
         super().__init__(shape=shape, **options)
 
+    def values_per_cell(self) -> int:
+        return self.n_pairs + self.n_values
+
     def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
         if self.n_pairs >= self.lattice.n_valid:
             raise UsageError(

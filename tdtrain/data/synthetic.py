@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, PositiveInt
@@ -14,12 +14,16 @@ from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description, Scaling
 from tdtrain.data.draws import Draw, generator
 from tdtrain.data.objectives import Classification, Regression
-from tdtrain.data.task import Predict, Split, Task
+from tdtrain.data.task import Forward, Predict, Split, Task
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
-MAX_CELLS = 2**27
+MAX_CELLS = 2**24
+MAX_VALUES = 2**25  # of one sample
+MAX_RANK = 32
+MAX_SAMPLES = 10**6  # of a fixed split
 PILOT_CELLS = 2**17  # enough to know the targets' scale to about 1%
+PILOT_VALUES = 2**27
 DEFAULT_NAMES = {1: ("position",), 2: ("row", "column"), 3: ("depth", "row", "column")}
 
 
@@ -54,8 +58,7 @@ class SyntheticTask(Task):
         self.sizes = {"val": n_val, "test": n_test}
         self.per_sample = mask == "per_sample" and occupancy < 1
         self.lattice = Lattice(shape, names or DEFAULT_NAMES.get(len(shape)), time=self.time)
-        if self.lattice.n_cells > MAX_CELLS:
-            raise UsageError(f"task.shape={list(shape)} has more than the limit of {MAX_CELLS:,} cells.")
+        self._check_limits()
         if round(occupancy * self.lattice.n_cells) < 1:
             raise UsageError(f"task.occupancy={occupancy} leaves an empty mask on {self.lattice}. Raise it.")
         if mask == "fixed" and occupancy < 1:
@@ -70,6 +73,10 @@ class SyntheticTask(Task):
         Give `x` and `y`; their values at absent cells are discarded.
         """
 
+    def values_per_cell(self) -> int:
+        """How many numbers `generate` makes for a cell. Override it if a key can make that large."""
+        return 1
+
     def draw_mask(self, n: int, rng: torch.Generator) -> Tensor:
         """`(n, *shape)` masks. A fixed one has exactly its share of cells; others vary. None is empty."""
         noise = torch.rand(n, self.lattice.n_cells, generator=rng, dtype=torch.float32)
@@ -78,6 +85,17 @@ class SyntheticTask(Task):
         else:
             limit = noise.kthvalue(round(self.occupancy * self.lattice.n_cells), keepdim=True).values
         return (noise <= limit).view(n, *self.lattice.shape)
+
+    @classmethod
+    def predict_data(cls, trained: Description, options: dict[str, Any], forward: Forward, data: Any) -> Any:
+        """NaN at absent cells."""
+
+        def masked(x: Tensor, present: Tensor | None) -> Tensor:
+            y, exists = forward(x, present), trained.lattice.mask
+            exists = exists if present is None else exists & present
+            return y if trained.pooled or exists.all() else torch.where(exists.unsqueeze(-1), y, torch.nan)
+
+        return super().predict_data(trained, options, masked, data)
 
     def size(self, split: Split) -> int:
         return self.sizes[split]
@@ -95,6 +113,21 @@ class SyntheticTask(Task):
         share = f", {self.occupancy:.0%} present in each sample" if self.per_sample else ""
         sizes = f"fresh each step; {self.size('val'):,} val, {self.size('test'):,} test"
         return {"lattice": f"{self.lattice}{share}", "samples": sizes}
+
+    def _check_limits(self) -> None:
+        shape, cells, width = list(self.lattice.shape), self.lattice.n_cells, self.values_per_cell()
+        if cells > MAX_CELLS or len(shape) > MAX_RANK:
+            raise UsageError(
+                f"task.shape={shape} is past the limit of {MAX_CELLS:,} cells and {MAX_RANK} axes."
+            )
+        if cells * width > MAX_VALUES:
+            raise UsageError(
+                f"task.shape={shape}, with {width:,} values in each cell, is past the limit of "
+                f"{MAX_VALUES:,} values in a sample."
+            )
+        for split, size in self.sizes.items():
+            if size > MAX_SAMPLES:
+                raise UsageError(f"task.n_{split}={size:,} is past the limit of {MAX_SAMPLES:,} samples.")
 
     def _draw(self, n: int, rng: torch.Generator) -> Batch:
         present = (
@@ -115,7 +148,8 @@ class SyntheticTask(Task):
         return Batch(x, y, present if self.per_sample else None, batch.extra)
 
     def _describe(self) -> None:
-        pilot = self._draw(max(PILOT_CELLS // self.lattice.n_cells, 1), generator("pilot", self.seed))
+        cells = min(PILOT_CELLS, PILOT_VALUES // self.values_per_cell())
+        pilot = self._draw(max(cells // self.lattice.n_cells, 1), generator("pilot", self.seed))
         self.description = Description(
             self.lattice,
             d_input=pilot.x.shape[-1],
