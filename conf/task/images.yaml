@@ -6,10 +6,14 @@ task:
   test_path: null
   image: null
   label: null
+  config: null
+  revision: null
+  split_names: null
   size: null
   channels: null
   mean: null
   std: null
+  value_range: null
   resample: null
   flip: false
   crop: 0

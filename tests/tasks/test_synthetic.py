@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from runs import train
 
 from tdtrain.data.draws import Draw
-from tdtrain.tasks import Cumsum, Occupancy
+from tdtrain.errors import UsageError
+from tdtrain.tasks import Cumsum, Diffusion, Gather, Occupancy, Recall
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
@@ -46,3 +47,27 @@ def test_chance_is_the_variance_and_the_model_beats_it(tmp_path):
     result = train(tmp_path, "task.shape=[2,4]", *larger)
     assert result["baselines"]["chance"]["test"]["mse"] == pytest.approx((1 + 2 + 3 + 4) / 4, rel=0.1)
     assert result["test"]["r2"] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (Cumsum, {"shape": [512, 512, 512]}),
+        (Cumsum, {"shape": [1] * 100}),
+        (Cumsum, {"n_val": 1e12}),
+        (Gather, {"shape": [100_000]}),
+        (Recall, {"n_values": 10**9}),
+        (Diffusion, {"frames": 1000, "substeps": 1000}),
+    ],
+)
+def test_limits_are_checked_before_anything_is_generated(kind, options, monkeypatch):
+    monkeypatch.delattr(kind, "generate")
+    with pytest.raises(UsageError, match="limit"):
+        kind(**options)
+
+
+def test_absent_cells_are_predicted_as_nan():
+    task = Occupancy()
+    batch = task.batch("test", torch.arange(3))
+    y = Occupancy.predict_data(task.description, {}, lambda x, _: x.nan_to_num(), (batch.x, batch.present))
+    assert torch.equal(y[..., 0].isnan(), ~batch.present)

@@ -1,0 +1,43 @@
+"""A trained run on other images."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from tdtrain.data import Description
+from tdtrain.data.task import Forward
+from tdtrain.errors import UsageError
+
+from .inspection import inspect_all
+from .pictures import pictures_in_memory
+from .preprocessing import as_trained, decoder_of, in_parts, note_other_depth
+from .sources import every_image
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def predict_images(
+    trained: Description, options: dict[str, Any], forward: Forward, data: Any
+) -> "pd.DataFrame":
+    """A row for every image, whatever folder or split it lies in."""
+    import pandas as pd
+
+    described = as_trained(trained, options)
+    decoder, classes = decoder_of(described), trained.facts["classes"]
+    if not isinstance(data, str | Path):
+        found = [pictures_in_memory(data, decoder.shape[1], bool(decoder.value_range))]
+    elif (root := Path(data).expanduser()).exists():
+        found = every_image(root, options.get("image"))
+    else:
+        raise UsageError(f"input={data}: there is no such file or folder.")
+    table: list[tuple[str, Any, float]] = []
+    for pictures in found:
+        note_other_depth(pictures, inspect_all(pictures), described)
+        for part in map(pictures.at, in_parts(np.arange(len(pictures)), described)):
+            best = forward(torch.from_numpy(decoder.pixels(part, np.float32)) / 255, None).softmax(-1).max(-1)
+            labels = [classes[index] for index in best.indices.tolist()]
+            table += zip((picture.name for picture in part), labels, best.values.tolist(), strict=True)
+    return pd.DataFrame(table, columns=["image", "label", "probability"])

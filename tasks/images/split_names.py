@@ -1,0 +1,73 @@
+"""Which folder, file or part of a hub data set is which split."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from tdtrain.errors import note
+
+SplitNames = dict[str, Literal["train", "val", "test"]] | Literal["none"] | None
+"""The split that each further name stands for, or `none` if no name stands for one."""
+
+USUAL = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
+SPLIT_OF = {word: split for split, words in USUAL.items() for word in words}
+# These suggest a split, but too weakly to be acted on.
+SUGGESTED = SPLIT_OF | {
+    **dict.fromkeys(
+        ["trn", "trainset", "trainval", "learn", "learning", "fit", "extra", "fold", "split"], "train"
+    ),
+    **dict.fromkeys(["validate", "valset", "validset", "tune", "tuning"], "val"),
+    **dict.fromkeys(["tst", "testset", "eval", "evaluation", "holdout", "heldout", "held", "hold"], "test"),
+    **dict.fromkeys(["unseen", "unlabeled", "unlabelled", "pred", "predict", "prediction"], "test"),
+}
+
+
+def split_named(name: str, given: SplitNames) -> str | None:
+    """By the whole name."""
+    if given == "none":
+        return "train"
+    return (given.get(name) if isinstance(given, dict) else None) or SPLIT_OF.get(name.lower())
+
+
+def split_within(file: str, given: SplitNames) -> str | None:
+    """By a word of a file's path, as in `data/train-00001.parquet`."""
+    if given == "none":
+        return "train"
+    for name in sorted(given if isinstance(given, dict) else (), key=len, reverse=True):
+        if has_word(file, name):
+            return split_named(name, given)
+    return next(filter(None, map(SPLIT_OF.get, re.split("[^a-z]+", file.lower()))), None)
+
+
+def has_word(file: str, name: str) -> bool:
+    return bool(re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", file))
+
+
+def words(name: str) -> list[str]:
+    """`TrainSet_2017` has train and set."""
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def suggested_split(name: str) -> str | None:
+    return next(filter(None, map(SUGGESTED.get, words(name))), None)
+
+
+def example_key(names: Iterable[str]) -> str:
+    """A `task.split_names` to type, for those of `names` that suggest a split."""
+    pairs = [f"{name}:{split}" for name in names if (split := suggested_split(name))]
+    return f"'task.split_names={{{','.join(pairs[:4] or ['NAME:train', 'NAME:test'])}}}'"
+
+
+def note_left_out(counts: Mapping[str, int], source: object) -> None:
+    """`counts` are the numbers of images under names that stand for no split."""
+    if counts:
+        listed = ", ".join(f"{name} ({count:,})" for name, count in list(counts.items())[:5])
+        note(
+            f"{sum(counts.values()):,} images of {source} are left out, since their split is not known: "
+            f"{listed}. To use them, name it as train, val or test, as in {example_key(counts)}. "
+            "If no name is a split, set task.split_names=none."
+        )

@@ -1,0 +1,129 @@
+"""Images in Parquet files or on the hub, read through `datasets`."""
+
+import glob
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets import ClassLabel, Dataset
+
+from tdtrain.errors import UsageError, note
+
+from .split_names import SplitNames, example_key, note_left_out, split_named, split_within, suggested_split
+
+COMMIT = re.compile("[0-9a-f]{40}")
+
+
+def from_parquet(root: Path, files: list[Path], names: SplitNames, join_others: bool) -> dict[str, Dataset]:
+    """By split. Files that name none are for training if no file names that, or with `join_others`."""
+    splits = {file: split_within(file.relative_to(root).as_posix(), names) for file in files}
+    others = {file: _set_name(file.relative_to(root)) for file, split in splits.items() if not split}
+    joined = set(others.values())
+    if not join_others:
+        held_out = {name for name in joined if suggested_split(name) in ("val", "test")}
+        joined = set() if "train" in splits.values() else joined - held_out or joined
+        if len(joined) > 1:
+            note(
+                f"The Parquet files of {root} ({', '.join(sorted(joined)[:5])}) name no split, and are taken "
+                f"as one set. If they are splits, name them, as in {example_key(sorted(joined))}."
+            )
+    by_split, left_out = defaultdict(list), Counter[str]()
+    for file, split in splits.items():
+        if split or others[file] in joined:
+            by_split[split or "train"].append(file)
+        else:
+            left_out[others[file]] += len(_read_parquet([file], root))
+    note_left_out(left_out, root)
+    return {split: _read_parquet(each, root) for split, each in by_split.items()}
+
+
+def from_hub(
+    source: str, key: str, config: str | None, revision: str | None, names: SplitNames
+) -> tuple[dict[str, Dataset], set[str], str | None]:
+    """By split, the hub's names of the splits, and the commit that was read."""
+    try:
+        with _without_progress_bars():
+            tables = datasets.load_dataset(source, name=config, revision=revision)
+    except Exception as error:
+        hint = " Name one with task.config=." if "config" in str(error).lower() else ""
+        reason = " ".join(str(error).splitlines()[:2])
+        raise UsageError(
+            f"{key}={source} is no folder, and the hub does not give it: {reason}{hint}"
+        ) from None
+    # `datasets` keeps a data set in a folder named for its commit. Offline, it gives the newest that it has.
+    folders = (Path(file["filename"]).parent.name for table in tables.values() for file in table.cache_files)
+    commit = next(filter(COMMIT.fullmatch, folders), None)
+    if commit and revision and re.fullmatch("[0-9a-f]{7,40}", revision) and not commit.startswith(revision):
+        raise UsageError(
+            f"{key}={source} is wanted at {revision}, and without the hub only {commit} is here."
+        )
+    by_split, left_out = defaultdict(list), {}
+    for name, table in tables.items():
+        if split := split_named(name, names) or (len(tables) == 1 and "train"):
+            by_split[split].append(table)
+        else:
+            left_out[name] = len(table)
+    note_left_out(left_out, source)
+    joined = {split: datasets.concatenate_datasets(each) for split, each in by_split.items()}
+    return joined, set(tables), commit or revision
+
+
+def images_of(table: Dataset, source: str, given: str | None) -> Dataset:
+    name = _column(table, source, given, "image", datasets.Image)
+    images = table.select_columns(name)
+    images = images if name == "image" else images.rename_column(name, "image")
+    try:
+        return images.cast_column("image", datasets.Image(decode=False))
+    except (TypeError, ValueError, NotImplementedError):
+        raise UsageError(f"The column {name} of {source} holds no images. Set task.image.") from None
+
+
+def labels_of(table: Dataset, source: str, given: str | None) -> list[Any]:
+    """None where there is none."""
+    if not (name := _column(table, source, given, "label", ClassLabel)):
+        return [None] * len(table)
+    labels = table.select_columns(name).to_dict()[name]
+    if isinstance(feature := table.features[name], ClassLabel):
+        return [None if index is None or index < 0 else feature.names[index] for index in labels]
+    if not all(isinstance(label, str | int | float | None) for label in labels):
+        raise UsageError(f"The column {name} of {source} does not hold one label a row. Set task.label.")
+    return [label if label == label else None for label in labels]
+
+
+def _column(table: Dataset, source: str, given: str | None, key: str, kind: type) -> str | None:
+    found = [name for name in table.features if name.strip().lower() == (given or key).lower()]
+    if not found and not given:
+        found = [name for name, feature in table.features.items() if isinstance(feature, kind)]
+    if len(found) != 1 and (given or found or kind is datasets.Image):
+        raise UsageError(f"{source} has the columns {', '.join(table.features)}. Name one with task.{key}=.")
+    return found[0] if found else None
+
+
+def _set_name(file: Path) -> str:
+    """`extra` for `data/extra-00001-of-00002.parquet`, and for `split=extra/part-0.parquet`."""
+    stem = re.sub(r"[\W_]+\d.*|^\d.*", "", file.stem)
+    return (file.parent.name.split("=")[-1] if stem in ("", "part", "data") else "") or stem
+
+
+def _read_parquet(files: list[Path], root: Path) -> Dataset:
+    """Unlike `load_dataset`, this sends no download count."""
+    try:
+        with _without_progress_bars():
+            return Dataset.from_parquet([glob.escape(str(file)) for file in files])
+    except Exception as error:
+        raise UsageError(f"Cannot read the Parquet files of {root}: {error.__cause__ or error}") from None
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    shown = not datasets.are_progress_bars_disabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            datasets.enable_progress_bars()
