@@ -54,7 +54,8 @@ class Mamba(TwoScans):
         xbc = depthwise_conv(xbc, self._joined("conv_weight"), self._joined("conv_bias"), causal=True)
         x, b, c = F.silu(xbc).unflatten(-1, (2, -1)).split(self.first.sizes, -1)  # (M, L, 2, width or N)
         dt = torch.cat([self.first.to_dt(first), self.second.to_dt(second)], -1)
-        dt = F.softplus(full_precision(dt) + self._joined("dt_bias")).unflatten(-1, (2, -1))  # (M, L, 2, H)
+        dt = (full_precision(dt) + self._joined("dt_bias")).unflatten(-1, (2, -1))  # (M, L, 2, H)
+        dt = dt.logaddexp(dt.new_zeros(()))  # softplus, whose own gradient is traced with the wrong strides
         a, skip = -full_precision(self._joined("log_rate")).exp(), self._joined("skip")
         x = x.unflatten(-1, (dt.shape[-1], -1))
         y = selective_scan(x, dt if spacing == 1 else dt * spacing, a.view(2, -1), b, c, skip.view(2, -1))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,32 +47,14 @@ class S4D(Mixer):
     def kernel(self, length: int, spacing: float = 1.0) -> Tensor:
         """The impulse response `(D, length)` under a zero-order hold: 2 Re Σ C (e^{ΔA} - 1)/A · e^{ΔAl}."""
         dt = full_precision(self.log_dt).exp().unsqueeze(1)
-        a = torch.complex(-full_precision(self.log_decay).exp(), full_precision(self.frequency))  # (D, modes)
-        dt_a = a * (dt if spacing == 1 else dt * spacing)
-        weight = 2 * torch.complex(*full_precision(self.readout)) * dt_a.expm1() / a
+        dt = dt if spacing == 1 else dt * spacing
+        a_re, a_im = -full_precision(self.log_decay).exp(), full_precision(self.frequency)  # (D, modes)
+        a, c = torch.complex(a_re, a_im), torch.complex(*full_precision(self.readout).unbind())
+        weight = 2 * c * (a * dt).expm1() / a
         # With l = coarse + fine, a matrix product gives all L powers from 2√L exponentials.
         side = math.isqrt(length - 1) + 1
         steps = torch.arange(side, dtype=dt.dtype, device=dt.device)
-        steps = torch.stack([steps * side, steps])[:, None, :, None]
-        coarse, fine = _Powers.apply(dt_a.unsqueeze(1), steps)  # (D, side, modes)
+        times = torch.stack([steps * side, steps])[:, None, :, None] * dt.unsqueeze(1)  # (2, D, side, 1)
+        size, angle = F.hardtanh(times * a_re.unsqueeze(1), MIN_LOG_SIZE, 1).exp(), times * a_im.unsqueeze(1)
+        coarse, fine = torch.complex(size * angle.cos(), size * angle.sin()).unbind()  # (D, side, modes)
         return ((weight.unsqueeze(1) * coarse) @ fine.mT).real.flatten(1)[:, :length]
-
-
-class _Powers(torch.autograd.Function):
-    """`exp(z · steps)` from real functions, which a CPU vectorises, with its short complex gradient."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(z: Tensor, steps: Tensor) -> Tensor:
-        size, angle = (z.real * steps).clamp_(min=MIN_LOG_SIZE).exp_(), z.imag * steps
-        return torch.complex(size * angle.cos(), size * angle.sin())
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(output, inputs[1])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        powers, steps = ctx.saved_tensors
-        return grad * steps * powers.conj(), None  # autograd sums it to the shape of z
