@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -102,6 +103,8 @@ class Composition(nn.Module):
                 ops = [*ops, MLP(d_model, max(round(mlp_ratio * d_model), 1))]
             self.branches.extend(ResidualBlock(op, d_model, dropout, norm, residual) for op in ops)
         del self._sources  # a lambda would stop the stack from being pickled
+        if self.layout is not None:  # it was built on the CPU, and the weights on the default device
+            self.layout.to(torch.get_default_device())
         if encoding is not None and not any(isinstance(module, Encoding) for module in self.modules()):
             raise UsageError(
                 f"{encoding} positions act inside attention, and this model has none. "

@@ -123,7 +123,7 @@ class Layout(nn.Module):
         super().__init__()
         coords = mask.nonzero()  # (n, mask.ndim)
         index = sum(coords[:, axis] * math.prod(mask.shape[axis + 1 :]) for axis in range(mask.ndim))
-        tables = {"mask": mask, "index": torch.as_tensor(index), "coords": coords}
+        tables = {"mask": mask, "index": torch.as_tensor(index, device=mask.device), "coords": coords}
         self.lead, self.bucketed = lead, bucketed
         if bucketed:
             spare = bucket(len(coords), mask.numel()) - len(coords)

@@ -108,6 +108,10 @@ class LatticeModel(nn.Module):
         self.head = Linear(d_model, d_output if pool else d_output * patches.volume)
         for norm in (self.norm, *(block.norm for block in self.stack.branches)):
             norm.eps = norm_eps  # type: ignore[union-attr]
+        for tables in filter(
+            None, (self.patches, self.layout)
+        ):  # built on the CPU, whatever the default device
+            tables.to(self.embed.weight.device)
         self._linears = tuple(module for module in self.modules() if isinstance(module, Linear))
 
     def mask_indexer(self, bucketed: bool | None = None) -> MaskIndexer:

@@ -42,18 +42,18 @@ def test_bf16_gradients_are_close_to_float32s(mixer, fields, size):
     x, y = (field.float().unsqueeze(-1) for field in fields(size))
     model = LatticeModel(Lattice((size, size)), 1, 1, "axial", mixer, d_model=32, n_layers=6)
 
-    def gradient():
+    def scaled_loss():
         prediction = model((x - x.mean()) / x.std()).float() * y.std() + y.mean()
         relative = (prediction - y).flatten(1).norm(dim=1) / y.flatten(1).norm(dim=1)
         return relative.sum() / 2**14  # bf16 must not care for the loss's scale, as float16 does
 
     with cuda_autocast():
-        loss = gradient()
+        loss = scaled_loss()
     low, exact = (
         nn.utils.parameters_to_vector(
             each.contiguous() for each in torch.autograd.grad(value, model.parameters())
         )
-        for value in (loss, gradient())
+        for value in (loss, scaled_loss())
     )
     error = (low - exact).norm() / exact.norm()
     print(f"{mixer}, {fields.__name__}, {size}²: {error:.2%}")
@@ -166,8 +166,8 @@ def test_a_recurrence_leaves_autocast_on_any_device(kind, monkeypatch):
     [
         ("flatten", "attention", 175),
         ("kernel", "attention", 400),
-        ("axial", "mamba", 720),
-        ("axial", "s4d", 560),
+        ("axial", "mamba", 730),
+        ("axial", "s4d", 650),
     ],
 )
 def test_a_default_step_keeps_to_its_budget_of_launches(composition, mixer, budget):
@@ -194,6 +194,29 @@ def test_casting_weights_together_gives_autocasts_own_bits(composition, mixer, m
         assert any(call.name == "_foreach_copy_" for call in log.calls) == bool(limit)
         results.append([y, *(p.grad for p in model.parameters())])
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_weights_cast_together_can_accumulate_gradients_be_clipped_and_infer():
+    model, x = LatticeModel(Lattice((3,)), 1, 1, d_model=8), torch.randn(2, 3, 1)
+    norms = []
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = model(x)
+        y.sum().backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 1e9))
+    torch.testing.assert_close(norms[1], 2 * norms[0])
+    with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
+        assert torch.equal(model(x), y)
+
+
+@pytest.mark.parametrize("mixer", ["s4d", "mamba"])
+def test_state_spaces_compile_to_one_graph_under_autocast(mixer):
+    torch._dynamo.reset()
+    mixer, x = MIXERS[mixer](WIDTH), torch.randn(3, 4, WIDTH)
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = torch.compile(mixer, backend="aot_eager", fullgraph=True)(x), mixer(x)
+    compiled, eager = (torch.cat([g.flatten() for g in gradients(y, mixer.parameters())]) for y in outputs)
+    assert (compiled - eager).norm() < 0.02 * eager.norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)

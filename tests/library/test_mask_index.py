@@ -73,6 +73,14 @@ def test_a_step_never_waits_with_any_positions(composition, positions):
         assert_never_waits(build(given.lattice, composition, positions=positions, **options), given)
 
 
+def test_tables_follow_the_default_device_but_a_batchs_are_built_on_the_cpu():
+    given = scene((3, 4), True, "per_step")
+    with torch.device("meta"):
+        model = build(given.lattice, patch=2, pool="cls")
+        assert all(table.is_meta for table in model.buffers())
+        assert_never_waits(model, given)
+
+
 def test_a_step_never_waits_in_a_bare_stack_a_plain_mixer_or_a_recomputed_block():
     given = scene((3, 4), True, "per_step", width=12)
     assert_never_waits(build(given.lattice, "kernel", kernel="per_line").stack, given)

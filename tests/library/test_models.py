@@ -295,7 +295,7 @@ def test_cuda_equals_cpu(composition, mixer):
         given, results = scene((3, 4), True, mask), []
         for device in ("cpu", "cuda"):
             model = build(given.lattice, composition, mixer=mixer).to(device)
-            y = model(given.x.to(device), None if given.present is None else given.present.to(device))
+            y = model(given.x.to(device), given.present)  # the test above has `present` on the device
             results.append([value.cpu() for value in (y, *gradients(y, model.parameters()))])
         torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)  # waves of time are made in float32
 
