@@ -20,6 +20,9 @@ task:
   metric: mae
   max_values: 100000000
   missing: []
+  not_missing: []
+  time_format: null
+  timezone: null
   seed: 0
 
 batch_size: 2

@@ -21,12 +21,17 @@ task:
   max_values: 100000000
   seed: 0
   time_format: null
+  timezone: null
   dayfirst: null
   decimal: null
   missing: []
+  not_missing: []
   duplicates: null
   encoding: utf-8
   sheet: null
+  header: null
+  config: null
+  revision: null
 
 batch_size: 8
 optim:

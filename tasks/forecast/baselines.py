@@ -10,6 +10,8 @@ from .windows import Windows, WindowSpec, divide
 Anchor = Literal["persistence", "seasonal", "mean", "linear", "local"]
 BASELINES: tuple[Anchor, ...] = ("persistence", "seasonal", "mean", "linear")
 RIDGE_PENALTY = 1.0
+# A regression's memory grows with the square of its inputs, so of a longer context it takes the end.
+MOST_LAGS, LAGS_OF_LONGER = 2048, 1024
 
 
 class Ridges(NamedTuple):
@@ -23,20 +25,22 @@ class Ridges(NamedTuple):
     @classmethod
     def fit(cls, examples: Iterable[tuple[Windows, np.ndarray]], spec: WindowSpec) -> Self:
         """Among partly observed horizons, a missing target takes the value before it."""
-        width = spec.context + 1
+        lags = spec.context if spec.context <= MOST_LAGS else LAGS_OF_LONGER
+        width = lags + 1
         products = np.zeros((2, width, width + spec.horizon))
         for windows, targets in examples:
             usable = ~np.isnan(targets).all(-1) & (windows.std[..., 0] > 0)
-            rows = np.concatenate([windows.filled, targets], -1)[usable]
+            rows = np.concatenate([windows.filled[..., -lags:], targets], -1)[usable]
             if np.isnan(rows).any():
                 rows = np.take_along_axis(
                     rows, np.maximum.accumulate(~np.isnan(rows) * np.arange(rows.shape[1]), 1), 1
                 )
             for total, centre in zip(products, (windows.mean, windows.level), strict=True):
-                z = np.insert((rows - centre[usable]) / windows.std[usable], spec.context, 1.0, axis=1)
+                z = np.insert((rows - centre[usable]) / windows.std[usable], lags, 1.0, axis=1)
                 total += z[:, :width].T @ z
-        penalty = np.diag([RIDGE_PENALTY] * spec.context + [1e-9])  # next to none for the intercept
-        return cls(*np.linalg.solve(products[..., :width] + penalty, products[..., width:]))
+        penalty = np.diag([RIDGE_PENALTY] * lags + [1e-9])  # next to none for the intercept
+        weights = np.linalg.solve(products[..., :width] + penalty, products[..., width:])
+        return cls(*np.pad(weights, [(0, 0), (spec.context - lags, 0), (0, 0)]))
 
 
 def simple_forecast(name: str, windows: Windows, ridges: Ridges) -> np.ndarray:

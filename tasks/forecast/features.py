@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..panels.calendars import DAY, Calendar
+from ..panels.calendars import Calendar
 from .windows import Windows, WindowSpec, divide
 
 FLOOR = 0.1  # of the training std: a calm window may still be followed by a jump
@@ -92,16 +92,8 @@ WEEKDAY_MONTHS = 120
 
 
 def cycle_lengths(calendar: Calendar, season: int, training_steps: int) -> list[float]:
-    """The cycles worth showing the model, in the calendar's own unit."""
-    unit, every = calendar.frequency
-    natural: dict[str, list[float]] = {
-        "microsecond": [DAY, 7 * DAY, calendar.year_days * DAY],
-        "day": [7, calendar.year_days],
-        "weekday": [5, calendar.year_days * 5 / 7],
-        "month": [12],
-        "number": [],
-    }
-    lengths = natural[unit]
+    """The cycles worth showing the model, in the calendar's ticks."""
+    every, lengths = calendar.frequency.every, calendar.frequency.cycles(calendar.year_days)
     if not any(abs(season * every / length - 1) < 0.01 for length in lengths):
         lengths.append(season * every)
     return [length for length in lengths if 2 * every <= length <= training_steps * every / MIN_REPEATS]
@@ -117,7 +109,9 @@ def cycle_features(calendar: Calendar, lengths: list[float], steps: np.ndarray) 
 def has_weekday_effects(calendar: Calendar, training_steps: int) -> bool:
     """Monthly totals depend on which weekdays a month holds five times, but it takes years to learn how."""
     return (
-        calendar.frequency == ("month", 1) and calendar.year_days % 1 > 0 and training_steps >= WEEKDAY_MONTHS
+        calendar.frequency[:3] == ("month", 1, ())
+        and calendar.year_days % 1 > 0
+        and training_steps >= WEEKDAY_MONTHS
     )
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from tdtrain.data.description import Description
 from tdtrain.data.task import Forward
 
 from ..panels.grid_task import GridTask
+from ..panels.tables import RawTable
 from ..panels.writers import grid_writer
 from .task import Forecasting
 
@@ -36,19 +38,34 @@ class Grid(GridTask, Forecasting):
     def forecast_data(self, forward: Forward) -> "xr.Dataset | xr.DataArray":
         import xarray as xr
 
-        _, dataset, time, axes, targets, _ = chosen = self.select()
-        panel, cells = self.panel_of(chosen)
-        forecast = self.forecast(panel, forward)
-        result = dataset[targets].drop_dims(time).drop_encoding()
-        result = result.assign_coords({time: (time, forecast.times, dataset[time].attrs)})
-        shape = [len(forecast.times), *(dataset.sizes[axis] for axis in axes)]
+        _, _, variables, time, axes, targets, _ = chosen = self.select()
+        panel, cells, time_format = self.read_cells(chosen)
+        forecast, first = self.forecast(panel, forward), variables[targets[0]]
+        times: Any = forecast.times
+        if time_format:  # the coordinate holds numbers or text
+            like = RawTable(
+                "", pd.DataFrame(), {}, originals={time: pd.Series(first[time].to_numpy().ravel())}
+            )
+            times = time_format.write(times, like)[time].to_numpy()
+        lasting = {
+            name: each.variable.compute()
+            for name, each in first.coords.items()
+            if time not in (name, *each.dims)
+        }
+        result = xr.Dataset(
+            coords=lasting | {time: (time, times, first[time].attrs)},
+            attrs=next(iter(chosen.parts.values())).attrs,
+        ).drop_encoding()
+        shape = [len(times), *(first.sizes[axis] for axis in axes)]
         for i, name in enumerate(targets):
-            attributes = {key: value for key, value in dataset[name].attrs.items() if key in KEPT_ATTRIBUTES}
+            attributes = {
+                key: value for key, value in variables[name].attrs.items() if key in KEPT_ATTRIBUTES
+            }
             for each, values in forecast.of_target(i, name).items():
                 frames = np.full((shape[0], math.prod(shape[1:])), np.nan)
                 frames[:, cells[cells >= 0]] = values[cells >= 0].T
                 result[each] = ([time, *axes], frames.reshape(shape), attributes)
-                result[each] = result[each].transpose(*dataset[name].dims)
+                result[each] = result[each].transpose(..., *variables[name].dims)
         if isinstance(self.path, xr.DataArray) and not forecast.quantiles:  # a band needs more variables
             return result[targets[0]].rename(self.path.name)
         return result

@@ -12,8 +12,8 @@ from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description
 from tdtrain.lattice.geometry import Lattice
 
-from ..panels.calendars import Frequency
-from ..panels.panel import Panel, SeriesIndex, chunks
+from ..panels.observations import chunks
+from ..panels.panel import Panel, Schema, SeriesIndex
 from .baselines import BASELINES, Ridges, simple_forecast
 from .features import Inputs, correction_scale, cycle_lengths, has_weekday_effects, token_ends
 from .windows import Scales, Windows, WindowSpec, divide
@@ -23,8 +23,7 @@ from .windows import Scales, Windows, WindowSpec, divide
 class Preprocessor:
     """A run folder keeps this as its description's `facts` and `arrays`, so its names are a stored format."""
 
-    index: SeriesIndex
-    frequency: Frequency
+    schema: Schema
     spec: WindowSpec
     scales: Scales
     ridges: Ridges
@@ -34,16 +33,14 @@ class Preprocessor:
     band: np.ndarray
     """`(horizon, quantiles)` of the anchor's scaled errors: the untrained model's band."""
     inputs: Inputs
-    dayfirst: bool | None
     first_unseen: int
-    """The first step after validation, as a count of the frequency's unit since 1970."""
+    """The first step after validation, in the frequency's ticks since 1970."""
 
     @classmethod
     def restore(cls, description: Description) -> Self:
         facts, arrays = description.facts, description.arrays
         return cls(
-            SeriesIndex.restore(facts, description.lattice),
-            Frequency(**facts["frequency"]),
+            Schema.restore(facts, description.lattice),
             WindowSpec(**facts["framing"]),
             Scales(*(arrays[name] for name in Scales._fields)),
             Ridges(*(arrays[name] for name in Ridges._fields)),
@@ -51,18 +48,15 @@ class Preprocessor:
             tuple(facts["quantiles"]),
             arrays["band"],
             Inputs(**facts["inputs"]),
-            facts["dayfirst"],
             facts["first_unseen"],
         )
 
     def describe(self) -> Description:
-        facts = self.index.facts() | {
-            "frequency": self.frequency._asdict(),
+        facts = self.schema.facts() | {
             "framing": self.spec._asdict(),
             "anchor": self.anchor,
             "quantiles": list(self.quantiles),
             "inputs": self.inputs._asdict(),
-            "dayfirst": self.dayfirst,
             "first_unseen": self.first_unseen,
         }
         return Description(
@@ -74,6 +68,10 @@ class Preprocessor:
             facts=facts,
             arrays=self.scales._asdict() | self.ridges._asdict() | {"band": self.band},
         )
+
+    @property
+    def index(self) -> SeriesIndex:
+        return self.schema.series
 
     @cached_property
     def lattice(self) -> Lattice:
@@ -160,8 +158,7 @@ def fit_preprocessor(
         levels=anchor == "linear",
     )
     return Preprocessor(
-        panel.index,
-        panel.calendar.frequency,
+        panel.schema,
         spec,
         scales,
         ridges,
@@ -169,7 +166,6 @@ def fit_preprocessor(
         quantiles,
         band,
         inputs,
-        panel.dayfirst,
         panel.calendar.first + test_start * panel.calendar.frequency.every,
     )
 

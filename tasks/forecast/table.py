@@ -35,19 +35,24 @@ class Table(TableTask, Forecasting):
     def predict_file(
         cls, trained: Description, options: dict[str, Any], forward: Forward, source: Path, target: Path
     ) -> None:
-        table_writer(target)(target, cls.predict_data(trained, options, forward, source))
+        write, task = table_writer(target), cls.for_evaluation(trained, **options | {"path": source})
+        write(target, task.forecast_data(forward, date_cells=target.suffix.lower() == ".xlsx"))
 
-    def forecast_data(self, forward: Forward) -> pd.DataFrame:
-        panel, rows, time_format = self.read_rows()
+    def forecast_data(self, forward: Forward, date_cells: bool = False) -> pd.DataFrame:
+        panel, rows, time_format, old_times = self.read_rows()
         table, index, forecast = rows.table, panel.index, self.forecast(panel, forward)
         given = ~np.isnan(forecast.values).all((1, 2, 3))
         keys, leads = np.nonzero(given[:, None].repeat(len(forecast.times), 1))
-        times = time_format.write(forecast.times, table).iloc[leads]
+        times = time_format.write(forecast.times, old_times, date_cells).iloc[leads]
         columns = [(table.headers[name], times[name].array) for name in times]
         for axis, labels in index.axes.items():
             places = index.places()[axis][keys * len(index.targets)]
             columns.append((table.headers[axis], rows.as_given(axis, np.array(labels, object)[places])))
-        for i, name in enumerate(index.targets):
+        targets = list(enumerate(index.targets))
+        if panel.conventions.wide:  # those that the input has, in its order
+            order = {name: place for place, name in enumerate(table.headers)}
+            targets = sorted((each for each in targets if each[1] in order), key=lambda each: order[each[1]])
+        for i, name in targets:
             columns += [
                 (each, v[keys, leads]) for each, v in forecast.of_target(i, table.headers[name]).items()
             ]

@@ -1,5 +1,6 @@
 """The task that a table and a grid share: windows of a panel, split in time."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,9 +19,9 @@ from tdtrain.errors import UsageError, note
 
 from ..panels.panel import Panel
 from ..panels.tables import plain_name
-from ..panels.task import PanelTask, Schema, listed
+from ..panels.task import PanelTask, listed
 from .baselines import BASELINES, Anchor
-from .future import Forecast, forecast_future
+from .future import Forecast, forecast_future, note_doubtful_inputs
 from .objective import Error, ForecastObjective
 from .preprocessor import Preprocessor, fit_preprocessor
 from .windows import SPLITS, WindowSpec, scorable_steps, split_origins, split_steps, usual_context
@@ -48,7 +49,15 @@ class Forecasting(PanelTask):
 
     @cached_property
     def steps(self) -> dict[Split, range]:
-        return split_steps(self.split, self.panel.calendar.length)
+        calendar = self.panel.calendar
+        steps = split_steps(self.split, calendar.length)
+        if unused := range(steps["test"].stop, calendar.length):
+            note(
+                f"task.split counts {unused.start:,} steps, so the newest {len(unused):,} of "
+                f"{self.panel.source} are left out: {calendar.span(unused)}. To use them, raise its last "
+                "count or give shares."
+            )
+        return steps
 
     @cached_property
     def spec(self) -> WindowSpec:
@@ -58,6 +67,14 @@ class Forecasting(PanelTask):
         context = self.context or usual_context(season, self.horizon, len(self.steps["train"]))
         if context % self.time_tokens:
             raise UsageError(f"task.time_tokens={self.time_tokens} must divide task.context={context}.")
+        cells = math.prod(map(len, self.panel.index.labels.values()))
+        width = context * (1 + len(self.panel.index.covariates)) + self.horizon * (1 + len(self.quantiles))
+        if cells * width > self.max_values and context + self.horizon <= self.panel.calendar.length:
+            raise UsageError(
+                f"One window of {cells:,} cells would hold {cells * width:,} values, and the limit is "
+                f"task.max_values={self.max_values}. Lower task.context={context} or "
+                f"task.horizon={self.horizon}."
+            )
         return WindowSpec(context, self.horizon, season, self.time_tokens)
 
     @cached_property
@@ -70,6 +87,7 @@ class Forecasting(PanelTask):
         }
         if self.trained:
             self._note_overlap(found["test"], self.trained.first_unseen)
+            note_doubtful_inputs(self.panel, self.trained, range(found["test"][0], self.steps["test"].stop))
         return {name: found.get(name, np.arange(0)) for name in SPLITS}
 
     @cached_property
@@ -131,7 +149,7 @@ class Forecasting(PanelTask):
     def for_evaluation(cls, trained: Description, **options: Any) -> Self:
         task = cls(**options)
         task.trained = fitted = Preprocessor.restore(trained)
-        task.schema = Schema(fitted.index, fitted.frequency, fitted.dayfirst)
+        task.schema = fitted.schema
         task._require_trained_settings(fitted)
         return task
 
@@ -164,6 +182,13 @@ class Forecasting(PanelTask):
         }
         settings["quantiles"] = sorted(set(self.quantiles)), list(preprocessor.quantiles)
         settings["anchor"] = self.anchor != "best" and self.anchor, preprocessor.anchor
+        given, frequency = self.given_frequency, preprocessor.schema.frequency
+        settings["frequency"] = given and str(given), str(frequency)
+        settings["calendar_features"] = (
+            not self.calendar_features and bool(preprocessor.inputs.cycles) and "off",
+            True,
+        )
+        settings["timezone"] = self.timezone, frequency.clock.zone
         for key, known in {
             "axes": index.axes,
             "target": index.targets,
@@ -173,8 +198,8 @@ class Forecasting(PanelTask):
                 sorted(map(plain_name, listed(getattr(self, key)))),
                 sorted(map(plain_name, known)),
             )
-        for key, (given, trained) in settings.items():
-            if given and given != trained:
+        for key, (asked, trained) in settings.items():
+            if asked and asked != trained:
                 raise UsageError(
                     f"The run was trained with task.{key}={trained}, so it cannot take {getattr(self, key)}. "
                     "Leave that key out, or train again."

@@ -8,11 +8,15 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from tdtrain.data.task import Split
 from tdtrain.errors import UsageError
 
-from ..panels.panel import Observations, Panel, Values, chunks
+from ..panels.observations import Observations, Values, chunks
+from ..panels.panel import Panel
+
+ROUNDING = 1e-13  # of a value's size
 
 
 class Scales(NamedTuple):
@@ -28,8 +32,11 @@ class Scales(NamedTuple):
     def fit(cls, values: Values, stop: int, season: int) -> Self:
         count, total, squares, changes, change = np.zeros((5, *values.shape[1:]))
         shift = np.full(values.shape[1:], np.nan)
+        in_single = np.ones(values.shape[1:], bool)
         for steps in chunks(values, 0, stop):
             chunk = values[steps]
+            with np.errstate(over="ignore"):
+                in_single &= ((chunk.astype(np.float32) == chunk) | np.isnan(chunk)).all(0)
             # Sums are taken about one of the series' own values, so a constant has a spread of exactly 0.
             shift = np.where(np.isnan(shift), np.fmax.reduce(chunk), shift)
             count += (~np.isnan(chunk)).sum(0)
@@ -43,8 +50,17 @@ class Scales(NamedTuple):
         with np.errstate(invalid="ignore"):
             mean = total / count
             std, naive_error = np.sqrt(squares / count - mean**2), change / changes
+        # Values that differ by rounding alone are a constant, whose errors have no unit to be measured in.
+        size = np.abs(shift + mean)
+        single = in_single & (std < 1e-3) & (std < np.spacing(size.astype(np.float32)))
+        noise = np.where(
+            single, std, ROUNDING * np.fmax(size, np.nan_to_num(pd.DataFrame(std).median().to_numpy()))
+        )
+        varies = std > noise
         return cls(
-            shift + mean, np.where(std > 0, std, np.nan), np.where(naive_error > 0, naive_error, np.nan)
+            shift + mean,
+            np.where(varies, std, np.nan),
+            np.where((naive_error > noise) & varies, naive_error, np.nan),
         )
 
 
@@ -94,6 +110,7 @@ class Windows:
         offsets = filled - last  # exactly 0 in a flat window, where a mean would round
         level, spread = last + offsets.mean(-1, keepdims=True), offsets.std(-1, keepdims=True)
         known = ~np.isnan(scales.std[..., None])
+        spread = np.where(known | (spread > ROUNDING * np.abs(level)), spread, 0)
         mean, std = (
             np.where(known, scales.mean[..., None], level),
             np.where(known, scales.std[..., None], spread),

@@ -1,224 +1,148 @@
-"""Evenly spaced steps from the times in a file. A step that the file lacks is still a step."""
+"""Numbered steps from the times in a file. A step that the file lacks is still a step."""
 
-import re
-from dataclasses import dataclass
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from pandas.tseries.frequencies import to_offset
 
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 
-SECOND = 10**6  # times are counted in microseconds
-HOUR = 3600 * SECOND
-DAY = 24 * HOUR
+from .frequencies import SLOT_CYCLES, Frequency, infer_frequency, local_step
+from .timestamps import DAY, HOUR, ZONES, Clock, Timestamps
+
 YEAR_DAYS = {"360_day": 360.0, "noleap": 365.0, "365_day": 365.0, "all_leap": 366.0, "366_day": 366.0}
-UNITS = {
-    "year": ("month", 12, "y|ys|ye|a|yearly|annual"),
-    "quarter": ("month", 3, "q|qs|qe|quarterly"),
-    "month": ("month", 1, "m|ms|me|monthly"),
-    "week": ("day", 7, "w|weekly"),
-    "day": ("day", 1, "d|daily"),
-    "weekday": ("weekday", 1, "b"),
-    "hour": ("microsecond", HOUR, "h|hourly"),
-    "minute": ("microsecond", 60 * SECOND, "min"),
-    "second": ("microsecond", SECOND, "s"),
-    "millisecond": ("microsecond", 1000, "milli"),
-    "microsecond": ("microsecond", 1, "us"),
-    "unit": ("number", 1, ""),
-}
-
-
-@dataclass(frozen=True)
-class Timestamps:
-    """The distinct times of a file, in any order."""
-
-    times: Any
-    """As given: numbers, a `DatetimeIndex` or cftime dates."""
-    instants: np.ndarray
-    wall: np.ndarray | None = None
-    """What the local clock showed; None for plain numbers."""
-    months: np.ndarray | None = None
-    calendar: str = "standard"
-
-    @classmethod
-    def of_numbers(cls, numbers: np.ndarray) -> Self:
-        return cls(numbers, numbers.astype(np.int64))
-
-    @classmethod
-    def of_dates(cls, dates: pd.DatetimeIndex, wall: pd.DatetimeIndex | None = None) -> Self:
-        wall = dates.tz_localize(None) if wall is None else wall
-        months = wall.to_numpy().astype("datetime64[M]").astype(np.int64)
-        return cls(dates, dates.as_unit("us").asi8, wall.as_unit("us").asi8, months)
-
-    @classmethod
-    def of_cftime(cls, dates: np.ndarray) -> Self:
-        epoch = dates[0].replace(year=1970, month=1, day=1, hour=0, minute=0, second=0, microsecond=0)
-        instants = np.array([(date - epoch) // timedelta(microseconds=1) for date in dates])
-        months = np.array([12 * (date.year - 1970) + date.month - 1 for date in dates])
-        return cls(dates, instants, instants, months, dates[0].calendar)
-
-    def ticks(self, unit: str) -> np.ndarray:
-        """Each time as a count of `unit` since 1970."""
-        if (self.wall is None) != (unit == "number"):
-            held, needed = ("numbers", "dates") if self.wall is None else ("dates", "numbers")
-            raise UsageError(f"The times are {held}, but the run or task.frequency needs {needed}.")
-        if self.wall is None or unit == "microsecond":
-            return self.instants
-        if unit == "month" and self.months is not None:
-            return self.months
-        days = self.wall // DAY
-        if self.whole_days_apart:  # midnight, written in UTC, may cross the date line at a clock change
-            last = self.wall.argmax()
-            days = days[last] + (self.wall - self.wall[last] + DAY // 2) // DAY
-        return days if unit == "day" else np.busday_count(np.datetime64(0, "D"), days.astype("datetime64[D]"))
-
-    @property
-    def whole_days_apart(self) -> bool:
-        """Give or take the hour of a clock change."""
-        assert self.wall is not None
-        wall = np.unique(self.wall)
-        drift = (wall - wall[-1] + HOUR) % DAY
-        return bool((drift <= 2 * HOUR).all() and (np.diff(wall) >= DAY - HOUR).all())
-
-
-class Frequency(NamedTuple):
-    unit: str
-    every: int
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """From `15min`, `2 weeks`, `monthly`, `B`; a bare number for times that are numbers."""
-        count, name = re.findall(r"^(\d*)\s*(.*)$", text.strip().lower(), flags=re.DOTALL)[0]
-        for long, (unit, size, short) in UNITS.items():
-            # 15m and 10ms may mean minutes and milliseconds, so only M and MS alone are months
-            if (
-                re.fullmatch(f"{long}s?|{short}", name)
-                and int(count or 1)
-                and not (count and name in ("m", "ms"))
-            ):
-                return cls(unit, size * int(count or 1))
-        raise UsageError(
-            f"task.frequency={text} is not understood. Try 15min, hour, day, weekday, 2weeks or month."
-        )
-
-    @classmethod
-    def infer(cls, stamps: Timestamps) -> Self:
-        if len(np.unique(stamps.instants)) < 2:
-            raise UsageError(f"Every row has the time {stamps.times[0]}. Is task.time the right column?")
-        unit = _unit_of(stamps)
-        ticks, first = np.unique(stamps.ticks(unit), return_index=True)
-        gaps = np.diff(ticks)
-        every = int(np.gcd.reduce(gaps))
-        if (gaps == every).mean() < 0.1:
-            usual = cls(unit, int(np.quantile(gaps, 0.5, method="lower")))
-            odd = int((gaps % usual.every != 0).argmax())
-            raise UsageError(
-                f"The times are unevenly spaced: typically {usual} apart, but {stamps.times[first[odd]]} is "
-                f"followed by {stamps.times[first[odd + 1]]}. Mend that, or set "
-                f"task.frequency={str(usual).replace(' ', '')} to put each time in the step that holds it."
-            )
-        return cls(unit, every)
-
-    @property
-    def season(self) -> int:
-        """The steps in the shortest natural cycle, or 1."""
-        cycles = {"month": [12], "weekday": [5], "day": [7, 364], "number": []}
-        for cycle in cycles.get(self.unit, [DAY if self.every >= 60 * SECOND else 60 * SECOND, 7 * DAY]):
-            if cycle > self.every and cycle % self.every == 0:
-                return cycle // self.every
-        return 1
-
-    def __str__(self) -> str:
-        name, size = next(
-            (name, size)
-            for name, (unit, size, _) in UNITS.items()
-            if unit == self.unit and self.every % size == 0
-        )
-        return f"{self.every // size} {name}{'s' * (self.every > size)}"
-
-
-def _unit_of(stamps: Timestamps) -> str:
-    if stamps.wall is None:
-        return "number"
-    wall, first = np.unique(stamps.wall, return_index=True)
-    gaps = np.diff(wall)
-    four_weekly = len(gaps) > 1 and not (gaps % (28 * DAY)).any()
-    if (
-        len(gaps)
-        and gaps.min() >= 25 * DAY
-        and np.diff(stamps.ticks("month")[first]).all()
-        and not four_weekly
-    ):
-        return "month"
-    if not len(gaps) or not stamps.whole_days_apart:
-        return "microsecond"
-    days = stamps.ticks("day")[first]
-    working = (
-        len(days) >= 15 and np.median(np.diff(days)) == 1 and np.is_busday(days.astype("datetime64[D]")).all()
-    )
-    return "weekday" if working and stamps.calendar == "standard" else "day"
-
-
-def _month_length(time: Any) -> int:
-    return time.days_in_month if isinstance(time, pd.Timestamp) else time.daysinmonth
+MONDAY = -3  # in days since 1970
+STEPS_COMPARED = 200
 
 
 class Calendar:
     """Steps 0 to `length - 1`, from a file's first time to its last, and on into the future."""
 
-    def __init__(self, stamps: Timestamps, frequency: Frequency | None = None) -> None:
-        self.frequency = frequency or Frequency.infer(stamps)
-        unit, every = self.frequency
-        ticks = stamps.ticks(unit)
+    def __init__(self, stamps: Timestamps, frequency: Frequency) -> None:
+        self.stamps, self.frequency = stamps, frequency._replace(local=_is_local(stamps, frequency))
+        ticks, every = self.frequency.ticks(stamps), frequency.every
         self.first = int(ticks.min())
-        if ((ticks - self.first) % every).any():  # uneven times fall into round steps; weeks start on Monday
-            self.first -= (self.first + 3 * (unit == "day")) % every
+        phases, counts = np.unique(ticks % every, return_counts=True)
+        aligned = len(phases) == 1 or (self.frequency.local and counts.max() > 0.9 * len(ticks))
+        self.first -= (self.first - (int(phases[counts.argmax()]) if aligned else self._phase())) % every
         self.steps = (ticks - self.first) // every
-        """The step of each of the stamps."""
-        self.length = int(self.steps.max()) + 1
-        self.year_days = YEAR_DAYS.get(stamps.calendar, 365.2425)
-        last = int(stamps.instants.argmax())
-        self._last_time, self._last_tick = stamps.times[last], int(ticks[last])
-        self._month_ends = unit == "month" and all(time.day == _month_length(time) for time in stamps.times)
+        """The step of each of the stamps, or -1 for one that is left out."""
+        self.held = np.unique(self.steps)
+        self.length = int(self.held[-1]) + 1
+        self.binned = not aligned or len(self.held) < len(np.unique(stamps.instants))
+        """The file's times are not those of the steps, but fall into them."""
+        self.year_days = YEAR_DAYS.get(stamps.calendar or "", 365.2425)
+        self._last = int(stamps.instants.argmax())
+        self._last_tick = int(ticks[self._last])
+        self._day = self._day_of_month() if frequency.unit == "month" else None
         self._clock_shift = np.zeros(1, np.int64), np.zeros(1, np.int64)
-        if unit == "microsecond" and stamps.wall is not None and (stamps.wall != stamps.instants).any():
+        if self.on_instants and (stamps.wall != stamps.instants).any():
             order = np.argsort(ticks)
             self._clock_shift = ticks[order], (stamps.wall - stamps.instants)[order]
 
+    @classmethod
+    def fit(cls, stamps: Timestamps, given: Frequency | None = None, zone: str | None = None) -> Self:
+        """For training. Its frequency then holds all that is needed to read other data the same way."""
+        clock = (
+            Clock(zone, guessed=not stamps.times.tz) if zone else stamps.likely_clock()
+        )  # CF times are UTC
+        calendar = cls._by_clock(stamps, clock, given)
+        if clock.guessed and calendar.on_instants and not zone:
+            calendar = cls._by_clock(stamps, stamps.stated_clock, given)
+        frequency = calendar.frequency
+        if frequency.clock.guessed and frequency.clock.zone in ZONES and not zone:
+            note(f"The times jump as the clocks do in {frequency.clock.zone}, and later ones will too.")
+        if calendar.binned:
+            alias = {"month": "MS", "day": "D", "weekday": "B"}.get(frequency.unit, "")
+        else:
+            alias = getattr(calendar._day, "freqstr", "")
+        calendar.frequency = frequency._replace(alias=frequency.alias or alias)
+        return calendar
+
+    @classmethod
+    def _by_clock(cls, stamps: Timestamps, clock: Clock, given: Frequency | None) -> Self:
+        stamps = stamps.on(clock)
+        if given and given.unit == "monthday":
+            with suppress(UsageError):  # twice a month, on the file's own two days
+                own = infer_frequency(stamps)
+                given = own if (own.unit, len(own.slots), given.every) == ("monthday", 2, 1) else given
+        return cls(stamps, (given or infer_frequency(stamps))._replace(clock=clock))
+
+    @classmethod
+    def like(cls, trained: Frequency, stamps: Timestamps, source: str, may_bin: bool) -> Self:
+        """For data that is new to a finished run. Another frequency is refused."""
+        are_dates = not (stamps.wall % DAY).any() and trained.unit != "microsecond"
+        stamps = stamps if are_dates and not trained.clock.guessed else stamps.on(trained.clock)
+        calendar, own = cls(stamps, trained), None
+        with suppress(UsageError):
+            own = infer_frequency(stamps)
+        gaps = np.diff(calendar.held)
+        coarser = len(gaps) > 1 and gaps.min() > 1 and (own or not may_bin)
+        other = calendar.binned
+        if trained.slots and trained.unit != "monthday":
+            units = stamps.count(trained.unit, trained.local) % SLOT_CYCLES[trained.unit]
+            other = other or not np.isin(units, trained.slots).all()
+        if own and len(gaps) > 3 and trained.unit in ("month", "monthday"):
+            other = (
+                other or own.unit != trained.unit or (own.unit == "monthday" and own.slots != trained.slots)
+            )
+        if coarser or (other and not may_bin):
+            found = f"steps of {own}" if own else "uneven steps"
+            apart = f", {int(np.median(gaps))} such steps apart" if coarser else ""
+            raise UsageError(
+                f"The run was trained on steps of {trained}, but {source} has {found}{apart}. Give data of "
+                "the same frequency, or train again."
+            )
+        if (
+            own
+            and not calendar.binned
+            and (own.slots or own.unit == "weekday")
+            and gaps.max() > 1
+            and own[:3] != trained[:3]
+        ):
+            note(f"{source} has steps of {own}, and the run has {trained}. The others count as missing.")
+        return calendar
+
+    @property
+    def on_instants(self) -> bool:
+        return self.frequency.unit in ("number", "microsecond") and not self.frequency.local
+
     def ticks(self, steps: np.ndarray) -> np.ndarray:
-        """The steps as counts of the unit since 1970, by the local clock."""
+        """The steps as ticks since 1970, by the local clock."""
         ticks = self.first + steps * self.frequency.every
         since, shifts = self._clock_shift
         return ticks + shifts[(np.searchsorted(since, ticks, "right") - 1).clip(0)]
 
     def time(self, step: int) -> Any:
         """The time of any step, of the kind that the file has."""
-        unit, every = self.frequency
-        last, tick = self._last_time, self.first + int(step) * every
-        ahead = tick - self._last_tick
-        if unit == "number":
+        stamps, frequency = self.stamps, self.frequency
+        tick = self.first + int(step) * frequency.every
+        if frequency.unit == "number":
             return tick
-        if unit == "microsecond":
-            return last + timedelta(microseconds=ahead)
-        if unit == "month":
-            month = last.replace(year=1970 + tick // 12, month=tick % 12 + 1, day=1)
-            return month.replace(day=min(31 if self._month_ends else last.day, _month_length(month)))
-        if isinstance(last, pd.Timestamp):
-            return last + (pd.offsets.BDay(ahead) if unit == "weekday" else pd.DateOffset(days=ahead))
-        return last + timedelta(days=ahead)
+        if self.on_instants:
+            return stamps.times[self._last] + timedelta(microseconds=tick - self._last_tick)
+        if frequency.unit == "microsecond":
+            return stamps.at(self._start(tick))
+        if self.binned and frequency.alias and not frequency.slots:  # as pandas labels the periods
+            offset = to_offset(frequency.alias).base
+            wall = self._start(tick + (frequency.every - 1) * _marks_the_end(offset))
+            return stamps.at(self._on_day(wall, offset) if frequency.unit == "month" else wall)
+        wall = self._on_day(self._start(tick), self._day) if self._day else self._start(tick)
+        return stamps.at(wall + (0 if self.binned and frequency.slots else stamps.wall[self._last] % DAY))
 
     def name(self, step: int) -> str:
-        time = str(self.time(step))
-        return {"month": time[:7], "day": time[:10], "weekday": time[:10]}.get(self.frequency.unit, time)
+        time, unit = str(self.time(step)), self.frequency.unit
+        return time if unit in ("number", "microsecond") else time[: 7 if unit == "month" else 10]
 
     def span(self, steps: range) -> str:
         return f"{self.name(steps[0])} to {self.name(steps[-1])}"
 
     def longest_gap(self) -> tuple[int, str]:
         """The most steps in a row that the file lacks, and a phrase that places them."""
-        held = np.unique(self.steps)
+        held = self.held
         if len(held) == self.length:
             return 0, "no gaps"
         i = int(np.diff(held).argmax())
@@ -227,3 +151,112 @@ class Calendar:
             size,
             f"no data for the {size:,} steps between {self.name(held[i])} and {self.name(held[i + 1])}",
         )
+
+    def drop_part_periods(self) -> list[str]:
+        """Leave out a first or last step that the file's finer times do not cover. Returns their names."""
+        if not self.binned or len(self.held) < 3:
+            return []
+        edges = self.held[[0, -1]][self._uncovered_edges()]
+        names = [self.name(step) for step in edges]
+        self.held = self.held[~np.isin(self.held, edges)]
+        start = int(self.held[0])
+        self.steps = np.where(np.isin(self.steps, edges), -1, self.steps - start)
+        self.first, self.held = self.first + start * self.frequency.every, self.held - start
+        self.length = int(self.held[-1]) + 1
+        return names
+
+    def _uncovered_edges(self) -> list[bool]:
+        stamps, every = self.stamps, self.frequency.every
+        with suppress(UsageError):
+            fine = Calendar(stamps, infer_frequency(stamps))
+            if len(fine.held) == fine.length:  # then the times before and after the file are known
+                beyond = (
+                    Timestamps.of(pd.Index([fine.time(step)])).on(stamps.clock) for step in (-1, fine.length)
+                )
+                before, after = ((self.frequency.ticks(each)[0] - self.first) // every for each in beyond)
+                return [before == 0, after == self.length - 1]
+        # Otherwise an edge is cut if it has a longer stretch without data than the steps between have.
+        spans = (
+            pd.Series(stamps.instants if self.on_instants else stamps.wall)
+            .groupby(self.steps)
+            .agg(["min", "max"])
+        )
+        spans = spans.iloc[np.unique(np.linspace(0, len(spans) - 1, STEPS_COMPARED).astype(int))]
+        start, stop = (
+            np.array([self._start(self.first + (step + i) * every) for step in spans.index]) for i in (0, 1)
+        )
+        late, early = spans["min"].to_numpy() - start, stop - spans["max"].to_numpy()
+        usual = np.quantile(np.concatenate([late[1:], early[:-1]]), 0.97, method="higher")
+        return [late[0] > usual, early[-1] > usual]
+
+    def _start(self, tick: int) -> int:
+        """When a tick begins, in microseconds."""
+        unit, count = self.frequency.unit, self.frequency.units_of_tick(int(tick))
+        if unit in ("number", "microsecond"):
+            return count
+        if unit == "weekday":
+            return int(np.busday_offset(np.datetime64(0, "D"), count).astype(np.int64)) * DAY
+        if unit == "day":
+            return count * DAY
+        month, day = divmod(count, 31) if unit == "monthday" else (count, 0)
+        first = self.stamps.date(0).replace(year=1970 + month // 12, month=month % 12 + 1)
+        return self._on_day(self.stamps.wall_of(first), day + 1)
+
+    def _on_day(self, month_start: int, day: int | pd.DateOffset) -> int:
+        date = self.stamps.date(month_start)
+        if not isinstance(day, int):
+            if self.stamps.in_pandas:
+                return self.stamps.wall_of(day.rollforward(date))
+            day = 31 if _marks_the_end(day) else 1  # other calendars have no working days
+        return (
+            month_start
+            + (min(day, date.days_in_month if self.stamps.in_pandas else date.daysinmonth) - 1) * DAY
+        )
+
+    def _day_of_month(self) -> int | pd.DateOffset:
+        """The offset that most of the dates are on, or else the last date's day."""
+        stamps, kinds = self.stamps, pd.offsets
+        days, lengths = np.asarray(stamps.dates.day), np.asarray(stamps.dates.days_in_month)
+        last = stamps.dates[self._last]
+        day = int(days.max() if (days == np.minimum(days.max(), lengths)).all() else last.day)
+        shares: dict[int | pd.DateOffset, float] = {}
+        if stamps.in_pandas and self.frequency.alias:  # a few dates may fit several, and training saw more
+            trained = to_offset(self.frequency.alias).base
+            shares[trained] = stamps.share_on(trained)
+        shares[kinds.MonthEnd()] = (days == lengths).mean()
+        shares[day] = (days == np.minimum(day, lengths)).mean()
+        if stamps.in_pandas:
+            weekday = last.weekday()
+            nth = kinds.WeekOfMonth(week=min((last.day - 1) // 7, 3), weekday=weekday)
+            for offset in (
+                kinds.BMonthEnd(),
+                kinds.BMonthBegin(),
+                nth,
+                kinds.LastWeekOfMonth(weekday=weekday),
+            ):
+                shares[offset] = stamps.share_on(offset)
+        best = max(shares, key=shares.__getitem__)
+        return best if shares[best] > 0.7 else day  # holidays move some
+
+    def _phase(self) -> int:
+        """A tick on which a step begins, when uneven times fall into steps."""
+        frequency = self.frequency
+        offset = to_offset(frequency.alias or "D")
+        if frequency.slots or not (frequency.unit == "month" or isinstance(offset, pd.offsets.Week)):
+            return MONDAY * (frequency.unit == "day")
+        marked = Timestamps.of(pd.date_range("1970-01-01", periods=1, freq=offset.base))
+        return (int(marked.count(frequency.unit)[0]) + _marks_the_end(offset)) % (frequency.every // offset.n)
+
+
+def _marks_the_end(offset: pd.DateOffset) -> bool:
+    return isinstance(offset, pd.offsets.Week) or type(offset).__name__.endswith("End")
+
+
+def _is_local(stamps: Timestamps, frequency: Frequency) -> bool:
+    """Whether steps of several hours keep to the local clock, being uneven or not round in UTC."""
+    every = frequency.every
+    if frequency.local or frequency.unit != "microsecond" or every <= HOUR or local_step(stamps) % every:
+        return frequency.local
+    utc_phases = np.unique(stamps.instants % every)
+    is_round = DAY % every == 0 and stamps.wall[0] % every == 0 and utc_phases[0] != 0
+    return bool(len(utc_phases) > 1 or is_round)

@@ -2,44 +2,52 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
 from . import require_extra
+from .coordinates import aligned, coordinate_labels, find_name, grid_times, label_places, time_dimension
 from .examples import drifting_waves
-from .netcdf import (
-    GridValues,
-    XarrayObject,
-    coordinate_labels,
-    find_name,
-    grid_times,
-    label_places,
-    open_grid,
-    time_dimension,
-)
-from .panel import LazyObservations, Observations, Panel, SeriesIndex, chunks, require_room
+from .grid_files import UNNAMED, XarrayObject, open_grid
+from .netcdf import GridValues, Piece
+from .observations import LazyObservations, Observations
+from .panel import Conventions, Panel, SeriesIndex, require_room, unknown_labels
 from .task import PanelTask, listed
+from .time_formats import TimeFormat
 
 if TYPE_CHECKING:
     import xarray as xr
 
+MOST_STEPS = 10**7
 HELD_VALUES = 2**25  # a larger grid stays on disk
 
 
 class Selection(NamedTuple):
-    """The parts of a dataset that are used, under its own names."""
+    """The parts of a grid that are used, under its own names."""
 
     source: str
-    dataset: "xr.Dataset"
+    parts: dict[str, "xr.Dataset"]
+    variables: dict[str, "xr.DataArray"]
+    """Each as the first file that holds it has it."""
     time: str
     axes: list[str]
     targets: list[str]
     covariates: list[str]
+
+
+class Reading(NamedTuple):
+    """A panel, and what is needed to write results as its grid was written."""
+
+    panel: Panel
+    cells: np.ndarray
+    """Each of the panel's keys' place in one of the file's frames, or -1."""
+    time_format: TimeFormat | None
 
 
 @dataclass(eq=False)
@@ -49,27 +57,31 @@ class GridTask(PanelTask):
     path: str | Path | XarrayObject | None = field(default=None, repr=False)
 
     def read(self) -> Panel:
-        return self.panel_of(self.select())[0]
+        return self.read_cells(self.select()).panel
 
     def select(self) -> Selection:
         if self.path is None:
             require_extra("grid", "xarray")
-            source, dataset = "a generated example", drifting_waves(self.seed)
-        else:
-            source, dataset = (
-                Path(self.path).name if isinstance(self.path, str | Path) else "the xarray data",
-                open_grid(self.path),
-            )
-        time = time_dimension(source, dataset, listed(self.time))
+        parts = (
+            {"a generated example": drifting_waves(self.seed)} if self.path is None else open_grid(self.path)
+        )
+        source = Path(self.path).name if isinstance(self.path, str | Path) else next(iter(parts))
+        time = time_dimension(source, list(parts.values()), listed(self.time))
+        parts = aligned(source, parts, time, self.max_values) if len(parts) > 1 else parts
+        variables = {
+            str(name): each for part in reversed(parts.values()) for name, each in part.data_vars.items()
+        }
         axes, targets, covariates = map(listed, (self.axes, self.target, self.covariates))
+        numeric = [name for name, variable in variables.items() if variable.dtype.kind in "iufb"]
         if self.schema:
             index = self.schema.series
             axes, targets, covariates = list(index.axes), index.targets, index.covariates
-        numeric = [str(name) for name, variable in dataset.data_vars.items() if variable.dtype.kind in "iufb"]
+            if list(variables) == [UNNAMED] and len(targets) == 1:  # arithmetic drops a DataArray's name
+                targets = [UNNAMED]
         covariates = [
             find_name(source, "numeric variable", each, numeric, "task.covariates") for each in covariates
         ]
-        timed = [name for name in numeric if time in dataset[name].dims and name not in covariates]
+        timed = [name for name in numeric if name not in covariates and _varies(variables[name], time)]
         if not targets and len(timed) != 1:
             raise UsageError(
                 f"Set task.target to one or more of the variables of {source} that have time: {timed}."
@@ -78,82 +90,106 @@ class GridTask(PanelTask):
             find_name(source, "numeric variable in time", each, timed, "task.target")
             for each in targets or timed
         ]
-        dimensions = [str(name) for name in dataset[targets[0]].dims if name != time]
+        dimensions = [str(name) for name in variables[targets[0]].dims if name != time]
         axes = [find_name(source, "dimension", each, dimensions, "task.axes") for each in axes] or dimensions
         if any(len(set(names)) < len(names) for names in (axes, targets, covariates)):
             raise UsageError("A name stands twice in task.axes, task.target or task.covariates.")
-        for name in (*targets, *covariates):
-            has, needs = set(dataset[name].dims), {time, *axes}
-            if has - needs or (name in targets and has != needs):
-                raise UsageError(
-                    f"Variable {name!r} of {source} has the dimensions {list(dataset[name].dims)}, but the "
-                    f"lattice has {[time, *axes]}. Check task.axes, task.target and task.covariates."
-                )
-        return Selection(source, dataset, time, axes, targets, covariates)
+        chosen = Selection(source, parts, variables, time, axes, targets, covariates)
+        _require_one_lattice(chosen)
+        return chosen
 
-    def panel_of(self, chosen: Selection) -> tuple[Panel, np.ndarray]:
-        """The panel, and each of its keys' place in one of the file's frames, or -1."""
-        source, dataset, time, axes, targets, covariates = chosen
-        calendar = self.calendar_of(source, grid_times(source, dataset[time]))
-        sizes = {axis: dataset.sizes[axis] for axis in axes}
+    def read_cells(self, chosen: Selection) -> Reading:
+        source, _, variables, time, axes, targets, covariates = chosen
+        if np.isnan(pd.to_numeric(listed(self.missing), errors="coerce")).any():
+            note(f"A grid holds numbers alone, so the text in task.missing={self.missing} marks nothing.")
+        first, names = variables[targets[0]], [*targets, *covariates]
+        sizes = {axis: first.sizes[axis] for axis in axes}
         if not (n_cells := math.prod(sizes.values())):
             raise UsageError(f"{source} has no cells: its dimensions are {sizes}.")
+        if (n_steps := first.sizes.get(time, 1)) > MOST_STEPS:
+            raise UsageError(f"{source} has {n_steps:,} steps, and the limit for a grid is {MOST_STEPS:,}.")
+        timed = {
+            file: part[time]
+            for file, part in chosen.parts.items()
+            if time in (*part.dims, *part.coords) and part.keys() & names
+        }
+        stamp_of, stamps, time_format = grid_times(source, list(timed.values()), self.time_hints())
+        calendar = self.calendar_of(source, stamps)
         # Frames stay on disk, so their number is free; but every step of a gap has to be walked through.
         mostly_gap = calendar.longest_gap()[0] > calendar.length / 2
         require_room(source, sizes, calendar, n_cells if mostly_gap else 1, self.max_values)
-        cube = partial(
-            GridValues,
-            source,
-            sizes={time: dataset.sizes[time]} | sizes,
-            calendar=calendar,
-            missing=listed(self.missing),
-        )
-        units = {name: str(dataset[name].attrs.get("units", "")) for name in (*targets, *covariates)}
-        exists = _ever_observed(cube([dataset[name] for name in targets], cells=np.arange(n_cells)))
+        ends = np.cumsum([each.size for each in timed.values()])
+        steps = dict(zip(timed, np.split(calendar.steps[stamp_of], ends[:-1]), strict=True))
+        pieces = [
+            [
+                Piece(file, part[name], steps.get(file) if _varies(part[name], time) else None)
+                for file, part in chosen.parts.items()
+                if name in part
+            ]
+            for name in names
+        ]
+        values = GridValues(pieces, time, sizes, calendar, listed(self.missing))
+        exists = values.survey(self.genuine)[:, : len(targets)]
         if not exists.any(0).all():
             raise UsageError(f"Variable {targets[exists.any(0).argmin()]!r} of {source} has no values.")
+        units = {name: _units(variables[name]) for name in names}
         if self.schema:
             index = self.schema.series
-            cells = _trained_cells(chosen, index)
-            for name, now in zip((*index.targets, *index.covariates), units.values(), strict=True):
-                if now and (then := index.units[name]) and now != then:
-                    note(f"{name} is in {now}, but the run was trained on {then}. It is not converted.")
-            if unknown := exists.sum() - (exists[cells] & index.exists)[cells >= 0].sum():
-                note(
-                    f"{source} has values in {unknown:,} cells that had none in training. They are left out."
-                )
+            values.cells = _trained_cells(chosen, index, exists, list(units.values()))
         else:
-            cells = np.flatnonzero(exists.any(1))
-            labels = {axis: coordinate_labels(source, dataset[axis]) for axis in axes}
-            index = SeriesIndex(labels, targets, covariates, cells, exists[cells], units)
-        values = cube([dataset[name] for name in (*targets, *covariates)], cells=cells)
-        small = n_cells * calendar.length * values.shape[2] <= min(HELD_VALUES, self.max_values)
-        return Panel(
-            source, index, calendar, Observations(values[:]) if small else LazyObservations(values)
-        ), cells
+            values.cells = np.flatnonzero(exists.any(1))
+            labels = {axis: coordinate_labels(source, first[axis]) for axis in axes}
+            index = SeriesIndex(labels, targets, covariates, values.cells, exists[values.cells], units)
+        small = n_cells * calendar.length * len(names) <= min(HELD_VALUES, self.max_values)
+        observations = Observations(values[:]) if small else LazyObservations(values)
+        found = Conventions(time_format.dayfirst, time_format.weeks) if time_format else Conventions()
+        return Reading(Panel(source, index, calendar, observations, found), values.cells, time_format)
 
 
-def _ever_observed(cube: GridValues) -> np.ndarray:
-    exists = np.zeros(cube.shape[1:], bool)
-    for steps in chunks(cube, 0, cube.shape[0]):
-        exists |= ~np.isnan(cube[steps]).all(0)
-        if exists.all():
-            break
-    return exists
+def _varies(variable: "xr.DataArray", time: str) -> bool:
+    """Along time, or from one file of a single time to the next."""
+    return time in variable.dims or (time in variable.coords and variable.ndim > 0)
 
 
-def _trained_cells(chosen: Selection, index: SeriesIndex) -> np.ndarray:
-    """Match the file's cells to a finished run's keys by their coordinates."""
-    places = np.zeros(1, np.int64)
-    for axis, known in zip(chosen.axes, index.axes.values(), strict=True):
-        labels = coordinate_labels(chosen.source, chosen.dataset[axis])
-        if axis not in chosen.dataset.coords and labels != known:
+def _units(variable: "xr.DataArray") -> str:
+    return str(variable.attrs.get("units", ""))
+
+
+def _require_one_lattice(chosen: Selection) -> None:
+    time, first = chosen.time, chosen.variables[chosen.targets[0]]
+    sizes = {axis: first.sizes[axis] for axis in chosen.axes}
+    for (file, part), name in product(chosen.parts.items(), (*chosen.targets, *chosen.covariates)):
+        if name not in part:
+            continue
+        has = {axis: size for axis, size in part[name].sizes.items() if axis != time}
+        if not has.items() <= sizes.items() or (name in chosen.targets and has != sizes):
             raise UsageError(
-                f"Dimension {axis!r} of {chosen.source} has no coordinate, so its {len(labels):,} cells "
-                f"cannot be matched to the run's {len(known):,}. Give it the coordinate that the training "
-                "file had."
+                f"Variable {name!r} of {file} has the dimensions {has} beside time, but the lattice has "
+                f"{sizes}. Check task.axes, task.target and task.covariates."
             )
-        places = (places[:, None] * len(known) + label_places(chosen.source, axis, labels, known)).ravel()
+        if (own := _units(part[name])) and (usual := _units(chosen.variables[name])) and own != usual:
+            raise UsageError(f"Variable {name!r} is in {own} in {file}, but in {usual} in an earlier file.")
+
+
+def _trained_cells(chosen: Selection, index: SeriesIndex, exists: np.ndarray, units: list[str]) -> np.ndarray:
+    """Match the file's cells to a finished run's keys by their coordinates."""
+    source, first, places = chosen.source, chosen.variables[chosen.targets[0]], np.zeros(1, np.int64)
+    for axis, known in zip(chosen.axes, index.axes.values(), strict=True):
+        labels = coordinate_labels(source, first[axis])
+        if axis not in first.coords and labels != known:
+            raise UsageError(
+                f"Dimension {axis!r} of {source} has no coordinate, so its {len(labels):,} cells cannot be "
+                f"matched to the run's {len(known):,}. Give it the coordinate that the training file had."
+            )
+        if ((along := label_places(source, first[axis], known)) < 0).any():
+            raise unknown_labels(source, axis, [labels[i] for i in np.flatnonzero(along < 0)], known)
+        places = (places[:, None] * len(known) + along).ravel()
     cells = np.full(math.prod(index.sizes.values()), -1)
     cells[places] = np.arange(len(places))
-    return cells[index.keys]
+    cells = cells[index.keys]
+    for name, now in zip((*index.targets, *index.covariates), units, strict=True):
+        if now and (then := index.units[name]) and now != then:
+            note(f"{name} is in {now}, but the run was trained on {then}. It is not converted.")
+    if unknown := exists.sum() - (exists[cells] & index.exists)[cells >= 0].sum():
+        note(f"{source} has values in {unknown:,} cells that had none in training. They are left out.")
+    return cells

@@ -1,167 +1,21 @@
-"""Reading the variables of a NetCDF file or Zarr store, a few steps at a time."""
+"""Reading a grid's variables a few steps at a time, with NaN for every way of marking a missing value."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from tdtrain.errors import UsageError, suggestion
+from tdtrain.errors import UsageError
 
-from . import require_extra
-from .calendars import Calendar, Timestamps
-from .panel import unknown_labels
-from .tables import plain_name
+from .calendars import Calendar
+from .grid_files import reopen_files
+from .missing import NINES, CodeSearch, equals, unnamed_codes
+from .observations import chunks
 
 if TYPE_CHECKING:
     import xarray as xr
-
-UNNAMED = "value"
-
-
-@runtime_checkable
-class XarrayObject(Protocol):
-    """A `Dataset` or a `DataArray`, named without importing xarray, which is optional."""
-
-    dims: Any
-    coords: Any
-
-
-def open_grid(source: Any) -> "xr.Dataset":
-    if isinstance(source, XarrayObject):
-        grid: Any = source
-        return grid if hasattr(grid, "data_vars") else grid.to_dataset(name=grid.name or UNNAMED)
-    path = Path(source).expanduser()
-    if not path.exists():
-        raise UsageError(f"There is no file {source}.")
-    require_extra("grid", "xarray", "zarr" if path.is_dir() else "netCDF4")
-    import xarray as xr
-
-    options: dict[str, Any] = (
-        {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "netcdf4"}
-    )
-    try:
-        return xr.open_dataset(path, cache=False, decode_coords="all", decode_timedelta=False, **options)
-    except (OSError, ValueError, KeyError, OverflowError) as error:
-        raise UsageError(f"Cannot read {source} as NetCDF or Zarr: {error}") from error
-
-
-def find_name(source: str, kind: str, name: str, names: list[str], key: str) -> str:
-    """The file's own spelling of a variable or dimension."""
-    found = [name] if name in names else [each for each in names if plain_name(each) == plain_name(name)]
-    if len(found) != 1:
-        raise UsageError(
-            f"{source} has no {kind} {name!r}.{suggestion(name, names)} It has {names}. Check {key}."
-        )
-    return found[0]
-
-
-def time_dimension(source: str, dataset: "xr.Dataset", given: list[str]) -> str:
-    """The one given, or the only one of dates, or the one named time."""
-    dimensions = [str(name) for name in dataset.sizes]
-    if len(given) > 1:
-        raise UsageError(f"task.time names one dimension of a grid, not {given}.")
-    dated = [name for name in dimensions if _holds_dates(dataset[name].to_numpy())]
-    return find_name(
-        source, "dimension", (given or (dated if len(dated) == 1 else ["time"]))[0], dimensions, "task.time"
-    )
-
-
-def grid_times(source: str, coordinate: "xr.DataArray") -> Timestamps:
-    times = coordinate.to_numpy()
-    if not len(times) or pd.isna(times).any():
-        raise UsageError(f"Coordinate {coordinate.name!r} of {source} is empty or has a missing time.")
-    if times.dtype.kind == "M":
-        dates = pd.DatetimeIndex(times)
-        rounded = dates.round("s")  # a fraction of a day, stored as a float, decodes to just off the second
-        return Timestamps.of_dates(rounded if rounded.is_unique else dates)
-    if _holds_dates(times):
-        return Timestamps.of_cftime(times)
-    if times.dtype.kind not in "iuf" or (times % 1).any():
-        raise UsageError(
-            f"Coordinate {coordinate.name!r} of {source} holds neither dates nor whole numbers. "
-            "Give it CF units, such as 'days since 2000-01-01', or number the steps."
-        )
-    return Timestamps.of_numbers(times)
-
-
-def coordinate_labels(source: str, coordinate: "xr.DataArray") -> list[Any]:
-    values = coordinate.to_numpy()
-    labels = values.tolist() if values.dtype.kind in "iuf" else values.astype(str).tolist()
-    if pd.isna(values).any() or len(set(labels)) < len(labels):
-        raise UsageError(
-            f"Coordinate {coordinate.name!r} of {source} has a missing or repeated label. Mend it."
-        )
-    return labels
-
-
-def label_places(source: str, axis: str, labels: list[Any], known: list[Any]) -> np.ndarray:
-    """Each label's place among `known`. A coordinate saved in single precision is still the same one."""
-    places = pd.Index(known).get_indexer(labels)
-    if (places < 0).any() and not any(isinstance(each, str) for each in (labels[0], known[0])):
-        single = pd.Index(np.array(known, np.float32))
-        if single.is_unique:
-            places = single.get_indexer(np.array(labels, np.float32))
-    if (places < 0).any():
-        raise unknown_labels(source, axis, [labels[i] for i in np.flatnonzero(places < 0)], known)
-    return places
-
-
-class GridValues:
-    """`(steps, keys, channels)` values that stay on disk. `cells` is each key's place in a frame, or -1."""
-
-    def __init__(
-        self,
-        source: str,
-        variables: list["xr.DataArray"],
-        sizes: dict[str, int],
-        calendar: Calendar,
-        cells: np.ndarray,
-        missing: list[str],
-    ) -> None:
-        self.source, self.variables, self.cells = source, variables, cells
-        self.missing = pd.to_numeric(missing, errors="coerce").tolist()
-        self.time, *_ = self.sizes = sizes
-        self.shape = (calendar.length, len(cells), len(variables))
-        self.frames = np.full(calendar.length, -1)
-        self.frames[calendar.steps] = np.arange(len(calendar.steps))
-        if (repeated := self.frames[calendar.steps] != np.arange(len(calendar.steps))).any():
-            step = calendar.steps[repeated.argmax()]
-            raise UsageError(
-                f"{source} has the time {calendar.name(step)} more than once, at positions "
-                f"{repeated.argmax()} and {self.frames[step]} of {self.time!r}. Remove one, or set a finer "
-                "task.frequency."
-            )
-
-    def __getitem__(self, steps: slice, /) -> np.ndarray:
-        frames = self.frames[steps]
-        values = np.full((len(frames), *self.shape[1:]), np.nan)
-        if len(held := np.flatnonzero(frames >= 0)):
-            for channel, variable in enumerate(self.variables):
-                values[held, :, channel] = self._read(variable, frames[held]).take(self.cells, 1)
-            values[:, self.cells < 0] = np.nan
-        return values
-
-    def _read(self, variable: "xr.DataArray", frames: np.ndarray) -> np.ndarray:
-        """`(frames, cells)`. A variable without one of the dimensions is the same all along it."""
-        in_a_row = (np.diff(frames) == 1).all()
-        which = slice(frames[0], frames[-1] + 1) if in_a_row else frames
-        try:
-            part = variable.variable.isel({self.time: which}, missing_dims="ignore").compute()
-        except (OSError, RuntimeError, ValueError) as error:
-            raise UsageError(f"Cannot read {variable.name!r} from {self.source}: {error}") from error
-        values = part.set_dims(self.sizes | {self.time: len(frames)}).to_numpy().reshape(len(frames), -1)
-        values = without_codes(values, variable, self.missing)
-        if np.isinf(values).any():
-            raise UsageError(
-                f"Variable {variable.name!r} of {self.source} has infinite values. Make them NaN."
-            )
-        return values
-
-
-def _holds_dates(values: np.ndarray) -> bool:
-    return values.dtype.kind == "M" or (len(values) > 0 and hasattr(values[0], "calendar"))
-
 
 # What the NetCDF library stores in a masked or unwritten cell, if the variable names no _FillValue.
 DEFAULT_FILL = {
@@ -172,24 +26,160 @@ DEFAULT_FILL = {
     "int32": -2147483647,
     "uint32": 4294967295,
 }
+# Packing spreads values over all integers, so only these can be told from data.
+PACKED_CODES = np.array([-code for code in NINES if code >= 999 and not code % 1])
 
 
-def without_codes(values: np.ndarray, variable: "xr.DataArray", codes: list[float]) -> np.ndarray:
-    """NaN at `codes`, at the default fill value, and outside the variable's valid range."""
-    attrs, encoding = variable.attrs, variable.encoding
-    stored = np.dtype(encoding.get("dtype", variable.dtype))
-    scale, offset = float(encoding.get("scale_factor", 1)), float(encoding.get("add_offset", 0))
-    slack = abs(scale) / 2 if stored.kind in "iu" else 0  # unpacking rounds
-    if encoding.get("_FillValue") is None and stored.name in DEFAULT_FILL:
-        codes = [*codes, DEFAULT_FILL[stored.name] * scale + offset]
+class Piece(NamedTuple):
+    """One file's part of a variable."""
+
+    source: str
+    array: "xr.DataArray"
+    steps: np.ndarray | None
+    """The step of each of its frames; None if it is the same at every step."""
+
+
+class GridValues:
+    """`(steps, keys, channels)` values that stay on disk. `cells` is each key's place in a frame, or -1."""
+
+    def __init__(
+        self,
+        variables: list[list[Piece]],
+        time: str,
+        sizes: dict[str, int],
+        calendar: Calendar,
+        missing: Sequence[str],
+    ) -> None:
+        self.variables, self.time, self.sizes, self.missing = variables, time, sizes, missing
+        self.codes = pd.to_numeric(list(missing), errors="coerce")
+        self.length, self.cells = calendar.length, np.arange(np.prod(list(sizes.values()), dtype=int))
+        self.places = [_places(pieces, time, calendar) for pieces in variables]
+        self.process = os.getpid()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.length, len(self.cells), len(self.variables)
+
+    def __getitem__(self, steps: slice, /) -> np.ndarray:
+        return self._values(steps)
+
+    def survey(self, genuine: Sequence[float]) -> np.ndarray:
+        """Which cells of each variable ever have a value. A number that looks like a code is refused."""
+        searches = [(CodeSearch(genuine), CodeSearch(genuine, PACKED_CODES)) for _ in self.variables]
+        exists = np.zeros(self.shape[1:], bool)
+        for steps in chunks(self, 0, self.length):
+            exists |= ~np.isnan(self._values(steps, searches)).all(0)
+        for (first, *_), (unpacked, packed) in zip(self.variables, searches, strict=True):
+            for search in (packed, unpacked):
+                if suspects := search.suspects():
+                    raise unnamed_codes(
+                        f"Variable {first.array.name!r} of {first.source}", suspects, self.missing
+                    )
+        return exists
+
+    def _values(self, steps: slice, searches: Sequence[tuple[CodeSearch, CodeSearch]] = ()) -> np.ndarray:
+        if self.process != os.getpid():
+            self.process = os.getpid()
+            reopen_files()
+        values = np.full((len(range(self.length)[steps]), *self.shape[1:]), np.nan)
+        for channel, (pieces, places) in enumerate(zip(self.variables, self.places, strict=True)):
+            owners, frames = places[:, steps]
+            for owner in np.unique(owners[owners >= 0]):
+                read = self._read(pieces[owner], frames[owners == owner])
+                values[owners == owner, :, channel] = read.take(self.cells, 1)
+                if searches:
+                    searches[channel][0].add(read)
+                    if (packing := Packing.of(pieces[owner].array)).is_packed:
+                        searches[channel][1].add(packing.packed(read))
+        values[:, self.cells < 0] = np.nan
+        return values
+
+    def _read(self, piece: Piece, frames: np.ndarray) -> np.ndarray:
+        """`(frames, cells)`. A variable without one of the dimensions is the same all along it."""
+        in_a_row = (np.diff(frames) == 1).all()
+        which, name = slice(frames[0], frames[-1] + 1) if in_a_row else frames, piece.array.name
+        try:
+            part = piece.array.variable.isel({self.time: which}, missing_dims="ignore").compute()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise UsageError(f"Cannot read {name!r} from {piece.source}: {error}") from error
+        values = part.set_dims({self.time: len(frames)} | self.sizes).to_numpy().reshape(len(frames), -1)
+        values = without_codes(values, piece.array, self.codes)
+        if np.isinf(values).any():
+            raise UsageError(f"Variable {name!r} of {piece.source} has infinite values. Make them NaN.")
+        return values
+
+
+def _places(pieces: list[Piece], time: str, calendar: Calendar) -> np.ndarray:
+    """`(2, steps)`: the piece that holds each step, or -1, and the frame within it."""
+    places = np.full((2, calendar.length), -1, np.int32)
+    for owner, piece in enumerate(pieces):
+        if piece.steps is None:
+            places[:] = [[owner], [0]]
+            continue
+        if (repeated := pd.Index(piece.steps).duplicated() | (places[0, piece.steps] >= 0)).any():
+            step = piece.steps[repeated.argmax()]
+            other = pieces[places[0, step]].source if places[0, step] >= 0 else None
+            where = (
+                f"in {other} too"
+                if other
+                else f"at positions {np.flatnonzero(piece.steps == step)[:2].tolist()} of {time!r}"
+            )
+            raise UsageError(
+                f"{piece.source} has the time {calendar.name(step)} more than once, {where}. Remove one, or "
+                "set a finer task.frequency."
+            )
+        places[0, piece.steps], places[1, piece.steps] = owner, np.arange(len(piece.steps))
+    return places
+
+
+class Packing(NamedTuple):
+    """How a variable's values were stored."""
+
+    dtype: np.dtype
+    scale: float
+    offset: float
+
+    @classmethod
+    def of(cls, variable: "xr.DataArray") -> "Packing":
+        encoding = variable.encoding
+        dtype = np.dtype(encoding.get("dtype", variable.dtype))
+        if dtype.kind == "i" and str(encoding.get("_Unsigned")).lower() == "true":
+            dtype = np.dtype(f"u{dtype.itemsize}")
+        return cls(dtype, float(encoding.get("scale_factor", 1)), float(encoding.get("add_offset", 0)))
+
+    @property
+    def is_packed(self) -> bool:
+        return self.dtype.kind in "iu" and (self.scale, self.offset) != (1, 0)
+
+    def packed(self, values: Any) -> Any:
+        return np.round((values - self.offset) / self.scale)
+
+    def unpacked(self, stored: Any) -> float:
+        """An attribute of an unsigned variable has the file's signed type."""
+        wraps = self.dtype.kind == "u" and np.asarray(stored).dtype.kind == "i" and stored < 0
+        return (float(stored) + wraps * 256.0**self.dtype.itemsize) * self.scale + self.offset
+
+
+def without_codes(values: np.ndarray, variable: "xr.DataArray", named: np.ndarray) -> np.ndarray:
+    """NaN at the `named` codes, at fill values that xarray leaves, and outside the valid range."""
+    attrs, encoding, packing = variable.attrs, variable.encoding, Packing.of(variable)
+    slack = abs(packing.scale) / 2 if packing.dtype.kind in "iu" else 0  # unpacking rounds
+    # xarray misses a missing_value of another precision than its variable's.
+    stored = [*pd.to_numeric(np.ravel(encoding.get("missing_value", [])), errors="coerce")]
+    if encoding.get("_FillValue") is None and packing.dtype.name in DEFAULT_FILL:
+        stored.append(DEFAULT_FILL[packing.dtype.name])
+    if packing.is_packed:  # a code that no unpacked value could be is meant as it is stored
+        limits = np.iinfo(packing.dtype)
+        stored += [code for code in named if not limits.min <= packing.packed(code) <= limits.max]
+    values = values.astype(np.uint8) if values.dtype.kind == "b" else values
     invalid = np.zeros(values.shape, bool)
-    for code in codes:
-        invalid |= np.isclose(values, code, rtol=1e-7, atol=slack)
+    for code in (*named, *map(packing.unpacked, stored)):
+        invalid |= equals(values, float(code), slack)
     low, high = attrs.get("valid_range", (attrs.get("valid_min"), attrs.get("valid_max")))
     for bound, side in ((low, -1), (high, 1)):
         if bound is not None:
             # CF wants the range in stored units, but a float range on packed integers is in real ones.
-            if stored.kind == "f" or np.asarray(bound).dtype.kind in "iu":
-                bound, side = float(bound) * scale + offset, side * int(np.sign(scale))
+            if packing.dtype.kind == "f" or np.asarray(bound).dtype.kind in "iu":
+                bound, side = packing.unpacked(bound), side * int(np.sign(packing.scale))
             invalid |= side * (values - float(bound)) > slack
     return np.where(invalid, np.nan, values) if invalid.any() else values

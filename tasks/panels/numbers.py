@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal
+from contextlib import suppress
+from decimal import Decimal as DecimalNumber
+from numbers import Real
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,34 +14,92 @@ import pyarrow.compute as pc
 
 from tdtrain.errors import UsageError
 
+from .missing import equals
 from .tables import RawTable, rows_text
 
 Decimal = Literal["point", "comma"]
 
-MISSING = ("na", "n/a", "nan", "null", "none", "#n/a", "-", "–", "—")
+MISSING = ("na", "n/a", "nan", "null", "none", "#n/a", "-", "–", "—", ".", "..", "...", "…", ":")
 BOOLEANS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 UNIT_SIGNS = "[$€£¥₹%]"
 SPACES = "[ '’\u00a0\u202f]"
 MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}  # decimal, thousands
 
 
-def read_numbers(
-    table: RawTable, names: Sequence[str], decimal: Decimal | None = None, missing: Sequence[str] = ()
-) -> np.ndarray:
-    """`(rows, columns)` numbers, NaN where a value is missing."""
-    markers = [*MISSING, *(marker.casefold() for marker in missing)]
-    texts = {name: _written(table.rows[name], markers) for name in names if table.rows[name].dtype == "str"}
-    mark = decimal or _decimal_mark(table, texts)
+class NumberHints(NamedTuple):
+    """The keys that settle how numbers are read, and what a finished run found in its own data."""
+
+    decimal: Decimal | None = None
+    missing: Sequence[str] = ()
+    usual_decimal: Decimal | None = None
+
+    @property
+    def markers(self) -> list[str]:
+        return [*MISSING, *(marker.casefold() for marker in self.missing)]
+
+
+def read_numbers(table: RawTable, names: Sequence[str], hints: NumberHints) -> tuple[np.ndarray, Decimal]:
+    """`(rows, columns)` numbers, NaN where missing; and the decimal mark of those that were text."""
+    parts = {name: _numbers_and_text(table.rows[name]) for name in names}
+    if "comma" not in (hints.decimal, hints.usual_decimal) and table.separator != ";":
+        with suppress(pa.ArrowInvalid):  # most files have bare numbers, which need no search for their marks
+            parts |= {
+                name: (_bare(text, hints.markers), None)
+                for name, (own, text) in parts.items()
+                if own is None and text is not None
+            }
+    texts = {name: _written(text, hints.markers) for name, (_, text) in parts.items() if text is not None}
+    mark = hints.decimal or _decimal_mark(table, texts, hints.usual_decimal)
+    codes = pd.to_numeric(
+        [marker.replace(",", ".") if mark == "comma" else marker for marker in hints.missing], errors="coerce"
+    )
     values = np.empty((len(table.rows), len(names)))
     for i, name in enumerate(names):
-        column = table.rows[name]
+        column, (numbers, _) = table.rows[name], parts[name]
         if column.dtype.kind == "M":
             raise UsageError(f"Column {name!r} of {table.name} holds dates, where numbers are needed.")
-        values[:, i] = _parsed(table, texts[name], mark) if name in texts else column.astype(float)
-        values[np.isin(values[:, i], pd.to_numeric(list(missing), errors="coerce")), i] = np.nan
+        if name in texts:
+            written = _parsed(table, texts[name], mark)
+            numbers = written if numbers is None else np.where(np.isnan(numbers), written, numbers)
+        assert numbers is not None
+        values[:, i] = numbers
+        for code in codes[~np.isnan(codes)]:
+            values[equals(numbers, code), i] = np.nan
         if (infinite := np.isinf(values[:, i])).any():
             raise _not_numbers(table, column[infinite].astype(str))
-    return values
+    return values, mark
+
+
+def holds_numbers(column: pd.Series, hints: NumberHints) -> bool:
+    """Whether most of its values are numbers, so that any other is a mistake to be named."""
+    numbers, text = _numbers_and_text(column)
+    count = 0 if numbers is None else (~np.isnan(numbers)).sum()
+    if text is None:
+        return count > 0 and column.dtype.kind != "b"
+    with suppress(pa.ArrowInvalid):
+        return count + (~np.isnan(_bare(text, hints.markers))).sum() > 0
+    text = _written(text.mask(text.str.lower().isin(list(BOOLEANS)), "text"), hints.markers).dropna()
+    fitting = max(_fits(text, mark).sum() for mark in MARKS)
+    return count + fitting > len(text) - fitting
+
+
+def _numbers_and_text(column: pd.Series) -> tuple[np.ndarray | None, pd.Series | None]:
+    """A cell that is a number already is not spelled out and read again, which would depend on the marks."""
+    if column.dtype == "str":
+        return None, column
+    if column.dtype.kind == "M":
+        return None, None
+    if column.dtype.kind in "iufb":
+        size = column.dtype.itemsize if column.dtype.kind == "f" else 8
+        return column.to_numpy(f"f{size}", na_value=np.nan), None
+    is_number = column.map(lambda cell: isinstance(cell, Real | DecimalNumber | np.bool_)).astype(bool)
+    return column.where(is_number).to_numpy(float, na_value=np.nan), column.mask(is_number).astype("str")
+
+
+def _bare(text: pd.Series, markers: Sequence[str]) -> np.ndarray:
+    cells = pa.array(text)
+    blank = pc.is_in(pc.utf8_lower(cells), pa.array(markers, cells.type))
+    return pc.cast(pc.if_else(blank, None, cells), pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def _written(text: pd.Series, markers: Sequence[str]) -> pd.Series:
@@ -48,7 +109,7 @@ def _written(text: pd.Series, markers: Sequence[str]) -> pd.Series:
     if (blank | lower.isin(list(BOOLEANS))).all():
         return lower.mask(blank).replace(BOOLEANS)
     text = text.mask(blank).str.replace("\u2212", "-")
-    if sign := re.search(UNIT_SIGNS, text[blank.idxmin()]):
+    if sign := re.search(UNIT_SIGNS, text.iloc[blank.argmin()]):
         text = text.str.replace(rf"^([+-]?)[{sign[0]}]{SPACES}?|{SPACES}?[{sign[0]}]$", r"\1", regex=True)
     return text
 
@@ -60,20 +121,22 @@ def _fits(text: pd.Series, mark: Decimal) -> pd.Series:
     return text.isna() | text.str.fullmatch(number)
 
 
-def _decimal_mark(table: RawTable, texts: dict[str, pd.Series]) -> Decimal:
+def _decimal_mark(table: RawTable, texts: dict[str, pd.Series], usual: Decimal | None) -> Decimal:
     """The mark that fits more of the values. Only 1,234 and, among semicolons, 1.234 can fit both."""
-    doubtful = "[,.]" if table.separator == ";" else ","
+    doubtful = "[,.]" if table.separator == ";" or usual == "comma" else ","
     marked = [text[text.str.contains(doubtful)] for text in texts.values()]
     if not any(len(text) for text in marked):
         return "point"
     point, comma = (sum(_fits(text, mark).sum() for text in texts.values()) for mark in MARKS)
+    if point == comma and usual == "comma" and table.separator != ",":
+        return usual
     if point == comma:
         for text in marked:
             if len(either := text[_fits(text, "point")]):
                 raise UsageError(
-                    f"In column {text.name!r} of {table.name}, {either.iloc[0]!r} (row {either.index[0]}) "
-                    "could hold a decimal mark or a thousands mark. Set task.decimal=point or "
-                    "task.decimal=comma."
+                    f"In column {text.name!r} of {table.name}, {either.iloc[0]!r} "
+                    f"({rows_text(either.index[:1])}) could hold a decimal mark or a thousands mark. Set "
+                    "task.decimal=point or task.decimal=comma."
                 )
     return "comma" if comma > point else "point"
 
@@ -90,8 +153,9 @@ def _not_numbers(table: RawTable, text: pd.Series) -> UsageError:
     first = text.iloc[0][:40]
     if len(text) == table.rows[text.name].count():
         return UsageError(
-            f"Column {text.name!r} of {table.name} holds text, such as {first!r} in row {text.index[0]}, and "
-            "targets and covariates must be numbers. If it tells series apart, it belongs in task.axes."
+            f"Column {text.name!r} of {table.name} holds text, such as {first!r} in "
+            f"{rows_text(text.index[:1])}, and targets and covariates must be numbers. If it tells series "
+            "apart, it belongs in task.axes."
         )
     return UsageError(
         f"Column {text.name!r} of {table.name} has {first!r} where a number is needed, in "

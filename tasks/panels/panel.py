@@ -1,107 +1,20 @@
-"""Windows of a panel's values, held in memory or read from disk as they are needed."""
+"""Labelled series on one calendar: what a table and a grid both become."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+import pandas as pd
 
 from tdtrain.errors import UsageError, suggestion
 from tdtrain.lattice.geometry import TIME, Lattice
 
 from .calendars import Calendar
+from .frequencies import Frequency
+from .observations import Observations, Values, chunks
 
-CHUNK_VALUES = 2**22
-CHECKPOINT_VALUES = 2**25
-
-
-class Values(Protocol):
-    """`(steps, keys, channels)` numbers, NaN where missing, that can be sliced along time."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __getitem__(self, steps: slice, /) -> np.ndarray: ...
-
-
-def chunks(values: Values, start: int, stop: int) -> Iterator[slice]:
-    """Runs of steps that are small enough to hold."""
-    size = max(CHUNK_VALUES // (values.shape[1] * values.shape[2]), 1)
-    return (slice(i, min(i + size, stop)) for i in range(start, stop, size))
-
-
-def forward_fill(values: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """Along the first axis, each NaN takes the last observed value; `before` precedes them all."""
-    if not np.isnan(values).any():
-        return values
-    rows = np.concatenate([before[None], values])
-    latest = np.where(np.isnan(rows), 0, np.arange(len(rows), dtype=np.int32)[:, None, None])
-    return np.take_along_axis(rows, np.maximum.accumulate(latest), 0)[1:]
-
-
-class Observations:
-    """Values in memory. All windows are views of one array; only those of a batch are copied."""
-
-    def __init__(self, values: Values) -> None:
-        self.values = values
-
-    def observed(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """`(windows, keys, channels, length)`, NaN where missing."""
-        return sliding_window_view(self.values[:], length, axis=0)[starts]
-
-    def read(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """The windows as observed, and with each gap filled by the last value before it, however old."""
-        return self.observed(starts, length), sliding_window_view(self._filled, length, axis=0)[starts]
-
-    def _filled_chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        before = np.full(self.values.shape[1:], np.nan)
-        for steps in chunks(self.values, 0, self.values.shape[0]):
-            filled = forward_fill(self.values[steps], before)
-            before = filled[-1]
-            yield steps, filled
-
-    @cached_property
-    def _filled(self) -> np.ndarray:
-        whole = np.empty(self.values.shape)
-        for steps, filled in self._filled_chunks():
-            whole[steps] = filled
-        return whole
-
-
-class LazyObservations(Observations):
-    """Values on disk. To fill a gap, it reads on from the nearest of a bounded number of kept steps."""
-
-    def observed(self, starts: np.ndarray, length: int) -> np.ndarray:
-        return np.moveaxis(np.stack([self.values[start : start + length] for start in starts]), 1, -1)
-
-    def read(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        observed = self.observed(starts, length)
-        filled = [
-            forward_fill(window, self._last_before(start) if np.isnan(window[0]).any() else window[0])
-            for start, window in zip(starts, np.moveaxis(observed, -1, 1), strict=True)
-        ]
-        return observed, np.moveaxis(np.stack(filled), 1, -1)
-
-    def _last_before(self, step: int) -> np.ndarray:
-        stride, kept = self._checkpoints
-        last = kept[step // stride]
-        for steps in chunks(self.values, step - step % stride, step):
-            last = forward_fill(self.values[steps], last)[-1]
-        return last
-
-    @cached_property
-    def _checkpoints(self) -> tuple[int, list[np.ndarray]]:
-        """A stride, and the last observed values before each multiple of it."""
-        stride = int(np.prod(self.values.shape)) // CHECKPOINT_VALUES + 1
-        kept = [np.full(self.values.shape[1:], np.nan)]
-        for steps, filled in self._filled_chunks():
-            kept.extend(filled[(-steps.start - 1) % stride :: stride].copy())
-        return stride, kept
-
-
+MOST_EMPTY_STEPS = 10**7
 TARGET_AXIS = "target"
 VALUES_PER_CELL = 64  # what a small batch of windows holds for each cell, present or not
 
@@ -171,6 +84,37 @@ class SeriesIndex:
         return "; ".join(shown) + (f" and {len(series) - most:,} more" if len(series) > most else "")
 
 
+class Conventions(NamedTuple):
+    """What training found in its data, and a few later rows may not reveal."""
+
+    dayfirst: bool | None = None
+    weeks: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    wide: bool = False
+    """Each target is a series, because none was named."""
+    revision: str | None = None
+    """The commit of a data set on the hub."""
+
+
+class Schema(NamedTuple):
+    """How a run read its data, and so how it reads any other. Its facts are a stored format."""
+
+    series: SeriesIndex
+    frequency: Frequency
+    conventions: Conventions
+
+    @classmethod
+    def restore(cls, facts: dict[str, Any], lattice: Lattice) -> "Schema":
+        conventions = Conventions(**{name: facts[name] for name in Conventions._fields if name in facts})
+        return cls(SeriesIndex.restore(facts, lattice), Frequency.restore(facts["frequency"]), conventions)
+
+    def facts(self) -> dict[str, Any]:
+        found = {
+            name: value for name, value in self.conventions._asdict().items() if value or name == "dayfirst"
+        }
+        return self.series.facts() | {"frequency": self.frequency.facts()} | found
+
+
 @dataclass(frozen=True)
 class Panel:
     source: str
@@ -178,8 +122,11 @@ class Panel:
     calendar: Calendar
     observations: Observations
     """Its channels are the targets, then the covariates."""
-    dayfirst: bool | None = None
-    """The order of day and month in the file's dates, which a few later rows may not reveal."""
+    conventions: Conventions = field(default_factory=Conventions)
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(self.index, self.calendar.frequency, self.conventions)
 
     @property
     def values(self) -> Values:
@@ -188,7 +135,7 @@ class Panel:
     def summary(self) -> dict[str, str]:
         index, calendar = self.index, self.calendar
         series, cells = index.exists.sum(), math.prod(map(len, index.labels.values()))
-        lacking = calendar.length - len(np.unique(calendar.steps))
+        lacking = calendar.length - len(calendar.held)
         gaps = f"{lacking:,} of them missing; {calendar.longest_gap()[1]}" if lacking else "no gaps"
         missing = sum(
             (np.isnan(self.values[steps][..., : len(index.targets)]) & index.exists).sum()
@@ -215,9 +162,31 @@ def unknown_labels(source: str, axis: str, unknown: list[Any], known: list[Any])
     )
 
 
+def in_order(labels: pd.Index) -> list[str]:
+    """By value where all are numbers: to a recurrence or a convolution, 10 should follow 9."""
+    labels = labels.sort_values()
+    numbers = pd.to_numeric(labels, errors="coerce")
+    return (labels if numbers.isna().any() else labels[np.argsort(numbers, kind="stable")]).tolist()
+
+
+def require_values(source: str, values: int, limit: int) -> None:
+    if values > limit:
+        raise UsageError(
+            f"{source} has {values:,} values or more, and the limit is task.max_values={limit}. Use fewer, "
+            "or raise the limit if you have the memory."
+        )
+
+
 def require_room(source: str, sizes: dict[str, int], calendar: Calendar, per_step: int, limit: int) -> None:
     """Refuse a lattice, or a history of `per_step` values a step, past `limit`. Name the likeliest cause."""
     values = max(math.prod(sizes.values()) * VALUES_PER_CELL, calendar.length * per_step)
+    stray = calendar.length > max(MOST_EMPTY_STEPS, 100 * len(calendar.held))
+    if values <= limit and stray:
+        raise UsageError(
+            f"{source} has {len(calendar.held):,} times among {calendar.length:,} steps of "
+            f"{calendar.frequency}, with {calendar.longest_gap()[1]}. Mend any stray date, or set a coarser "
+            "task.frequency."
+        )
     if values <= limit:
         return
     gap, where = calendar.longest_gap()

@@ -1,5 +1,7 @@
 """From a table's rows to series on a calendar."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -8,7 +10,9 @@ import pandas as pd
 from tdtrain.errors import UsageError, note
 
 from .calendars import Calendar
-from .panel import Observations, SeriesIndex, require_room, unknown_labels
+from .missing import suspects_in_series, unnamed_codes
+from .observations import Observations
+from .panel import SeriesIndex, in_order, require_room, unknown_labels
 from .tables import RawTable, rows_text
 
 Duplicates = Literal["mean", "sum"]
@@ -18,9 +22,16 @@ class LongTable:
     """A table's rows, each with its step, labels and numbers."""
 
     def __init__(
-        self, table: RawTable, axes: list[str], calendar: Calendar, steps: np.ndarray, numbers: np.ndarray
+        self,
+        table: RawTable,
+        axes: list[str],
+        calendar: Calendar,
+        steps: np.ndarray,
+        numbers: np.ndarray,
+        rows: np.ndarray,
     ) -> None:
-        self.table, self.calendar, self.steps, self.numbers = table, calendar, steps, numbers
+        """`rows` is the place in `table` that each row of `steps` and `numbers` comes from."""
+        self.table, self.calendar, self.steps, self.numbers, self.rows = table, calendar, steps, numbers, rows
         self.codes: dict[str, np.ndarray] = {}
         self.labels: dict[str, pd.Index] = {}
         for axis in axes:
@@ -31,12 +42,68 @@ class LongTable:
                     f"Column {axis!r} of {table.name} has no label in {where}. Fill it in or remove it."
                 )
             same, self.labels[axis] = pd.factorize(_as_labels(spellings))
-            self.codes[axis] = same[codes]
+            self.codes[axis] = same[codes][rows]
+
+    @cached_property
+    def series(self) -> np.ndarray:
+        """A number for each row's combination of labels."""
+        series = np.zeros(len(self.steps), np.int64)
+        for axis, codes in self.codes.items():
+            series = pd.factorize(series * len(self.labels[axis]) + codes)[0]
+        return series
+
+    def refuse_codes(self, names: list[str], missing: Sequence[str], genuine: Sequence[float]) -> None:
+        for name, values in zip(names, self.numbers.T, strict=True):
+            if suspects := suspects_in_series(values, self.series, genuine):
+                where = self._rows_text(np.any(list(suspects.values()), 0))
+                raise unnamed_codes(
+                    f"Column {name!r} of {self.table.name}, in {where},", list(suspects), missing
+                )
+
+    def drop_part_periods(self, stamps: np.ndarray) -> None:
+        """Before finer rows are joined into steps. `stamps` is each row's place among the calendar's."""
+        calendar, name = self.calendar, self.table.name
+        if not calendar.binned:
+            return
+        # A series that has nearly every time of the file may also start or end in mid-step by itself.
+        _, firsts, order = np.unique(calendar.stamps.instants, return_index=True, return_inverse=True)
+        step_at = np.concatenate([[-1], calendar.steps[firsts], [-1]])
+        cut = np.zeros(self.numbers.shape, bool)
+        for column, values in zip(cut.T, self.numbers.T, strict=True):
+            seen = ~np.isnan(values)
+            times = pd.Series(order[stamps[seen]]).groupby(self.series[seen]).agg(["min", "max", "nunique"])
+            times = times[times["nunique"] > 0.9 * (times["max"] - times["min"] + 1)]
+            first, last = step_at[times["min"] + 1], step_at[times["max"] + 1]
+            for edge, beyond in ((first, step_at[times["min"]]), (last, step_at[times["max"] + 2])):
+                parts = np.full(self.series.max() + 1, -1)
+                parts[times.index] = np.where((edge == beyond) & (last - first > 1), edge, -1)
+                column |= seen & (parts[self.series] == self.steps)
+        if periods := calendar.drop_part_periods():
+            note(f"Left out, because {name} has only a part of the period: {' and '.join(periods)}.")
+        self.steps = calendar.steps[stamps]
+        if (rows := cut.any(1) & (self.steps >= 0)).any():
+            row = int(rows.argmax())
+            note(
+                "Left out, because a series starts or ends part of the way through a period: "
+                f"{self._rows_text(rows)} of {name}, such as "
+                f"{calendar.name(self.steps[row])}{self._key(row)}."
+            )
+        self.numbers[cut] = np.nan
+
+    def require_shared_days(self) -> None:
+        """One series on Mondays and another on Thursdays are weekly, though the file has two days a week."""
+        spans = pd.Series(self.steps % len(self.calendar.frequency.slots)).groupby(self.series).nunique()
+        if len(spans) > 1 and spans.max() == 1:
+            period = "month" if self.calendar.frequency.unit == "monthday" else "week"
+            raise UsageError(
+                f"The series of {self.table.name} have different times, each of them once a {period}. Set "
+                f"task.frequency={period} to put each time in the step that holds it."
+            )
 
     def as_given(self, axis: str, labels: np.ndarray) -> Any:
         """These labels in the table's own spelling and type."""
         _, first_rows = np.unique(self.codes[axis], return_index=True)
-        column = self.table.rows[axis].iloc[first_rows[self.labels[axis].get_indexer(labels)]]
+        column = self.table.rows[axis].iloc[self.rows[first_rows[self.labels[axis].get_indexer(labels)]]]
         return self.table.as_given(axis, column)
 
     def series_index(self, targets: list[str], covariates: list[str], max_values: int) -> SeriesIndex:
@@ -44,7 +111,7 @@ class LongTable:
         sizes = {axis: len(labels) for axis, labels in self.labels.items()}
         widest = max(sizes.values(), default=1) * self.numbers.shape[1]
         require_room(self.table.name, sizes, self.calendar, widest, max_values)
-        axes = {axis: _in_order(labels) for axis, labels in self.labels.items()}
+        axes = {axis: in_order(labels) for axis, labels in self.labels.items()}
         for axis, labels in self.labels.items():
             if alike := _look_alikes(labels):
                 note(f"In column {axis!r}, {alike} are different labels. If they are not, spell them alike.")
@@ -73,10 +140,17 @@ class LongTable:
             row, target = np.argwhere(unknown)[0]
             raise UsageError(
                 f"{self.table.name} has {index.targets[target]}{self._key(row)}, a series that the run was "
-                f"not trained on, in {rows_text(self.table.rows.index[unknown.any(1)])}. Remove it, or train "
+                f"not trained on, in {self._rows_text(unknown.any(1))}. Remove it, or train "
                 "again."
             )
-        places = np.where(kept, self.steps * n_keys + keys, -1)  # a spare row takes the keys without a target
+        if (idle := ~kept & ~np.isnan(self.numbers).all(1)).any():
+            note(
+                f"Left out, because their labels never have a target: {self._rows_text(idle)} of "
+                f"{self.table.name}."
+            )
+        places = np.where(
+            kept & (self.steps >= 0), self.steps * n_keys + keys, -1
+        )  # a spare row takes the rest
         values = np.full((self.calendar.length * n_keys + 1, width), np.nan)
         if duplicates:
             groups = pd.DataFrame(self.numbers).groupby(places)
@@ -104,12 +178,22 @@ class LongTable:
         if taken[:-1].sum() == (places >= 0).sum():
             return
         row = int((pd.Index(places).duplicated() & (places >= 0)).argmax())
+        time = self.calendar.time(self.steps[row])
+        at_night = (
+            self.calendar.frequency.unit == "microsecond"
+            and not time.tzinfo
+            and time.hour in (23, 0, 1, 2, 3)
+        )
+        clocks = " If the clocks went back then, set task.timezone, as in Europe/Berlin." * at_night
         raise UsageError(
             f"{self.table.name} has the time {self.calendar.name(self.steps[row])} more than "
-            f"once{self._key(row)}, in {rows_text(self.table.rows.index[places == places[row]])}. Add the "
+            f"once{self._key(row)}, in {self._rows_text(places == places[row])}. Add the "
             "column that tells them apart to task.axes, or join duplicates with task.duplicates=mean or "
-            "task.duplicates=sum."
+            f"task.duplicates=sum.{clocks}"
         )
+
+    def _rows_text(self, which: np.ndarray) -> str:
+        return rows_text(self.table.rows.index[np.unique(self.rows[which])])
 
     def _key(self, row: int) -> str:
         labels = [f"{axis} {self.labels[axis][codes[row]]!r}" for axis, codes in self.codes.items()]
@@ -134,10 +218,3 @@ def _look_alikes(labels: pd.Index) -> list[str]:
     """A few labels that differ only in case, width, spaces or a full stop. Co and CO may both be meant."""
     plain = labels.str.normalize("NFKC").str.casefold().str.replace(r"\s|\.$", "", regex=True)
     return sorted(labels[plain.duplicated(keep=False)], key=str.casefold)[:6]
-
-
-def _in_order(labels: pd.Index) -> list[str]:
-    """By value where all are numbers: to a recurrence or a convolution, 10 should follow 9."""
-    labels = labels.sort_values()
-    numbers = pd.to_numeric(labels, errors="coerce")
-    return (labels if numbers.isna().any() else labels[np.argsort(numbers, kind="stable")]).tolist()

@@ -1,13 +1,11 @@
-"""Finding the named columns in a CSV, TSV, xlsx or Parquet file, or in a `datasets` table."""
+"""Finding a table's header and the columns that the keys name, whatever holds the table."""
 
-import csv
 import re
 import unicodedata
-import warnings
-import zipfile
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from datetime import date, time, timedelta
 from typing import Any
 
 import numpy as np
@@ -15,18 +13,16 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note, suggestion
 
-from . import require_extra
-
-SEPARATORS = ",;\t|"
 HEADER_ROWS = 100  # how far down a header may lie
-CHUNK_FIELDS = 2**21
-HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
-FILE_SUFFIXES = {".csv", ".tsv", ".txt", ".gz", ".bz2", ".xz", ".zip", ".zst", ".parquet", ".pq", ".xlsx"}
+MARGIN_ROWS = 10
+INDEX = "index"
+SAVED_INDEX = ("", "Unnamed: 0", "__index_level_0__")  # as pandas and R leave it in a file
+LIKE_A_TIME = r".*(\d{4}|\d[/.-]\d|[A-Za-z]{3}[- ]\d\d).*|\D{0,4}\d+"
 
 
 @dataclass
 class RawTable:
-    """The wanted columns under the names asked for, indexed by row number as an editor shows it."""
+    """Columns under the names asked for, indexed by row number as an editor shows it."""
 
     name: str
     rows: pd.DataFrame
@@ -34,59 +30,102 @@ class RawTable:
     """Each column's name as the file spells it."""
     separator: str = ""
     originals: dict[str, pd.Series] = field(default_factory=dict)
-    """A data frame's own columns, whose types a result takes again."""
+    """Columns whose cells have types, which a result takes again."""
+    revision: str | None = None
+    """Of a data set on the hub."""
 
     def as_given(self, name: str, column: pd.Series) -> Any:
         """Some rows of a column, as they were before they were tidied."""
-        return self.originals.get(name, self.rows[name]).loc[column.index].array
+        return (self.originals[name].loc[column.index] if name in self.originals else column).array
 
 
-def read_table(
-    source: str | Path | pd.DataFrame, wanted: Sequence[str], encoding: str = "utf-8", tab: str | None = None
-) -> RawTable:
-    """Text stays text, with its outer spaces removed. Rows with nothing in these columns are dropped."""
-    if isinstance(source, pd.DataFrame):
-        return tidied(_from_frame("the data frame", source, wanted))
-    source, path = str(source), Path(source).expanduser()
-    suffix = path.suffix.lower()
-    try:
-        if not path.exists() and (suffix in FILE_SUFFIXES or not HUB_ID.fullmatch(source)):
-            raise UsageError(f"There is no file {source}.")
-        if suffix in (".parquet", ".pq"):
-            table = _read_parquet(path, wanted)
-        elif not path.is_file():
-            table = _read_dataset(source, wanted)
-        elif suffix in (".xlsx", ".xlsm"):
-            table = _read_workbook(path, wanted, tab)
-        else:
-            table = _read_text(path, wanted, encoding)
-    except UsageError:
-        raise
-    except (OSError, EOFError, ValueError, ImportError, csv.Error, zipfile.BadZipFile) as error:
-        raise UsageError(f"Cannot read {source} as a table: {str(error).strip()}") from error
-    return tidied(table)
+@dataclass(frozen=True)
+class Columns:
+    """What the keys name. Without `targets`, or with times for headers, every other column is read too."""
 
+    time: list[str]
+    axes: list[str]
+    targets: list[str]
+    covariates: list[str]
+    header: bool | None = None
 
-def tidied(table: RawTable) -> RawTable:
-    rows = table.rows
-    for name in rows:
-        if isinstance(rows[name].dtype, pd.CategoricalDtype):
-            rows[name] = np.asarray(rows[name])
-        if isinstance(rows[name].dtype, pd.PeriodDtype):
-            rows[name] = rows[name].dt.start_time
-        if rows[name].dtype.kind not in "iufbM":
-            text = rows[name].astype("str").str.strip()
-            rows[name] = text.mask(text == "")
-    table.rows = rows.dropna(how="all")
-    if table.rows.empty:
-        raise UsageError(f"{table.name} has a header but no rows.")
-    return table
+    @property
+    def named(self) -> list[str]:
+        return [*self.time, *self.axes, *self.targets, *self.covariates]
 
+    def likeness(self, row: Sequence[str]) -> tuple[int, int]:
+        """How like the header a row is: the names in it and, unless those are all it needs, its width."""
+        cells = [plain_name(cell) for cell in (_with_index(row) if INDEX in self.named else row) if cell]
+        found = sum(plain_name(name) in cells for name in self.named)
+        wide = len(cells) * (found < len(self.named) or not self.targets)
+        return found, wide
 
-def rows_text(rows: Sequence[int] | pd.Index) -> str:
-    shown = ", ".join(str(row) for row in rows[:3])
-    more = f" and {len(rows) - 3:,} more" if len(rows) > 3 else ""
-    return f"row{'s' * (len(rows) > 1)} {shown}{more}"
+    def lack_header(self, first_row: Sequence[str]) -> bool:
+        """Columns that are all named by number have none, unless it is those numbers."""
+        if self.header is not None:
+            return not self.header
+        cells = [cell.strip() for cell in first_row if cell.strip()]
+        names = [name for name in self.named if name != INDEX]
+        if not names:
+            return bool(self.time and cells) and all(re.fullmatch(r"-?\d+\.\d+", cell) for cell in cells)
+        counting = any(cells == [str(i + start) for i in range(len(cells))] for start in (0, 1))
+        return all(name.isdecimal() and int(name) < len(first_row) for name in names) and not counting
+
+    def locate(self, source: str, header: Sequence[str]) -> dict[str, int]:
+        """The place of each column to read."""
+        header = [cell.strip() for cell in _with_index(header)]
+        exact, alike = defaultdict(list), defaultdict(list)
+        for i, cell in enumerate(header):
+            exact[cell].append(i)
+            alike[plain_name(cell)].append(i)
+        wanted, absent = self.named, {name for name in self.named if plain_name(name) not in alike}
+        others = [
+            cell
+            for cell in header
+            if cell and cell != INDEX and plain_name(cell) not in map(plain_name, wanted)
+        ]
+        timely = [
+            cell
+            for cell in others
+            if re.fullmatch(LIKE_A_TIME, cell) and (self.axes or not re.fullmatch(r"\D*\d{1,3}", cell))
+        ]
+        across = (
+            absent >= {*self.time, *self.targets}
+            and self.time != [INDEX]
+            and len(timely) > max(1, len(others) / 3)
+        )
+        if across:
+            wanted = [*self.axes, *self.covariates]
+        elif not self.time:
+            raise self.lacking(source, None, header)
+        elif self.time == [INDEX] and INDEX in absent and not self.axes:  # the rows are then the steps
+            wanted = wanted[1:]
+        wanted = [*wanted, *(dict.fromkeys(others) if across or not self.targets else ())]
+        places = {}
+        for name in wanted:
+            found = exact[name] or alike[plain_name(name)]
+            if not found:
+                raise self.lacking(source, name, header)
+            if len(found) > 1:
+                raise UsageError(f"{source} has {len(found)} columns named {name!r}. Rename all but one.")
+            places[name] = found[0]
+        if len(set(places.values())) < len(wanted):
+            raise UsageError(f"A column of {source} is named twice among {self.named}. Give each one role.")
+        return places
+
+    def lacking(self, source: str, name: str | None, header: Sequence[str]) -> UsageError:
+        columns = [cell[:40] for cell in header if cell]
+        if name is None:
+            return UsageError(
+                "Set task.time, the column of dates or steps, as in: task.time=Month "
+                f"task.axes=[State,Industry] task.target=Turnover. The columns of {source} are "
+                f"{columns[:30]}."
+            )
+        return UsageError(
+            f"{source} has no column {name!r}.{suggestion(name, columns)} Its columns are {columns[:30]}. "
+            "Check task.time, task.axes, task.target and task.covariates. If it has no header, name its "
+            "columns by number, from 0."
+        )
 
 
 def plain_name(name: object) -> str:
@@ -94,180 +133,129 @@ def plain_name(name: object) -> str:
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 
-def _read_text(path: Path, wanted: Sequence[str], encoding: str) -> RawTable:
-    try:
-        lines = _lines(path, encoding, nrows=HEADER_ROWS).tolist()
-        candidates = {
-            (separator, number): row
-            for separator in SEPARATORS
-            for number, row in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1)
-        }
-        separator, number = max(candidates, key=lambda key: _likeness(candidates[key], wanted))
-        header = _with_index(candidates[separator, number])
-        places = _locate(path.name, header, wanted)
-        rows = _text_rows(path, encoding, separator, number, len(header), places)
-    except LookupError as error:
-        raise UsageError(f"task.encoding={encoding} is not an encoding. Try utf-8 or cp1252.") from error
-    except UnicodeError as error:
-        damaged = _lines(path, encoding, encoding_errors="replace").str.contains("\ufffd")
-        raise UsageError(
-            f"{path.name} is not {encoding.upper()} text, from row {damaged.argmax() + 1}. Save it as UTF-8, "
-            "or name its encoding, as in task.encoding=cp1252 or task.encoding=utf-16."
-        ) from error
-    return RawTable(path.name, rows, {name: header[i].strip() for name, i in places.items()}, separator)
+def rows_text(rows: Sequence[Any] | pd.Index) -> str:
+    """A row of a table in several files is a file's name and a number."""
+    shown = ", ".join(f"{row[1]} of {row[0]}" if isinstance(row, tuple) else str(row) for row in rows[:3])
+    more = f" and {len(rows) - 3:,} more" if len(rows) > 3 else ""
+    return f"row{'s' * (len(rows) > 1)} {shown}{more}"
 
 
-def _lines(path: Path, encoding: str, **options: Any) -> pd.Series:
-    """Whole lines, through pandas so that every compression it knows is undone."""
-    as_lines = {"sep": "\x1f", "names": [0], "usecols": [0], "quoting": csv.QUOTE_NONE, "na_filter": False}
-    lines = pd.read_csv(path, encoding=encoding, dtype=str, skip_blank_lines=False, **as_lines, **options)[0]
-    if lines.empty:
-        raise UsageError(f"{path.name} is empty.")
-    return lines
-
-
-def _text_rows(
-    path: Path, encoding: str, separator: str, header_row: int, width: int, places: dict[str, int]
-) -> pd.DataFrame:
-    pieces = []
-    with (
-        warnings.catch_warnings(action="ignore", category=pd.errors.ParserWarning),
-        pd.read_csv(
-            path,
-            sep=separator,
-            encoding=encoding,
-            skiprows=header_row,
-            names=range(width + 1),  # one spare, to notice a row that an unquoted separator has shifted
-            index_col=False,
-            dtype=dict.fromkeys([*places.values(), width], str),
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            low_memory=False,
-            chunksize=max(CHUNK_FIELDS // width, 1),
-        ) as chunks,
-    ):
-        for chunk in chunks:
-            chunk.index += header_row + 1
-            if (spilled := chunk[width] != "").any():
-                raise UsageError(
-                    f"Row {spilled.idxmax()} of {path.name} has more fields than the header's {width}. "
-                    f"Put quotes around any value that holds a {separator!r}."
-                )
-            pieces.append(chunk[list(places.values())])
-    return pd.concat(pieces).set_axis(list(places), axis=1)
-
-
-def _read_workbook(path: Path, wanted: Sequence[str], tab: str | None) -> RawTable:
-    require_extra("xlsx", "openpyxl")
-    tabs = pd.read_excel(path, sheet_name=tab and [tab], header=None, dtype=object, keep_default_na=False)
-    candidates = {
-        (title, number): [str(cell) for cell in row]
-        for title, cells in tabs.items()
-        for number, row in enumerate(cells.head(HEADER_ROWS).to_numpy(), 1)
-    }
-    if not candidates:
-        raise UsageError(f"{path.name} is empty.")
-    title, number = max(candidates, key=lambda key: _likeness(candidates[key], wanted))
-    header = _with_index(candidates[title, number])
-    places = _locate(path.name, header, wanted)
-    fitting = {title for (title, _), row in candidates.items() if _likeness(row, wanted)[0] == len(wanted)}
-    if len(fitting) > 1:
-        raise UsageError(f"Sheets {sorted(fitting)} of {path.name} all fit. Choose one with task.sheet.")
-    rows = tabs[title].iloc[number:, list(places.values())].set_axis(list(places), axis=1)
-    rows.index += 1
-    return RawTable(path.name, rows, {name: header[i].strip() for name, i in places.items()})
-
-
-def _read_parquet(path: Path, wanted: Sequence[str]) -> RawTable:
-    import pyarrow.dataset
-
-    dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
-    headers = _headers(path.name, dataset.schema.names, wanted)
-    return _from_arrow(path.name, dataset.to_table(list(headers.values())), wanted)
-
-
-def _read_dataset(source: str, wanted: Sequence[str]) -> RawTable:
-    """All the splits together: time, not the publisher, decides what is held out."""
-    import datasets
-
-    saved = any(Path(source, marker).exists() for marker in ("state.json", "dataset_dict.json"))
-    try:
-        loaded = datasets.load_from_disk(source) if saved else datasets.load_dataset(source)
-    except (OSError, datasets.exceptions.DatasetsError) as error:
-        cause = error.__cause__ or error
-        raise UsageError(f"{source} is neither a file nor a data set that can be loaded: {cause}") from error
-    dataset = datasets.concatenate_datasets(list(loaded.values())) if isinstance(loaded, dict) else loaded
-    headers = _headers(source, dataset.column_names, wanted)
-    return _from_arrow(source, dataset.select_columns(list(headers.values())).with_format("arrow")[:], wanted)
-
-
-def _from_arrow(name: str, table: Any, wanted: Sequence[str]) -> RawTable:
-    return _from_frame(name, table.to_pandas(ignore_metadata=True), wanted)
-
-
-def _from_frame(name: str, frame: pd.DataFrame, wanted: Sequence[str]) -> RawTable:
-    """Levels of the index are columns too, unless a column has their name."""
-    levels = [i for i, level in enumerate(frame.index.names) if (level or "index") not in frame.columns]
-    header = [*frame.columns, *(frame.index.names[i] or "index" for i in levels)]
-    places = _locate(name, [str(each) for each in header], wanted)
-    numbers, width = pd.RangeIndex(1, len(frame) + 1), frame.shape[1]
-    columns = {
-        each: pd.Series(
-            frame.iloc[:, i].array if i < width else frame.index.get_level_values(levels[i - width]), numbers
-        )
-        for each, i in places.items()
-    }
-    return RawTable(
-        name, pd.DataFrame(columns), {each: header[i] for each, i in places.items()}, originals=columns
+def some(names: Sequence[Any], most: int = 5) -> str:
+    return ", ".join(map(repr, names[:most])) + (
+        f" and {len(names) - most:,} more" if len(names) > most else ""
     )
 
 
-def _headers(source: str, header: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
-    return {name: header[place] for name, place in _locate(source, header, wanted).items()}
+def from_frame(name: str, frame: pd.DataFrame, columns: Columns) -> RawTable:
+    """Levels of the index are columns too, unless a column has their name."""
+    if isinstance(frame.columns, pd.MultiIndex):
+        frame = frame.set_axis([" ".join(map(str, each)).strip() for each in frame.columns], axis=1)
+    header, width = list(frame.columns), frame.shape[1]
+    named, taken = (
+        set(map(plain_name, columns.named)),
+        {plain_name(each) for each in _with_index(list(map(str, header)))},
+    )
+    level_names = [INDEX if each is None else each for each in frame.index.names]
+    levels = [i for i, each in enumerate(level_names) if plain_name(each) in named - taken]
+    header += [level_names[i] for i in levels]
+    places = columns.locate(name, [str(each) for each in header])
+    numbers = pd.RangeIndex(1, len(frame) + 1)
+    found = {
+        each: (
+            frame.iloc[:, i] if i < width else frame.index.get_level_values(levels[i - width]).to_series()
+        ).set_axis(numbers)
+        for each, i in places.items()
+    }
+    return RawTable(
+        name, pd.DataFrame(found, numbers), {each: header[i] for each, i in places.items()}, originals=found
+    )
 
 
-def _with_index(header: list[str]) -> list[str]:
-    """pandas and R leave the first column of a saved table unnamed."""
-    unnamed = header and not header[0].strip() and "index" not in map(plain_name, header)
-    return ["index", *header[1:]] if unnamed else header
+def tidied(table: RawTable, columns: Columns) -> RawTable:
+    """Text loses its outer spaces, and empty rows go. A number stays a number, even among text."""
+    rows = pd.DataFrame({name: _stripped(column) for name, column in table.rows.items()}, table.rows.index)
+    table.rows = rows.dropna(how="all")
+    if table.rows.empty:
+        raise UsageError(f"{table.name} has a header but no rows.")
+    table.headers = {
+        name: (each.strip() if each not in SAVED_INDEX else INDEX) if isinstance(each, str) else each
+        for name, each in table.headers.items()
+    }
+    if columns.time == [INDEX] and INDEX not in rows:
+        table.rows[INDEX], table.headers[INDEX] = table.rows.index - rows.index[0], INDEX
+    if columns.time and columns.time[0] in table.rows:
+        _drop_margins(table, columns.time, columns.axes)
+    for name in table.rows.select_dtypes(object, exclude="str").columns.intersection(
+        [*columns.time, *columns.axes]
+    ):
+        table.rows[name] = of_one_type(table.rows[name])
+    return table
 
 
-def _likeness(row: Iterable[str], wanted: Sequence[str]) -> tuple[int, int]:
-    """How like the header a row is: the wanted names in it; failing that, its width."""
-    cells = [plain_name(cell) for cell in row if cell]
-    found = sum(plain_name(name) in cells for name in wanted)
-    return found, len(cells) * (found < len(wanted))
+def of_one_type(cells: pd.Series) -> pd.Series:
+    """Dates or whole numbers, if all the cells are; otherwise text."""
+    held = cells.dropna().unique()
+    if (
+        all(isinstance(each, date | np.datetime64) for each in held)
+        and len({getattr(each, "tzinfo", None) for each in held}) == 1
+    ):
+        return pd.to_datetime(cells)
+    if pd.api.types.infer_dtype(cells, skipna=False) == "integer":
+        return cells.infer_objects()
+    return cells.map({each: _cell_text(each) for each in held}).astype("str")
 
 
-def _locate(source: str, header: Sequence[str], wanted: Sequence[str]) -> dict[str, int]:
-    places = {}
-    for name in wanted:
-        exact = [i for i, cell in enumerate(header) if cell.strip() == name]
-        found = exact or [i for i, cell in enumerate(header) if plain_name(cell) == plain_name(name)]
-        if not found:
-            columns = [cell.strip()[:40] for cell in header if cell.strip()]
-            raise UsageError(
-                f"{source} has no column {name!r}.{suggestion(name, columns)} Its columns are "
-                f"{columns[:30]}. Check task.time, task.axes, task.target and task.covariates."
-            )
-        if len(found) > 1:
-            raise UsageError(f"{source} has {len(found)} columns named {name!r}. Rename all but one.")
-        places[name] = found[0]
-    if len(set(places.values())) < len(wanted):
-        raise UsageError(f"A column of {source} is named twice among {list(wanted)}. Give each one role.")
-    return places
+def _cell_text(cell: Any) -> str:
+    if isinstance(cell, time | timedelta):  # to the second, unless it means a fraction
+        span = pd.Timedelta(cell.isoformat() if isinstance(cell, time) else cell).round("50ms")
+        if isinstance(cell, timedelta) and span == timedelta(days=1):
+            return "24:00:00"
+        if isinstance(cell, time) or timedelta(0) <= span < timedelta(days=1):
+            return str((pd.Timestamp(0) + span).time())
+    return str(cell)
 
 
-MARGIN_ROWS = 10
+def _stripped(column: pd.Series) -> pd.Series:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = pd.Series(
+            column.cat.categories.array.take(column.cat.codes.to_numpy(), allow_fill=True), column.index
+        )
+    if isinstance(column.dtype, pd.PeriodDtype):
+        return column.dt.start_time
+    if column.dtype.kind in "iufbM":
+        return column
+    if pd.api.types.infer_dtype(column) in ("string", "empty"):
+        text = column.astype("str").str.strip()
+        return text.mask(text == "")
+    if not pd.api.types.is_scalar(first := column.loc[column.notna().idxmax()]):
+        raise UsageError(
+            f"Column {column.name!r} holds a {type(first).__name__} in each cell. Give each value a row."
+        )
+    return (
+        column.astype(object)
+        .map(lambda cell: cell.strip() or None if isinstance(cell, str) else cell)
+        .astype(object)
+    )
 
 
-def drop_margins(table: RawTable, time: list[str], axes: list[str]) -> None:
-    """Such a row has no digit in its time. With the labels of a series, it is data with a mistake."""
+def _with_index(header: Sequence[str]) -> list[str]:
+    if INDEX in header:
+        return list(header)
+    return [
+        INDEX if cell.strip() in SAVED_INDEX and (cell.strip() or not i) else cell
+        for i, cell in enumerate(header)
+    ]
+
+
+def _drop_margins(table: RawTable, time: list[str], axes: list[str]) -> None:
+    """Units, totals and remarks have no digit in their time. With a series' labels, they are a mistake."""
     rows = table.rows
     margins: list[int] = []
-    for edge in (rows[:MARGIN_ROWS], rows[: -MARGIN_ROWS - 1 : -1]):
+    for edge in (rows.iloc[:MARGIN_ROWS], rows.iloc[: -MARGIN_ROWS - 1 : -1]):
         timed = edge[time].astype("str").apply(lambda column: column.str.contains(r"\d")).any(axis=1)
+        # A remark may have a year in it, but it has words too, and nothing beside it.
+        alone = edge.drop(columns=time).isna().all(axis=1)
+        timed &= ~(alone & edge[time[0]].astype("str").str.contains(r"[^\W\d]{2,}:? [^\W\d]{2}|^\w+: "))
         if timed.any():
             margins += edge.index[: timed.argmax()].tolist()
     if margins:

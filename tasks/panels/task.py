@@ -3,8 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from functools import cached_property
-from typing import Any, NamedTuple, get_type_hints
+from functools import cache, cached_property
+from typing import Any, get_type_hints
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -13,19 +14,15 @@ from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError
 
-from .calendars import Calendar, Frequency, Timestamps
-from .panel import Panel, SeriesIndex
+from .calendars import Calendar
+from .datetimes import TimeHints
+from .frequencies import Frequency
+from .panel import Panel, Schema
+from .time_formats import INTEGER
+from .timestamps import Timestamps
 
 Names = str | int | Sequence[str | int] | None
 """One name or several. The command line reads a name such as 2020 as a number."""
-
-
-class Schema(NamedTuple):
-    """How a finished run read its data, and so how it reads any other."""
-
-    series: SeriesIndex
-    frequency: Frequency
-    dayfirst: bool | None
 
 
 @dataclass(eq=False)
@@ -38,16 +35,24 @@ class PanelTask(Task):
     axes: Names = None
     target: Names = None
     covariates: Names = None
+    time_format: str | None = None
+    timezone: str | None = None
     frequency: str | int | None = None
     missing: str | float | Sequence[str | float] = ()
+    not_missing: float | Sequence[float] = ()
     max_values: PositiveInt = 100_000_000
     seed: int = 0
 
     def __post_init__(self) -> None:
         self.schema: Schema | None = None
-        hints = get_type_hints(type(self), include_extras=True)
-        for key in fields(self):
-            setattr(self, key.name, _checked(key.name, getattr(self, key.name), hints[key.name]))
+        for key, adapter in _adapters(type(self)).items():
+            setattr(self, key, _checked(key, getattr(self, key), adapter))
+        try:
+            self.timezone and ZoneInfo(self.timezone)
+        except (LookupError, ValueError, OSError):
+            raise UsageError(
+                f"task.timezone={self.timezone} is not a time zone, such as Europe/Berlin."
+            ) from None
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process reads the data for itself."""
@@ -61,28 +66,49 @@ class PanelTask(Task):
     def panel(self) -> Panel:
         return self.read()
 
-    def calendar_of(self, source: str, stamps: Timestamps) -> Calendar:
+    @property
+    def genuine(self) -> list[float]:
+        return [float(each) for each in listed(self.not_missing)]
+
+    def time_hints(self) -> TimeHints:
         if not self.schema:
-            return Calendar(stamps, None if self.frequency is None else Frequency.parse(str(self.frequency)))
-        calendar = Calendar(stamps, self.schema.frequency)
-        held = np.unique(calendar.steps)
-        if len(held) > 3 and (apart := np.gcd.reduce(np.diff(held))) > 1:
-            raise UsageError(
-                f"The run was trained on steps of {calendar.frequency}, but the times of {source} are "
-                f"{apart} such steps apart. Give data of the same frequency, or train again."
-            )
-        return calendar
+            return TimeHints(self.time_format, zone=self.timezone)
+        counted, usual = self.schema.frequency.unit == "number", self.schema.conventions
+        return TimeHints(
+            self.time_format or (INTEGER if counted else None),
+            None,
+            self.timezone,
+            usual.dayfirst,
+            usual.weeks,
+        )
+
+    @property
+    def given_frequency(self) -> Frequency | None:
+        return None if self.frequency is None else Frequency.parse(str(self.frequency))
+
+    def calendar_of(self, source: str, stamps: Timestamps) -> Calendar:
+        if self.timezone and not stamps.in_pandas:
+            raise UsageError(f"task.timezone needs dates of the standard calendar, and {source} has none.")
+        if self.schema:
+            return Calendar.like(self.schema.frequency, stamps, source, may_bin=self.frequency is not None)
+        return Calendar.fit(stamps, self.given_frequency, self.timezone)
 
 
 def listed(names: str | float | Sequence[str | float] | None) -> list[str]:
     return [str(name) for name in ([names] if isinstance(names, str | int | float) else names or ())]
 
 
-def _checked(key: str, value: Any, hint: Any) -> Any:
+@cache
+def _adapters(kind: Any) -> dict[str, TypeAdapter[Any]]:
+    hints, rules = get_type_hints(kind, include_extras=True), ConfigDict(arbitrary_types_allowed=True)
+    return {key.name: TypeAdapter(hints[key.name], config=rules) for key in fields(kind)}
+
+
+def _checked(key: str, value: Any, adapter: TypeAdapter[Any]) -> Any:
     if isinstance(value, pd.Index | np.ndarray | np.generic) and key != "path":
         value = value.tolist()
     try:
-        return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value)
+        return adapter.validate_python(value)
     except ValidationError as error:
         if key == "path":
             raise UsageError(

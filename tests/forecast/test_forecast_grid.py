@@ -10,7 +10,7 @@ from forecast_samples import baseline_scores, random_network, task_of, whole
 
 from tdtrain.errors import UsageError
 from tdtrain.tasks.forecast.grid import Grid
-from tdtrain.tasks.panels import grid_task, panel
+from tdtrain.tasks.panels import grid_task, observations
 
 OPTIONS = {"context": 6, "horizon": 2}
 
@@ -59,7 +59,7 @@ def test_zarr(tmp_path):
 
 def test_a_large_grid_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(grid_task, "HELD_VALUES", 2**16)
-    monkeypatch.setattr(panel, "CHUNK_VALUES", 2**14)
+    monkeypatch.setattr(observations, "CHUNK_VALUES", 2**14)
     field = np.random.default_rng(0).normal(size=(4000, 16, 16))
     task = grid_of(tmp_path, xr.Dataset({"v": (("time", "y", "x"), field)}), split=[20, 10, 3970])
     tracemalloc.start()

@@ -31,6 +31,7 @@ FRAMES = {
     "text": MONTHS.astype({"date": "string", "shop": object}),
     "zone": MONTHS.assign(date=MONTHS["date"].dt.tz_localize("Asia/Tokyo").dt.as_unit("s")),
     "categories": MONTHS.astype({"shop": pd.CategoricalDtype([11, 10, 7, 99]), "sales": "category"}),
+    "text categories": MONTHS.astype({"date": str}).astype({"date": "category"}),
     "nullable": MONTHS.convert_dtypes(),
     "arrow": MONTHS.convert_dtypes(dtype_backend="pyarrow"),
 }
@@ -45,12 +46,15 @@ def forecast_from(task, data, **options):
 def test_a_frame_is_its_file_and_keeps_its_types(tmp_path, form):
     frame, before = FRAMES[form], copy.deepcopy(FRAMES[form])
     task, from_file = Table(frame, **COLUMNS), task_of(tmp_path, MONTHS)
-    assert task.description.facts == from_file.description.facts
+    assert task.description.labels == from_file.description.labels
     torch.testing.assert_close(whole(task, "train"), whole(from_file, "train"), equal_nan=True)
 
     forecast = forecast_from(task, frame)
     flat = frame.reset_index(drop="date" in frame)
-    assert forecast.dtypes[["date", "shop"]].tolist() == flat.dtypes[["date", "shop"]].tolist()
+    assert (str(forecast["date"].dtype), forecast["shop"].dtype) == (
+        str(flat["date"].dtype),
+        flat["shop"].dtype,
+    )
     assert str(forecast["date"][0])[:7] == "2026-02"
     assert forecast["shop"].tolist() == [7, 10, 11]
     np.testing.assert_array_equal(forecast["sales"], forecast_from(task, tmp_path / "data.csv")["sales"])

@@ -166,7 +166,7 @@ def test_a_doubt_is_named_and_its_option_settles_it(tmp_path, doubt):
         ("", {}, "empty"),
         ("date,shop,sales\n", {}, "no rows"),
         (TEXT, {"target": "sale"}, "no column 'sale'. Did you mean 'sales'"),
-        (TEXT, {"target": None}, "Set task.target"),
+        (TEXT, {"time": None}, "Set task.time"),
         (TEXT, {"axes": None, "covariates": "shop"}, "holds text.*task.axes"),
         (TEXT, {"covariates": "sales"}, "named twice"),
         (TEXT + ",a,5\n", {}, "no time.*row 62"),

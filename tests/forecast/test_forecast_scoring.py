@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdtrain.tasks.forecast.windows import split_steps
-from tdtrain.tasks.panels import panel
+from tdtrain.tasks.panels import observations
 
 CONTEXT, HORIZON, SEASON = 8, 3, 7
 
@@ -163,9 +163,9 @@ def test_windows_from_disk_and_from_memory_equal_pandas(seed, missing, length):
     starts = rng.integers(0, 41 - length, 5)
     filled = pd.DataFrame(values[..., 0]).ffill().to_numpy()[..., None]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(panel, "CHUNK_VALUES", 21)
-        patch.setattr(panel, "CHECKPOINT_VALUES", 25)
-        for kind in (panel.Observations, panel.LazyObservations):
+        patch.setattr(observations, "CHUNK_VALUES", 21)
+        patch.setattr(observations, "CHECKPOINT_VALUES", 25)
+        for kind in (observations.Observations, observations.LazyObservations):
             for found, source in zip(kind(values).read(starts, length), (values, filled), strict=True):
                 np.testing.assert_array_equal(
                     found, [np.moveaxis(source[s : s + length], 0, -1) for s in starts]

@@ -7,19 +7,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdtrain.errors import UsageError
-from tdtrain.tasks.panels.calendars import Calendar, Frequency, Timestamps
-from tdtrain.tasks.panels.datetimes import read_times
+from tdtrain.tasks.panels.calendars import Calendar
+from tdtrain.tasks.panels.datetimes import TimeHints, read_times
+from tdtrain.tasks.panels.frequencies import Frequency
 from tdtrain.tasks.panels.tables import RawTable
+from tdtrain.tasks.panels.timestamps import Timestamps
 
 
-def read(times, columns=("when",), frequency=None):
+def read(times, columns=("when",), frequency=None, **hints):
     """Each row's step, the frequency, and the next time as a row of the table."""
-    rows = pd.DataFrame([time.split("|") for time in times], columns=columns)
-    table = RawTable("data.csv", rows, {})
-    codes, stamps, spelling = read_times(table, list(columns))
-    calendar = Calendar(stamps, frequency and Frequency.parse(frequency))
-    following = spelling.write([calendar.time(calendar.length)], table).iloc[0]
-    return calendar.steps[codes].tolist(), str(calendar.frequency), "|".join(map(str, following))
+    table = RawTable("data.csv", pd.DataFrame([time.split("|") for time in times], columns=columns), {})
+    codes, stamps, spelling = read_times(table, list(columns), TimeHints(**hints))
+    calendar = Calendar.fit(stamps, frequency and Frequency.parse(frequency))
+    following = spelling.write([calendar.time(calendar.length)], table).astype(str).iloc[0]
+    return calendar.steps[codes].tolist(), str(calendar.frequency), "|".join(following)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +95,6 @@ def test_uneven_times_need_a_frequency():
 def test_steps_and_the_next_time_agree_with_pandas(frequency, start, dropped):
     dates = pd.date_range(start, periods=13, freq=frequency)
     kept = np.array([step for step in range(12) if step not in dropped])
-    calendar = Calendar(Timestamps.of_dates(dates[kept]))
+    calendar = Calendar.fit(Timestamps.of(dates[kept]))
     assert calendar.steps.tolist() == kept.tolist()
     assert calendar.time(12) == dates[12]

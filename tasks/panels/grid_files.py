@@ -1,0 +1,154 @@
+"""Opening what `task.path` may be for a grid: xarray, a NetCDF file, a Zarr store, or several of them."""
+
+import glob
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import numpy as np
+import pandas as pd
+
+from tdtrain.errors import UsageError, note
+from tdtrain.files import is_output_folder
+
+from . import require_extra
+from .tables import some
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+UNNAMED = "value"
+SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".h5", ".hdf5")
+ZARR_MARKERS = ("zarr.json", ".zgroup")
+MONTHS_SINCE = re.compile(r"(?i)\s*(month|year)s?\s+since\s+(\d{1,4})(?:-(\d\d?))?(?:-(\d\d?))?")
+
+
+@runtime_checkable
+class XarrayObject(Protocol):
+    """A `Dataset` or a `DataArray`, named without importing xarray, which is optional."""
+
+    dims: Any
+    coords: Any
+
+
+def open_grid(source: Any) -> dict[str, "xr.Dataset"]:
+    """Each file by its name. Values stay on disk."""
+    if not isinstance(source, str | Path):
+        dataset = source if hasattr(source, "data_vars") else source.to_dataset(name=source.name or UNNAMED)
+        return {"the xarray data": _decoded("the xarray data", dataset)}
+    path = Path(source).expanduser()
+    if path.is_file():
+        return {path.name: _open(path)}
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        raise UsageError(f"There is no file {source}.")
+    found = list(dict.fromkeys(each for match in matches for each in _files_and_stores(match)))
+    grids = [
+        each
+        for each in found
+        if each.is_dir() or each.suffix.lower() in SUFFIXES or _magic(each)[:3] in (b"CDF", b"\x89HD")
+    ]
+    if not grids:
+        raise UsageError(f"{source} holds no NetCDF file or Zarr store.")
+    if others := [each.name for each in found if each not in grids]:
+        note(f"Left out of {path.name}, as neither NetCDF nor Zarr: {some(others)}.")
+    common = os.path.commonpath([each.absolute().parent for each in grids])
+    return {str(each.absolute().relative_to(common)): _open(each) for each in grids}
+
+
+def reopen_files() -> None:
+    """For a forked worker. It shares each open file's offset with its parent, which NetCDF-3 reads by."""
+    from xarray.backends.file_manager import FILE_CACHE
+
+    for key in list(FILE_CACHE):
+        if "r" in key:  # the mode; xarray opens the file again when it is next read
+            FILE_CACHE.pop(key).close()
+
+
+def _files_and_stores(path: Path) -> list[Path]:
+    if not path.is_dir() or any((path / marker).exists() for marker in ZARR_MARKERS):
+        return [path] * path.exists()
+    children = [] if is_output_folder(path) else sorted(path.iterdir())
+    return [each for child in children if not child.name.startswith(".") for each in _files_and_stores(child)]
+
+
+def _magic(file: Path) -> bytes:
+    with file.open("rb") as opened:
+        return opened.read(4)
+
+
+def _open(path: Path) -> "xr.Dataset":
+    require_extra("grid", "xarray", "zarr" if path.is_dir() else "netCDF4")
+    import xarray as xr
+
+    options: dict[str, Any] = (
+        {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "netcdf4"}
+    )
+    try:
+        dataset = xr.open_dataset(path, cache=False, decode_cf=False, **options)
+    except (OSError, ValueError, KeyError, OverflowError, RuntimeError, MemoryError) as error:
+        raise UsageError(f"Cannot read {path} as NetCDF or Zarr: {error}") from error
+    if path.is_file() and _is_cut_short(path, dataset):
+        raise UsageError(f"{path} is truncated: it is shorter than its header says. Fetch or write it again.")
+    return _decoded(path.name, dataset)
+
+
+def _is_cut_short(path: Path, stored: "xr.Dataset") -> bool:
+    """The NetCDF library reads zeros past the end of a classic file. HDF5 notices by itself."""
+    from scipy.io import netcdf_file
+
+    magic = _magic(path)
+    if magic[:3] != b"CDF":
+        return False
+    if path.stat().st_size < stored.nbytes:
+        return True
+    if magic == b"CDF\x05":  # which SciPy cannot read
+        return False
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        try:
+            netcdf_file(file, mmap=True).close()  # maps every variable, and reads none
+        except (ValueError, IndexError, TypeError):
+            return True
+    return False
+
+
+def _decoded(source: str, dataset: "xr.Dataset") -> "xr.Dataset":
+    import xarray as xr
+
+    decoded = dataset.copy()
+    for name, variable in dataset.variables.items():
+        since = MONTHS_SINCE.match(str(variable.attrs.get("units", "")))
+        if since and not (variable.attrs.get("calendar") == "360_day" and since[1].lower() == "month"):
+            attrs = {
+                key: value
+                for key, value in variable.attrs.items()
+                if key not in ("units", "calendar", "_FillValue")
+            }
+            counts = variable.to_numpy() if variable.ndim <= 1 else None
+            is_time = counts is not None and np.isfinite(counts).all()
+            decoded[name] = (
+                variable.dims,
+                _dates_of_months(counts, since) if is_time else variable.data,
+                attrs,
+            )
+    try:
+        with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
+            decoded = xr.decode_cf(decoded, decode_coords="all", decode_timedelta=False)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise UsageError(f"Cannot decode {source}: {str(error).split(' Try opening')[0]}") from error
+    return decoded
+
+
+def _dates_of_months(counts: Any, since: re.Match[str]) -> np.ndarray:
+    """Months have no one length, so xarray refuses them. Half a month is its middle."""
+    unit, year, month, day = since.groups()
+    months = counts.astype(float) * (12 if unit.lower() == "year" else 1)
+    whole = np.floor(months + 0.02)
+    starts = (12 * (int(year) - 1970) + int(month or 1) - 1 + whole.astype(np.int64)).astype("datetime64[M]")
+    days = np.minimum(int(day or 1) - 1 + np.round((months - whole).clip(0) * 30), 30).astype(
+        "timedelta64[D]"
+    )
+    dates = np.minimum(starts + days, (starts + 1) - np.timedelta64(1, "D"))
+    return pd.to_datetime(np.ravel(dates)).to_numpy().reshape(counts.shape)

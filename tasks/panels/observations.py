@@ -1,0 +1,95 @@
+"""Windows of a panel's values, held in memory or read from disk as they are needed."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+CHUNK_VALUES = 2**22
+CHECKPOINT_VALUES = 2**25
+
+
+class Values(Protocol):
+    """`(steps, keys, channels)` numbers, NaN where missing, that can be sliced along time."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, steps: slice, /) -> np.ndarray: ...
+
+
+def chunks(values: Values, start: int, stop: int) -> Iterator[slice]:
+    """Runs of steps that are small enough to hold."""
+    size = max(CHUNK_VALUES // (values.shape[1] * values.shape[2]), 1)
+    return (slice(i, min(i + size, stop)) for i in range(start, stop, size))
+
+
+def forward_fill(values: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """Along the first axis, each NaN takes the last observed value; `before` precedes them all."""
+    if not np.isnan(values).any():
+        return values
+    rows = np.concatenate([before[None], values])
+    latest = np.where(np.isnan(rows), 0, np.arange(len(rows), dtype=np.int32)[:, None, None])
+    return np.take_along_axis(rows, np.maximum.accumulate(latest), 0)[1:]
+
+
+class Observations:
+    """Values in memory. All windows are views of one array; only those of a batch are copied."""
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
+
+    def observed(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """`(windows, keys, channels, length)`, NaN where missing."""
+        return sliding_window_view(self.values[:], length, axis=0)[starts]
+
+    def read(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The windows as observed, and with each gap filled by the last value before it, however old."""
+        return self.observed(starts, length), sliding_window_view(self._filled, length, axis=0)[starts]
+
+    def _filled_chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        before = np.full(self.values.shape[1:], np.nan)
+        for steps in chunks(self.values, 0, self.values.shape[0]):
+            filled = forward_fill(self.values[steps], before)
+            before = filled[-1]
+            yield steps, filled
+
+    @cached_property
+    def _filled(self) -> np.ndarray:
+        whole = np.empty(self.values.shape)
+        for steps, filled in self._filled_chunks():
+            whole[steps] = filled
+        return whole
+
+
+class LazyObservations(Observations):
+    """Values on disk. To fill a gap, it reads on from the nearest of a bounded number of kept steps."""
+
+    def observed(self, starts: np.ndarray, length: int) -> np.ndarray:
+        return np.moveaxis(np.stack([self.values[start : start + length] for start in starts]), 1, -1)
+
+    def read(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        observed = self.observed(starts, length)
+        filled = [
+            forward_fill(window, self._last_before(start) if np.isnan(window[0]).any() else window[0])
+            for start, window in zip(starts, np.moveaxis(observed, -1, 1), strict=True)
+        ]
+        return observed, np.moveaxis(np.stack(filled), 1, -1)
+
+    def _last_before(self, step: int) -> np.ndarray:
+        stride, kept = self._checkpoints
+        last = kept[step // stride]
+        for steps in chunks(self.values, step - step % stride, step):
+            last = forward_fill(self.values[steps], last)[-1]
+        return last
+
+    @cached_property
+    def _checkpoints(self) -> tuple[int, list[np.ndarray]]:
+        """A stride, and the last observed values before each multiple of it."""
+        stride = int(np.prod(self.values.shape)) // CHECKPOINT_VALUES + 1
+        kept = [np.full(self.values.shape[1:], np.nan)]
+        for steps, filled in self._filled_chunks():
+            kept.extend(filled[(-steps.start - 1) % stride :: stride].copy())
+        return stride, kept

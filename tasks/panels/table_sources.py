@@ -1,0 +1,211 @@
+"""What `task.path` may be for a table: a data frame, a file, several files, or a data set on the hub."""
+
+import csv
+import lzma
+import re
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
+
+from tdtrain.data.task import Task
+from tdtrain.errors import UsageError, note
+
+from .panel import require_values
+from .tables import Columns, RawTable, from_frame, some, tidied
+from .text_files import read_text, read_tsf
+from .workbooks import read_workbook
+
+HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zip", ".zst")
+KINDS = {
+    ".csv": "text", ".tsv": "text", ".txt": "text", ".tsf": "tsf", ".xlsx": "workbook", ".xlsm": "workbook",
+    ".parquet": "parquet", ".pq": "parquet",
+}  # fmt: skip
+READ_ERRORS = (
+    *(OSError, EOFError, ValueError, ImportError, csv.Error, pa.ArrowException),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+)
+
+
+@dataclass(frozen=True)
+class TableSource:
+    path: str | Path | pd.DataFrame
+    encoding: str
+    sheet: str | None
+    config: str | None
+    revision: str | None
+    max_values: int
+
+    def survey(self) -> tuple[str, list[Path]]:
+        """The kind of source, and its files."""
+        if isinstance(self.path, pd.DataFrame):
+            return "frame", []
+        path = Path(self.path).expanduser()
+        if path.is_file():
+            return _kind_of(path) or "text", [path]
+        if any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
+            return "saved", []
+        if (card := path / "README.md").is_file() and re.search(rb"(?m)^configs:", card.read_bytes()):
+            return "card", []
+        files = [each for each in Task.data_files(path) if not each.name.startswith(("_", "~$"))]
+        if not files:
+            if path.is_dir():
+                raise UsageError(f"The folder {self.path} holds no table.")
+            if _kind_of(path) or path.suffix in COMPRESSIONS or not HUB_ID.fullmatch(str(self.path)):
+                raise UsageError(f"There is no file {self.path}.")
+            return "hub", []
+        # Spark and Hive leave the suffix off, and a .txt file beside other tables is a remark.
+        kinds = [
+            _kind_of(each) or ("parquet" if not each.suffix and _is_parquet(each) else "") for each in files
+        ]
+        tables = [kind for kind, each in zip(kinds, files, strict=True) if kind and each.suffix != ".txt"]
+        if not any(kinds):
+            return "card", []
+        kind = max(sorted(set(tables)), key=tables.count, default="text")
+        used = [
+            each
+            for each, its in zip(files, kinds, strict=True)
+            if its == kind and not (tables and each.suffix == ".txt")
+        ]
+        if others := sorted(set(files) - set(used)):
+            note(
+                f"Left out of {path.name}, as files of another kind: {some([each.name for each in others])}."
+            )
+        return kind, used
+
+    def read(self, kind: str, files: list[Path], columns: Columns) -> RawTable:
+        if isinstance(self.path, pd.DataFrame):
+            return tidied(from_frame("the data frame", self.path, columns), columns)
+        name = Path(self.path).name
+        try:
+            if kind == "parquet":
+                return tidied(self._read_parquet(name, files, columns), columns)
+            if not files:
+                return tidied(self._read_dataset(kind, columns), columns)
+            tables = [tidied(self._read_file(kind, file, columns), columns) for file in files]
+        except UsageError:
+            raise
+        except READ_ERRORS as error:
+            raise UsageError(f"Cannot read {self.path} as a table: {str(error).strip()[:300]}") from error
+        if len(tables) == 1:
+            return tables[0]
+        rows = pd.concat([table.rows for table in tables], keys=[str(file) for file in files])
+        headers = {key: value for table in tables[::-1] for key, value in table.headers.items()}
+        return tidied(RawTable(name, rows, headers, tables[0].separator), columns)
+
+    def _read_file(self, kind: str, file: Path, columns: Columns) -> RawTable:
+        if kind == "workbook":
+            return read_workbook(file, columns, self.sheet)
+        if kind == "tsf":
+            return read_tsf(file, columns, self.encoding)
+        return read_text(file, columns, self.encoding, self.max_values)
+
+    def _read_parquet(self, name: str, files: list[Path], columns: Columns) -> RawTable:
+        """A folder named as in `shop=007` gives its rows a label, which is text unless a plain integer."""
+        folders: dict[str, set[str]] = {}
+        if not Path(self.path).expanduser().is_file():
+            for key, value in (
+                part.split("=", 1) for file in files for part in file.parent.parts if "=" in part
+            ):
+                folders.setdefault(key, set()).add(value)
+        schema = pa.unify_schemas(
+            [ds.dataset(file, format="parquet").schema for file in files], promote_options="permissive"
+        )
+        keys = pa.schema(
+            (
+                key,
+                pa.int64()
+                if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", each) for each in values)
+                else pa.string(),
+            )
+            for key, values in folders.items()
+            if key not in schema.names
+        )
+        dataset = ds.dataset(
+            list(map(str, files)),
+            pa.unify_schemas([schema, keys]),
+            "parquet",
+            partitioning=ds.partitioning(keys, flavor="hive"),
+        )
+        return self._from_arrow(name, dataset, columns)
+
+    def _read_dataset(self, kind: str, columns: Columns) -> RawTable:
+        """All the splits together: time, not the publisher, decides what is held out."""
+        import datasets
+
+        # A relative folder named `json` would be taken for a builder, whose use `datasets` reports.
+        source, revision = str(self.path if kind == "hub" else Path(self.path).expanduser().resolve()), None
+        try:
+            if kind == "saved":
+                loaded = datasets.load_from_disk(source)
+            elif kind == "hub":
+                loaded, revision = self._from_hub(source)
+            elif self.config or Path(source, "README.md").exists():
+                loaded = datasets.load_dataset(source, self.config)
+            else:  # every file, not only those whose names look like splits
+                loaded = datasets.load_dataset(source, data_files="**")
+        except (OSError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+            cause = error.__cause__ or error
+            raise UsageError(
+                f"{source} is neither a file nor a data set that can be loaded: {cause}"
+            ) from error
+        except ValueError as error:
+            hint = " task.config names one." if "config" in str(error).lower() else ""
+            raise UsageError(
+                f"Cannot load {source}: {' '.join(str(error).splitlines()[:2])}{hint}"
+            ) from error
+        splits = loaded.values() if isinstance(loaded, dict) else [loaded]
+        joined = pa.concat_tables(
+            [each.with_format("arrow")[:] for each in splits], promote_options="permissive"
+        )
+        table = self._from_arrow(str(self.path), ds.dataset(joined), columns)
+        table.revision = revision
+        return table
+
+    def _from_hub(self, name: str) -> tuple[Any, str | None]:
+        """The splits, and the commit that they are from."""
+        import datasets
+        from huggingface_hub import HfApi
+
+        try:
+            commit = HfApi().dataset_info(name, revision=self.revision).sha
+        except Exception:  # the client has errors of many kinds; `datasets` names the cause, or has a copy
+            commit = None
+        loaded = datasets.load_dataset(name, self.config, revision=commit or self.revision)
+        if commit is None:  # offline, it takes its latest copy whatever the revision
+            folders = " ".join(file["filename"] for split in loaded.values() for file in split.cache_files)
+            commit = next(iter(re.findall(r"\b[0-9a-f]{40}\b", folders)), None)
+            if self.revision and not (commit or "").startswith(self.revision):
+                raise UsageError(
+                    f"The hub cannot be asked for task.revision={self.revision}, and the copy of {name} on "
+                    f"this machine is of {commit or 'an unknown commit'}. Connect to the hub, or leave that "
+                    "key out."
+                )
+        return loaded, commit
+
+    def _from_arrow(self, name: str, dataset: ds.Dataset, columns: Columns) -> RawTable:
+        header = dataset.schema.names
+        places = columns.locate(name, header)
+        require_values(
+            name, dataset.count_rows() * len(places.keys() - {*columns.time, *columns.axes}), self.max_values
+        )
+        frame = dataset.to_table([header[i] for i in places.values()]).to_pandas(ignore_metadata=True)
+        frame = frame.set_axis(list(places), axis=1).set_axis(pd.RangeIndex(1, len(frame) + 1))
+        originals = {key: frame[key] for key in (*columns.time, *columns.axes) if key in frame}
+        return RawTable(name, frame, {key: header[i] for key, i in places.items()}, originals=originals)
+
+
+def _kind_of(path: Path) -> str | None:
+    suffixes = [each.lower() for each in path.suffixes if each.lower() not in COMPRESSIONS]
+    return KINDS.get(suffixes[-1]) if suffixes else None
+
+
+def _is_parquet(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(4) == b"PAR1"
