@@ -39,7 +39,6 @@ def class_scores(task: Task, predict: Predict, batch_size: int, classes: Sequenc
 
 
 def _missed(row: dict[Any, Any], total: int) -> str:
-    fate = f"is found {row['found']:,} times" if row["predicted"] else "is never predicted"
-    return (
-        f"the class {row['class']!r}, with {row['targets']:,} targets ({row['targets'] / total:.1%}), {fate}"
-    )
+    size = f"{row['targets']:,} target(s) ({row['targets'] / total:.1%})"
+    fate = f"is found {row['found']:,} time(s)" if row["predicted"] else "is never predicted"
+    return f"the class {row['class']!r}, with {size}, {fate}"

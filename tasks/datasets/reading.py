@@ -41,8 +41,8 @@ class Reader(NamedTuple):
             return [list(field.shape) for field in self._sample(0, seed=0)]
 
     def read(self, rows: list[int], shapes: Shapes, seeds: Iterable[int] | None = None) -> list[Tensor]:
-        """Each field, stacked. Without `seeds`, a sample's randomness depends on its index alone."""
-        seeds = seeds or (mix_seed("sample", row) for row in rows)
+        """Each field, stacked. Without `seeds`, a sample's randomness depends on its split and index."""
+        seeds = seeds or (mix_seed("sample", self.key, row) for row in rows)
         with _generators_restored():
             samples = [self._sample(row, seed) for row, seed in zip(rows, seeds, strict=True)]
         for row, sample in zip(rows, samples, strict=True):

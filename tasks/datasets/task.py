@@ -67,7 +67,10 @@ class Datasets(Task):
         *seen, tested = (array_digests([fields[0].double().numpy()]) for fields in surveys.values())
         if not _trained:
             self.description.arrays.update(remember(np.concatenate(seen), tested))
-        check_unseen(self.description.arrays, tested, "a survey of the test set")
+        if test is not None and (test is train or test is val):
+            note("task.test is the Dataset that is trained on or validated on. Its scores may be too good.")
+        else:
+            check_unseen(self.description.arrays, tested, "a survey of the test set")
         self.n_classes = len(self.description.facts.get("class_counts", ()))
         if self.n_classes:
             self.objective = ShapedClassification(self.n_classes)

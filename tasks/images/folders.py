@@ -39,7 +39,7 @@ def from_folders(
         if split := splits[place[0]] if place else "train":
             by_split[split].images.append(file)
             by_split[split].labels.append(place[divided] if len(place) > divided else None)
-    note_left_out(Counter(place[0] for place in places if place and not splits[place[0]]), root)
+    note_left_out(Counter(place[0] for place in places if place and not splits[place[0]]), root, names)
     return dict(by_split), set(tree) if divided else set()
 
 

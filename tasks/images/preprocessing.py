@@ -20,6 +20,7 @@ from .pictures import Pictures
 MAX_SIDE = 4096
 MAX_GUESSED_SIDE = 224
 VALUES_AT_ONCE = 2**25
+HUGE_IMAGE = 1024**2
 AXES = ("height", "width")
 
 
@@ -44,6 +45,8 @@ def fit_preprocessing(
     if {len(each) for each in (mean, std) if each} - {channels}:
         raise UsageError(f"task.mean and task.std need one number for each of the {channels} channel(s).")
     if not (mean and std):
+        if lattice.n_cells > HUGE_IMAGE:  # a few have pixels enough, and the memory check is yet to come
+            places = places[:: math.ceil(len(places) * lattice.n_cells / VALUES_AT_ONCE)]
         decoder, parts = decoder_of(described), in_parts(places, described)
         fitted = Scaling.fit(decoder.pixels(train.at(part), np.float64) / 255 for part in parts)
         mean, std = mean or fitted.mean, std or fitted.std

@@ -56,18 +56,19 @@ def suggested_split(name: str) -> str | None:
     return next(filter(None, map(SUGGESTED.get, words(name))), None)
 
 
-def example_key(names: Iterable[str]) -> str:
-    """A `task.split_names` to type, for those of `names` that suggest a split."""
-    pairs = [f"{name}:{split}" for name in names if (split := suggested_split(name))]
-    return f"'task.split_names={{{','.join(pairs[:4] or ['NAME:train', 'NAME:test'])}}}'"
+def example_key(names: Iterable[str], given: SplitNames = None) -> str:
+    """A `task.split_names` to type: what is `given`, and those of `names` that suggest a split."""
+    kept = [f"{name}:{split}" for name, split in given.items()] if isinstance(given, dict) else []
+    added = [f"{name}:{split}" for name in names if (split := suggested_split(name))]
+    return f"'task.split_names={{{','.join(kept + (added[:4] or ['NAME:train']))}}}'"
 
 
-def note_left_out(counts: Mapping[str, int], source: object) -> None:
+def note_left_out(counts: Mapping[str, int], source: object, given: SplitNames) -> None:
     """`counts` are the numbers of images under names that stand for no split."""
     if counts:
         listed = ", ".join(f"{name} ({count:,})" for name, count in list(counts.items())[:5])
         note(
             f"{sum(counts.values()):,} images of {source} are left out, since their split is not known: "
-            f"{listed}. To use them, name it as train, val or test, as in {example_key(counts)}. "
-            "If no name is a split, set task.split_names=none."
+            f"{listed}. To use them, name it as train, val or test, as in {example_key(counts, given)}. "
+            "If the names are classes or mean nothing, set task.split_names=none."
         )

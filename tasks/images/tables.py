@@ -29,7 +29,7 @@ def from_parquet(root: Path, files: list[Path], names: SplitNames, join_others: 
         if len(joined) > 1:
             note(
                 f"The Parquet files of {root} ({', '.join(sorted(joined)[:5])}) name no split, and are taken "
-                f"as one set. If they are splits, name them, as in {example_key(sorted(joined))}."
+                f"as one set. If they are splits, name them, as in {example_key(sorted(joined), names)}."
             )
     by_split, left_out = defaultdict(list), Counter[str]()
     for file, split in splits.items():
@@ -37,7 +37,7 @@ def from_parquet(root: Path, files: list[Path], names: SplitNames, join_others: 
             by_split[split or "train"].append(file)
         else:
             left_out[others[file]] += len(_read_parquet([file], root))
-    note_left_out(left_out, root)
+    note_left_out(left_out, root, names)
     return {split: _read_parquet(each, root) for split, each in by_split.items()}
 
 
@@ -67,7 +67,7 @@ def from_hub(
             by_split[split].append(table)
         else:
             left_out[name] = len(table)
-    note_left_out(left_out, source)
+    note_left_out(left_out, source, names)
     joined = {split: datasets.concatenate_datasets(each) for split, each in by_split.items()}
     return joined, set(tables), commit or revision
 

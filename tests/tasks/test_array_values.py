@@ -179,7 +179,7 @@ def test_a_class_that_is_never_found_is_said_plainly(caplog):
     task.findings(lambda batch: torch.cat([1.8 - batch.x, batch.x - 1.8], -1), 2)
     assert rare and not caplog.text
     table = task.findings(task.baselines()["chance"], 2).tables["classes"]
-    assert f"True, with {rare} targets ({rare / 90:.1%}), is never predicted" in caplog.text
+    assert f"True, with {rare} target(s) ({rare / 90:.1%}), is never predicted" in caplog.text
     assert (table["recall"].tolist(), table["predicted"].tolist()) == ([1, 0], [90, 0])
 
 

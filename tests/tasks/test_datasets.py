@@ -84,6 +84,15 @@ def test_random_augmentation_depends_on_the_draw_alone():
         assert not torch.isin(task.train_batch(other).x[..., 1:], x).any()
 
 
+def test_held_out_samples_are_fixed_and_differ_between_splits(caplog):
+    task, first = Datasets(Noisy(3), Noisy(3), Noisy(3)), torch.arange(3)
+    assert torch.equal(task.batch("val", first).x, task.batch("val", first.flip(0)).x.flip(0))
+    assert not torch.isin(task.batch("val", first).x[..., 1:], task.batch("test", first).x).any()
+    assert not caplog.text
+    Datasets(train := Noisy(3), Noisy(3), train)
+    assert "trained on" in caplog.text
+
+
 def test_a_large_dataset_is_only_sampled():
     train = Noisy(10**9)
     described = Datasets(train, Noisy(4), Noisy(4)).description

@@ -152,7 +152,7 @@ def test_a_hub_data_set_is_read_by_config_and_revision(tmp_path, monkeypatch, ca
     task = Images(**keys, revision="v2")
     load.assert_called_once_with("owner/pets", name="small", revision="v2")
     assert (sizes(task), task.description.facts["revision"]) == ([9, 1, 4], commit)
-    assert "spare (2)" in caplog.text
+    assert "spare (2)" in caplog.text and advised(caplog.text).items() >= keys["split_names"].items()
     Images.for_evaluation(task.description, **keys, revision="v2")
     load.assert_called_with("owner/pets", name="small", revision=commit)
     with pytest.raises(UsageError, match=f"only {commit} is here"):
