@@ -40,9 +40,8 @@ class S4D(Mixer):
         if not rows.causal:  # the conjugate is the spectrum of the kernel reversed
             forward, backward = spectrum.tensor_split([half])
             spectrum = torch.cat([forward, backward.conj()])
-        spectrum = spectrum + self.skip.unsqueeze(1)
         y = torch.fft.irfft(torch.fft.rfft(full_precision(x).mT, 2 * length) * spectrum)[..., :length]
-        return F.glu(self.out(F.gelu(y.mT.to(x.dtype).contiguous())))
+        return F.glu(self.out(F.gelu(torch.addcmul(y.mT.to(x.dtype).contiguous(), x, self.skip))))
 
     def kernel(self, length: int, spacing: float = 1.0) -> Tensor:
         """The impulse response `(D, length)` under a zero-order hold: 2 Re Σ C (e^{ΔA} - 1)/A · e^{ΔAl}."""

@@ -167,7 +167,7 @@ def test_a_recurrence_leaves_autocast_on_any_device(kind, monkeypatch):
         ("flatten", "attention", 175),
         ("kernel", "attention", 400),
         ("axial", "mamba", 730),
-        ("axial", "s4d", 650),
+        ("axial", "s4d", 670),
     ],
 )
 def test_a_default_step_keeps_to_its_budget_of_launches(composition, mixer, budget):
