@@ -1,8 +1,8 @@
 # @package _global_
-# Your own x and y, from an .npz file or a folder of .npy files.
+# Your own x and y, from an .npz file or a folder of .npy files. Python may give arrays instead of a path.
 task:
   name: arrays
-  path: ???
+  path: null
   test_path: null
   x: x
   y: y

@@ -73,15 +73,18 @@ class Arrays(Task):
         reading = _reading(keys | {"rank": rank or (len(names) + time if names else None)}, _trained)
         in_memory = any(isinstance(each, Array) for each in (x, y, present))
         if in_memory:
-            if isinstance(x, str) or isinstance(y, str) or (path and not _trained):
-                raise UsageError("Give either a path, or both x and y as arrays.")
+            names_a_file = not _trained and (path or isinstance(present, str))
+            if isinstance(x, str) or isinstance(y, str) or names_a_file:
+                raise UsageError("Give either a path, or x, y and present as arrays.")
             main = reading.arrays(x, y, None if isinstance(present, str) else present)
         elif _trained and test_path:
             main = reading.file(test_path, "task.test_path")
         elif path:
             main = reading.file(path, "task.path")
         else:
-            raise UsageError("There is no data. Give a file as task.path, or in Python x and y as arrays.")
+            raise UsageError(
+                "There is no data. Give a file as task.path=..., or in Python arrays as x and y."
+            )
 
         if _trained:
             self._set_up_test(_trained, main, split, seed, whole=bool(test_path) or in_memory)

@@ -13,7 +13,7 @@ from .pictures import Content, Picture, opened
 
 FULL_RANGE = (0, 65535)
 LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # as Pillow turns colour to grey
-WIDE_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
+WIDE_COLOUR = re.compile(r"((?:RGB[AX]?|LA);16)([BLN])")
 OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -83,6 +83,9 @@ def wide_values(content: Content) -> np.ndarray:
         return high
     # Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it keeps the low one.
     again = Image.open(io.BytesIO(content))
+    if again.tile[0].args == "LA;16B":  # grey with alpha has no other order, but its four bytes fit RGBA
+        again.tile = [tile._replace(args="RGBA") for tile in again.tile]
+        return np.asarray(ImageOps.exif_transpose(again)).view(">u2")[..., [0, 0, 0, 1]]
     again.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in again.tile]
     return high | np.asarray(ImageOps.exif_transpose(again))
 

@@ -16,7 +16,7 @@ OUR_OTHERS = {
     *("run.json", "result.json", "config.yaml", "task.npz", "scores.npz", "model.safetensors", "metrics.csv"),
     *("plan.json", "comparison.json", "report.html", "study.csv", "multirun.yaml"),
     *("arguments.txt", "log.txt", "diverged.txt", "threads.txt"),
-    *("checkpoints", "tables", "code", "runs", "tensorboard", "slurm"),
+    *("checkpoints", "tables", "code", "runs", "tensorboard", "lightning_logs", "slurm"),
 }
 
 

@@ -97,8 +97,10 @@ def pictures_in_memory(data: Any, width: int, wide: bool) -> Pictures:
 def _stored(image: Any, wide: bool) -> Content | Path:
     if isinstance(image, str | Path):
         return Path(image).expanduser()
-    if isinstance(image, Image.Image):
-        return image
+    if isinstance(image, Image.Image):  # of 16-bit colour, only the file has all the bits
+        file = getattr(image, "filename", "")
+        unread = wide and file and getattr(image, "tile", None) and not image.tell()
+        return Path(file) if unread else image
     values = image.numpy(force=True) if isinstance(image, Tensor) else np.asarray(image)
     values = values[..., None] if values.ndim == 2 else values
     if (

@@ -34,7 +34,7 @@ def test_defaults_are_those_of_the_preset(name):
     defaults = {
         key: list(each.default) if isinstance(each.default, tuple) else each.default
         for key, each in parameters.items()
-        if each.default is not each.empty and key not in ("path", "_trained")
+        if each.default is not each.empty and key != "_trained"
     }
     assert defaults == preset(name)
 

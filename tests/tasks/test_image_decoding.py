@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,15 +21,24 @@ def save_plain(values, file):
 
 def save_colour_png(values, file):
     """Pillow cannot write 16-bit colour."""
-    height, width, _ = values.shape
+    height, width, channels = values.shape
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
     parts = [
-        b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, 2, 0, 0, 0),
+        b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, 2 if channels == 3 else 4, 0, 0, 0),
         b"IDAT" + zlib.compress(rows),
         b"IEND",
     ]
     chunks = (struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part)) for part in parts)
     file.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+
+
+def save_colour_tiff(values, file, deflate=False):
+    height, width, _ = values.shape
+    strip = (zlib.compress if deflate else bytes)(values.astype("<u2").tobytes())
+    tags = {256: width, 257: height, 258: 16, 259: 8 if deflate else 1, 262: 2, 273: 122, 277: 3}
+    tags |= {278: height, 279: len(strip)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    file.write_bytes(b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + strip)
 
 
 def write(root, images, suffix="png", save=save_plain):
@@ -52,6 +62,8 @@ def brightness(x, _):
         (30_000, 30_050, ">u2", (), "tif", save_plain),
         (-1024, 3000, "i4", (), "tif", save_plain),
         (200, 900, "u2", (3,), "png", save_colour_png),
+        (200, 900, "u2", (3,), "tif", save_colour_tiff),
+        (200, 900, "u2", (3,), "tif", partial(save_colour_tiff, deflate=True)),
     ],
 )
 def test_sixteen_bits_keep_the_range_that_they_use(tmp_path, low, high, dtype, channels, suffix, save):
@@ -61,9 +73,17 @@ def test_sixteen_bits_keep_the_range_that_they_use(tmp_path, low, high, dtype, c
     x = task.batch("test", torch.arange(4)).x
     np.testing.assert_allclose(x, expected.reshape(x.shape), atol=1e-6)
     seen = []
-    for data in (tmp_path / "test", images):
+    for data in (tmp_path / "test", images, [Image.open(file) for file in sorted(tmp_path.glob("test/*/*"))]):
         Images.predict_data(task.description, {}, lambda x, _: seen.append(x) or brightness(x, _), data)
     assert all(torch.equal(each, x) for each in seen)
+
+
+def test_sixteen_bit_grey_with_alpha_keeps_its_range(tmp_path):
+    images = np.stack([RNG.integers(300, 400, (2, 6, 5)), np.full((2, 6, 5), 65535)], -1)
+    images[:, 0, 0, 1] = 0
+    grey = (images[..., 0] - images[..., 0].min()) / np.ptp(images[..., 0])
+    x = Images(write(tmp_path, images, save=save_colour_png), channels=1).batch("test", torch.arange(2)).x
+    np.testing.assert_allclose(x[..., 0], np.where(images[..., 1], grey, 1), atol=1e-5)
 
 
 def test_the_whole_sixteen_bit_range_is_read_as_eight_bits_are(tmp_path, caplog):

@@ -177,11 +177,12 @@ def test_images_that_were_trained_on_are_not_tested_unawares(tmp_path, caplog):
 
 @pytest.mark.parametrize("out", [".", "runs/first", "a"])
 def test_a_run_among_the_images_neither_hides_them_nor_joins_them(tmp_path, out):
-    root = write(tmp_path, ["a", "code"])
+    root = write(tmp_path / "photos", ["a", "code"])
     np.save(root / "loose.npy", np.zeros(3))
     files = sorted(file for file in root.rglob("*") if file.is_file())
     keys = ["model=vit", "task=images", f"task.path={root}", "trainer.max_steps=1"]
-    train(root / out, *keys)
+    train(tmp_path / "run", *keys)
+    shutil.copytree(tmp_path / "run", root / out, dirs_exist_ok=True)
     write(root / out, ["figures"])
     assert Images.data_files(root) == files
     command("evaluate", f"run={root / out}")
