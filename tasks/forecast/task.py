@@ -26,6 +26,8 @@ from .objective import Error, ForecastObjective
 from .preprocessor import Preprocessor, fit_preprocessor
 from .windows import SPLITS, WindowSpec, scorable_steps, split_origins, split_steps, usual_context
 
+SCORED_TOKENS, SCORED_VALUES = 2**9, 2**19
+
 
 @dataclass(kw_only=True, eq=False)
 class Forecasting(PanelTask):
@@ -127,6 +129,13 @@ class Forecasting(PanelTask):
         origins = self.origins["train"][draw.samples(self.size("train")).numpy()]
         return self.preprocessor.batch(self.panel, origins, baselines=())
 
+    def scoring_batch_size(self, batch_size: int) -> int:
+        """A few series have thousands of small windows, and each batch costs the same whatever it holds."""
+        lattice = self.description.lattice
+        tokens = lattice.n_cells * self.spec.time_tokens
+        values = tokens * (self.description.d_input + self.description.d_output)
+        return max(batch_size, min(SCORED_TOKENS // tokens, SCORED_VALUES // values))
+
     def baselines(self) -> dict[str, Predict]:
         return {name: partial(_ready_made, name) for name in BASELINES}
 
@@ -143,7 +152,9 @@ class Forecasting(PanelTask):
     def findings(self, predict: Predict, batch_size: int) -> Findings:
         from .findings import forecast_findings
 
-        return forecast_findings(self.panel, self.preprocessor, self.origins["test"], predict, batch_size)
+        return forecast_findings(
+            self.panel, self.preprocessor, self.origins["test"], predict, self.scoring_batch_size(batch_size)
+        )
 
     @classmethod
     def for_evaluation(cls, trained: Description, **options: Any) -> Self:

@@ -52,6 +52,8 @@ class Calendar:
         calendar = cls._by_clock(stamps, clock, given)
         if clock.guessed and calendar.on_instants and not zone:
             calendar = cls._by_clock(stamps, stamps.stated_clock, given)
+        if zone and given and calendar.binned and given.unit == "microsecond" and given.every > HOUR:
+            calendar = cls._by_clock(stamps, clock, given._replace(local=True))
         frequency = calendar.frequency
         if frequency.clock.guessed and frequency.clock.zone in ZONES and not zone:
             note(f"The times jump as the clocks do in {frequency.clock.zone}, and later ones will too.")
@@ -91,10 +93,12 @@ class Calendar:
             )
         if coarser or (other and not may_bin):
             found = f"steps of {own}" if own else "uneven steps"
+            key = f"task.frequency={str(trained).replace(' ', '')}"
+            hint = "" if own or trained.slots else f" {key} puts each time in the step that holds it."
             apart = f", {int(np.median(gaps))} such steps apart" if coarser else ""
             raise UsageError(
                 f"The run was trained on steps of {trained}, but {source} has {found}{apart}. Give data of "
-                "the same frequency, or train again."
+                f"the same frequency, or train again.{hint}"
             )
         if (
             own
@@ -131,6 +135,8 @@ class Calendar:
             wall = self._start(tick + (frequency.every - 1) * _marks_the_end(offset))
             return stamps.at(self._on_day(wall, offset) if frequency.unit == "month" else wall)
         wall = self._on_day(self._start(tick), self._day) if self._day else self._start(tick)
+        if frequency.roll:
+            wall = int(np.busday_offset(np.datetime64(wall // DAY, "D"), 0, frequency.roll).astype(int)) * DAY
         return stamps.at(wall + (0 if self.binned and frequency.slots else stamps.wall[self._last] % DAY))
 
     def name(self, step: int) -> str:

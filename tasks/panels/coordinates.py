@@ -85,7 +85,7 @@ def grid_times(
 
 def coordinate_labels(source: str, coordinate: "xr.DataArray") -> list[Any]:
     values = coordinate.to_numpy()
-    labels = values.tolist() if values.dtype.kind in "iuf" else values.astype(str).tolist()
+    labels = values.tolist() if values.dtype.kind in "iuf" else [str(each) for each in values]
     if pd.isna(values).any() or len(set(labels)) < len(labels):
         raise UsageError(
             f"Coordinate {coordinate.name!r} of {source} has a missing or repeated label. Mend it."

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 
 from .tables import RawTable, rows_text
 from .time_formats import (
     INTEGER,
     OFFSET,
+    SERIAL,
     WEEKS,
     TimeFormat,
     decimal_years,
@@ -99,6 +100,8 @@ def _read_text(where: str, distinct: pd.DataFrame, hints: TimeHints) -> tuple[Ti
             f"Column {where} has fractions, such as {text[~whole].iloc[0]}. Times must be dates or whole "
             "numbers: number the steps, or use a smaller unit."
         )
+    if format is None and text.str.fullmatch(r"[34]\d{4}([.,]\d+)?").all():  # the years 1982 to 2036
+        note(f"If column {where} holds a spreadsheet's dates, set task.time_format={SERIAL}.")
     if format is None and not whole.all() and (months := decimal_years(text)):
         return Timestamps.of(months[0]), TimeFormat(format=months[1])
     if format is None and whole.mean() > 0.5:

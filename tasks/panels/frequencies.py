@@ -1,7 +1,9 @@
 """How far apart steps are: named by a word or a pandas alias, or inferred from a file's times."""
 
 import re
-from typing import Any, NamedTuple, Self
+from dataclasses import replace
+from itertools import product
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -27,6 +29,7 @@ WORDS = {
     "unit": ("number", 1, ""),
 }
 SLOT_CYCLES = {"microsecond": WEEK, "day": 7, "monthday": 31, "month": 12}
+ROLLS: tuple[Literal["backward", "forward"], ...] = ("backward", "forward")
 SLOT_EVIDENCE = 4.0  # the log of the odds against slots that are empty by chance
 LONGEST_STEP = 2**56
 
@@ -43,6 +46,8 @@ class Frequency(NamedTuple):
     alias: str = ""
     """The pandas offset whose dates the steps have."""
     clock: Clock = Clock()
+    roll: Literal["backward", "forward"] | None = None
+    """Which way a day of the month moves to a working day."""
 
     @classmethod
     def restore(cls, facts: dict[str, Any]) -> Self:
@@ -98,6 +103,8 @@ class Frequency(NamedTuple):
 
     def ticks(self, stamps: Timestamps) -> np.ndarray:
         """Counted from 1970. A `date_range` would allocate every step between two stray dates."""
+        if self.roll == "backward":
+            stamps = replace(stamps, wall=stamps.wall + 5 * DAY)  # past a weekend and its holidays
         return self.ticks_of_units(stamps.count(self.unit, self.local))
 
     def ticks_of_units(self, units: np.ndarray) -> np.ndarray:
@@ -170,10 +177,20 @@ def infer_frequency(stamps: Timestamps) -> Frequency:
     odd = int((np.diff(ticks) % usual.every != 0).argmax())
     days = np.median(np.diff(np.unique(stamps.wall))) / DAY * bool(stamps.calendar)
     advice = "month" if 28 < days < 33 else "SMS" if 14 < days < 17 else str(usual).replace(" ", "")
+    if (
+        usual[:2] == ("day", 7) and stamps.in_pandas
+    ):  # a holiday moves a day late in the week to an earlier one
+        weekday = pd.Series(stamps.dates.day_of_week).mode()[0]
+        advice = pd.offsets.Week(weekday=int(weekday)).freqstr if weekday > 2 else "week"
+    other = (
+        "regular in another time zone, set task.timezone"
+        if stamps.calendar
+        else "dates, set task.time_format"
+    )
     raise UsageError(
         f"The times are unevenly spaced: typically {usual} apart, but {stamps.times[first[odd]]} is followed "
         f"by {stamps.times[first[odd + 1]]}. Mend that, or set task.frequency={advice} to put each time in "
-        "the step that holds it. If they are regular in another time zone, set task.timezone."
+        f"the step that holds it. If they are {other}."
     )
 
 
@@ -247,7 +264,19 @@ def _days_of_month(stamps: Timestamps) -> Frequency | None:
     frequency = Frequency("monthday", 1, tuple(slots))
     gaps = np.diff(frequency.ticks_of_units(units))
     regular = len(units) >= 2 * len(slots) and gaps.all() and (gaps == 1).mean() > 0.6
+    if len(slots) > 3 and stamps.in_pandas and (paydays := _paydays(stamps)):
+        return paydays
     return frequency if regular else None
+
+
+def _paydays(stamps: Timestamps) -> Frequency | None:
+    """Twice a month, on the nearest working day before or after."""
+    days = stamps.dates.to_numpy().astype("datetime64[D]")
+    for alias, roll in product(("SMS", "SME", "SMS-16"), ROLLS):
+        nominal = pd.date_range(days.min() - 5, days.max() + 5, freq=alias).to_numpy().astype("datetime64[D]")
+        if np.isin(days, np.busday_offset(nominal, 0, roll)).mean() > 0.85:  # holidays move some more
+            return Frequency.parse(alias)._replace(roll=roll)
+    return None
 
 
 def _log_likelihood(held: int, steps: int) -> float:

@@ -37,6 +37,12 @@ def open_grid(source: Any) -> dict[str, "xr.Dataset"]:
     """Each file by its name. Values stay on disk."""
     if not isinstance(source, str | Path):
         dataset = source if hasattr(source, "data_vars") else source.to_dataset(name=source.name or UNNAMED)
+        dataset = dataset.rename({name: str(name) for name in dataset.data_vars if not isinstance(name, str)})
+        for name, index in dataset.indexes.items():  # pandas' own types, which CF lacks
+            if isinstance(index, pd.PeriodIndex):
+                dataset = dataset.assign_coords({name: index.to_timestamp()})
+            elif getattr(index, "tz", None):
+                dataset = dataset.assign_coords({name: index.tz_convert(None)})
         return {"the xarray data": _decoded("the xarray data", dataset)}
     path = Path(source).expanduser()
     if path.is_file():

@@ -114,7 +114,7 @@ class GridTask(PanelTask):
             if time in (*part.dims, *part.coords) and part.keys() & names
         }
         stamp_of, stamps, time_format = grid_times(source, list(timed.values()), self.time_hints())
-        calendar = self.calendar_of(source, stamps)
+        calendar = self.calendar_of(source, stamps, time_format)
         # Frames stay on disk, so their number is free; but every step of a gap has to be walked through.
         mostly_gap = calendar.longest_gap()[0] > calendar.length / 2
         require_room(source, sizes, calendar, n_cells if mostly_gap else 1, self.max_values)

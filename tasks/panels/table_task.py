@@ -75,7 +75,7 @@ class TableTask(PanelTask):
             targets = columns.targets or self._series(table, columns, hints)
             stamp_of, stamps, time_format = read_times(table, columns.time, time_hints, columns.axes)
             numbers, decimal = read_numbers(table, [*targets, *columns.covariates], hints)
-        calendar = self.calendar_of(table.name, stamps)
+        calendar = self.calendar_of(table.name, stamps, time_format)
         long = LongTable(table, columns.axes, calendar, calendar.steps[stamp_of], numbers, rows)
         long.refuse_codes([*targets, *columns.covariates], hints.missing, self.genuine)
         if self.duplicates:

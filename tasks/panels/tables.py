@@ -220,6 +220,8 @@ def _stripped(column: pd.Series) -> pd.Series:
         column = pd.Series(
             column.cat.categories.array.take(column.cat.codes.to_numpy(), allow_fill=True), column.index
         )
+    if isinstance(column.dtype, pd.SparseDtype):
+        column = column.sparse.to_dense()
     if isinstance(column.dtype, pd.PeriodDtype):
         return column.dt.start_time
     if column.dtype.kind in "iufbM":

@@ -12,13 +12,13 @@ import pandas as pd
 from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError
 
 from tdtrain.data.task import Task
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 
 from .calendars import Calendar
 from .datetimes import TimeHints
 from .frequencies import Frequency
 from .panel import Panel, Schema
-from .time_formats import INTEGER
+from .time_formats import INTEGER, TimeFormat
 from .timestamps import Timestamps
 
 Names = str | int | Sequence[str | int] | None
@@ -86,7 +86,9 @@ class PanelTask(Task):
     def given_frequency(self) -> Frequency | None:
         return None if self.frequency is None else Frequency.parse(str(self.frequency))
 
-    def calendar_of(self, source: str, stamps: Timestamps) -> Calendar:
+    def calendar_of(self, source: str, stamps: Timestamps, spelling: TimeFormat | None) -> Calendar:
+        if self.time_format and stamps.calendar and not (spelling and spelling.format) and not self.schema:
+            note(f"task.time_format has no meaning for {source}, whose times are dates already.")
         if self.timezone and not stamps.in_pandas:
             raise UsageError(f"task.timezone needs dates of the standard calendar, and {source} has none.")
         if self.schema:

@@ -48,7 +48,12 @@ def read_text(path: Path, columns: Columns, encoding: str, max_values: int) -> R
             separator, number = max(candidates, key=lambda key: columns.likeness(candidates[key]))
             header = candidates[separator, number]
         places = columns.locate(path.name, header)
-        rows = _rows(path, encoding, separator, number, len(header), places, columns, max_values)
+        per_row = len(places.keys() - {*columns.time, *columns.axes})
+        if len(lines) == HEADER_ROWS:  # at least this many, so that a huge file is not read to be refused
+            require_values(
+                path.name, path.stat().st_size // (4 * max(map(len, lines)) + 1) * per_row, max_values
+            )
+        rows = _rows(path, encoding, separator, number, len(header), places, per_row, max_values)
     _check_ending(path, encoding, separator, len(header), places)
     return RawTable(path.name, rows, {name: header[i] for name, i in places.items()}, separator)
 
@@ -114,10 +119,10 @@ def _rows(
     header_row: int,
     width: int,
     places: dict[str, int],
-    columns: Columns,
+    per_row: int,
     max_values: int,
 ) -> pd.DataFrame:
-    pieces, per_row = [], len(places.keys() - {*columns.time, *columns.axes})
+    pieces = []
     with (
         warnings.catch_warnings(action="ignore", category=pd.errors.ParserWarning),
         pd.read_csv(

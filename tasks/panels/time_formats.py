@@ -14,6 +14,8 @@ from tdtrain.errors import UsageError
 from .tables import RawTable, plain_name
 
 INTEGER = "integer"
+SERIAL = "excel"
+SERIAL_ORIGIN = pd.Timestamp("1899-12-30")
 WEEKS = {"isoweek": "%V", "epiweek": "%K"}
 DECIMAL_YEARS = {"month_start": 0.0, "month_middle": 0.5}
 COMPACT = {
@@ -84,7 +86,9 @@ class TimeFormat:
         columns = {}
         for name, (start, stop) in zip(self.columns, pairwise(bounds), strict=True):
             format = " ".join(words[start:stop])
-            if date_cells and re.search("%[Yy]", format) and re.search("%[mbBj]", format):
+            if date_cells and (
+                format == SERIAL or (re.search("%[Yy]", format) and re.search("%[mbBj]", format))
+            ):
                 dates = pd.Series([time.tz_localize(None) for time in times])
                 columns[name] = dates if stop is None else dates.dt.normalize()
             elif date_cells and re.match("%[HI]:", format):
@@ -96,6 +100,9 @@ class TimeFormat:
 
 
 def _spelled(times: list[pd.Timestamp], format: str, offset: bool) -> pd.Series:
+    if format == SERIAL:
+        days = (pd.Series(times) - SERIAL_ORIGIN) / timedelta(days=1)
+        return days if (days % 1).any() else days.astype(int)
     if format in DECIMAL_YEARS:
         return pd.Series(
             [round(time.year + (time.month - 1 + DECIMAL_YEARS[format]) / 12, 4) for time in times]
@@ -211,6 +218,11 @@ def _for_strptime(text: Any, format: str) -> tuple[Any, str]:
 
 def parse_dates(text: pd.Series, format: str) -> pd.Series:
     """NaT where the text does not fit."""
+    if format == SERIAL:
+        days = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
+        return SERIAL_ORIGIN + pd.to_timedelta(days.where(days.between(1, 10**5)), "D").dt.round(
+            "ms"
+        ).dt.as_unit("us")
     if re.search(r"[ T]%H(:%M(:%S)?)?$", format) and (ends := text.str.match(f".*{DAY_END}")).any():
         return parse_dates(text.str.replace(DAY_END, r"\g<1>00\2", regex=True), format) + pd.to_timedelta(
             ends.astype(int), "D"

@@ -23,6 +23,8 @@ def read_workbook(path: Path, columns: Columns, title: str | None) -> RawTable:
     require_extra("xlsx", "openpyxl")
     from openpyxl import load_workbook
 
+    if not path.stat().st_size:
+        raise UsageError(f"{path.name} is empty.")
     with zipfile.ZipFile(path) as archive:
         if (size := max((each.file_size for each in archive.infolist()), default=0)) > SHEET_BYTES:
             raise UsageError(

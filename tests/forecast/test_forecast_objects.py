@@ -32,6 +32,7 @@ FRAMES = {
     "zone": MONTHS.assign(date=MONTHS["date"].dt.tz_localize("Asia/Tokyo").dt.as_unit("s")),
     "categories": MONTHS.astype({"shop": pd.CategoricalDtype([11, 10, 7, 99]), "sales": "category"}),
     "text categories": MONTHS.astype({"date": str}).astype({"date": "category"}),
+    "sparse": MONTHS.astype({"sales": pd.SparseDtype(float)}),
     "nullable": MONTHS.convert_dtypes(),
     "arrow": MONTHS.convert_dtypes(dtype_backend="pyarrow"),
 }

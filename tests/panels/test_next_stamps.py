@@ -1,5 +1,8 @@
 """A series on any calendar is forecast for that calendar's next stamps."""
 
+import re
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -118,6 +121,33 @@ def test_a_step_on_the_hour_that_the_clocks_skip(skipped):
     assert_continues(times, gaps=skipped == "NaT")
 
 
+@pytest.mark.parametrize(
+    ("alias", "roll"), [("SME", "rollback"), ("SMS", "rollback"), ("SMS", "rollforward")]
+)
+def test_paydays_that_avoid_weekends(alias, roll):
+    assert_continues(
+        pd.date_range("2015", periods=250, freq=alias).map(getattr(pd.offsets.BDay(), roll)), horizon=20
+    )
+
+
+@pytest.mark.parametrize(("alias", "moved"), [("W-FRI", -1), ("W-MON", 1)])
+def test_the_advice_for_weeks_that_holidays_move_is_right(alias, moved):
+    weeks = pd.date_range("2015", periods=100, freq=alias)
+    times = weeks + pd.to_timedelta(moved * (np.arange(100) % 17 == 3), "D")
+    with pytest.raises(UsageError, match="unevenly") as refusal:
+        assert_continues(times)
+    assert_continues(times, frequency=re.findall(r"task\.frequency=(\S+)", str(refusal.value))[0])
+
+
+def test_hours_are_summed_in_the_named_zone():
+    table = units(pd.date_range("2021-03-01", periods=1002, freq="h", tz="UTC"), ["a"])
+    task = Table(table, **KEYS, frequency="6h", duplicates="sum", timezone="America/New_York")
+    wall = table["day"].dt.tz_convert("America/New_York").dt.tz_localize(None)
+    np.testing.assert_allclose(
+        task.panel.values.ravel(), table["units"].groupby(wall.dt.floor("6h")).sum()[1:-1]
+    )
+
+
 def test_steps_that_ignore_daylight_saving():
     assert_continues(pd.date_range("2021-03-02", periods=200, freq="6h", tz="Europe/Berlin"), dropped=[9, 50])
 
@@ -227,6 +257,20 @@ def test_hours_as_days_in_single_precision(tmp_path, origin):
 def test_months_as_numbers(times):
     assert_continues(times)
     assert forecast(Grid(sea(69).assign_coords(time=times[:-1])))["time"] == times[-1]
+
+
+@pytest.mark.parametrize("alias", ["h", "B", "MS"])
+def test_a_spreadsheets_serial_numbers(caplog, alias):
+    days = (pd.date_range("2021-01-01", periods=60, freq=alias) - pd.Timestamp("2021-01-01")) / pd.Timedelta(
+        "1D"
+    )
+    table = units((44197 + days).round(6)[:-1])
+    with suppress(UsageError):
+        Table(table, **KEYS).read()
+    assert "task.time_format=excel" in caplog.text
+    assert forecast(Table(table, **KEYS, time_format="excel"))["day"][0] == pytest.approx(
+        44197 + days[-1], abs=1e-5
+    )
 
 
 def test_times_that_drift_by_rounding():
