@@ -212,6 +212,13 @@ def test_weeks_that_could_be_either_kind():
     )
     assert "202553" in weeks[-5:]
     assert_continues(weeks, time_format="epiweek")
+    named = units(weeks[:-2]).rename(columns={"day": "Epi week"})
+    assert forecast(Table(named, **KEYS | {"time": "Epi week"}))["Epi week"][0] == weeks[-2]
+
+
+def test_four_weeks_show_a_day_that_never_occurs():
+    days = pd.date_range("2024-01-02", periods=28)
+    assert Table(units(days[days.day_of_week != 6]), **KEYS).panel.calendar.length == 24
 
 
 @pytest.mark.parametrize("calendar", ["360_day", "noleap", "all_leap", "julian"])

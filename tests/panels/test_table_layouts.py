@@ -224,6 +224,22 @@ def test_excel_with_merged_cells_and_padded_labels(tmp_path):
     assert_same_panel(Table(path, **KEYS), units(shops=["007", "010"]))
 
 
+def test_excel_errors_and_a_statisticians_dots_are_missing(tmp_path):
+    marked = LONG.astype({"units": object})
+    marked.loc[[4, 5, 6], "units"] = ["#DIV/0!", "..", ":"]
+    assert_same_panel(
+        Table(workbook(tmp_path / "a.xlsx", [list(LONG), *marked.to_numpy()]), **KEYS), LONG.drop([4, 5, 6])
+    )
+
+
+def test_a_workbook_that_unzips_past_the_limit(tmp_path):
+    with (
+        patch("tdtrain.tasks.panels.workbooks.SHEET_BYTES", 1000),
+        pytest.raises(UsageError, match="Save it as CSV"),
+    ):
+        Table(saved(tmp_path / "a.xlsx", LONG), **KEYS).read()
+
+
 def test_excel_formulas_without_results_are_refused(tmp_path):
     path = workbook(tmp_path / "a.xlsx", [list(LONG), *LONG.to_numpy(), (dt.date(2022, 5, 1), "a", "=C2*2")])
     with pytest.raises(UsageError, match="formulas without results, from cell C122"):
