@@ -199,7 +199,6 @@ class Forecasting(PanelTask):
             not self.calendar_features and bool(preprocessor.inputs.cycles) and "off",
             True,
         )
-        settings["timezone"] = self.timezone, frequency.clock.zone
         for key, known in {
             "axes": index.axes,
             "target": index.targets,

@@ -53,9 +53,19 @@ class Columns:
     def named(self) -> list[str]:
         return [*self.time, *self.axes, *self.targets, *self.covariates]
 
+    def with_index(self, header: Sequence[str]) -> list[str]:
+        """A saved index is named `index`, unless another column is, or a key spells it as the file does."""
+        if INDEX in map(plain_name, header):
+            return list(header)
+        saved = {*SAVED_INDEX} - {*self.named}
+        return [
+            INDEX if cell.strip() in saved and (cell.strip() or not i) else cell
+            for i, cell in enumerate(header)
+        ]
+
     def likeness(self, row: Sequence[str]) -> tuple[int, int]:
         """How like the header a row is: the names in it and, unless those are all it needs, its width."""
-        cells = [plain_name(cell) for cell in (_with_index(row) if INDEX in self.named else row) if cell]
+        cells = [plain_name(cell) for cell in (self.with_index(row) if INDEX in self.named else row) if cell]
         found = sum(plain_name(name) in cells for name in self.named)
         wide = len(cells) * (found < len(self.named) or not self.targets)
         return found, wide
@@ -73,7 +83,7 @@ class Columns:
 
     def locate(self, source: str, header: Sequence[str]) -> dict[str, int]:
         """The place of each column to read."""
-        header = [cell.strip() for cell in _with_index(header)]
+        header = [cell.strip() for cell in self.with_index(header)]
         exact, alike = defaultdict(list), defaultdict(list)
         for i, cell in enumerate(header):
             exact[cell].append(i)
@@ -84,16 +94,7 @@ class Columns:
             for cell in header
             if cell and cell != INDEX and plain_name(cell) not in map(plain_name, wanted)
         ]
-        timely = [
-            cell
-            for cell in others
-            if re.fullmatch(LIKE_A_TIME, cell) and (self.axes or not re.fullmatch(r"\D*\d{1,3}", cell))
-        ]
-        across = (
-            absent >= {*self.time, *self.targets}
-            and self.time != [INDEX]
-            and len(timely) > max(1, len(others) / 3)
-        )
+        across = self._has_times_across(others, absent)
         if across:
             wanted = [*self.axes, *self.covariates]
         elif not self.time:
@@ -112,6 +113,14 @@ class Columns:
         if len(set(places.values())) < len(wanted):
             raise UsageError(f"A column of {source} is named twice among {self.named}. Give each one role.")
         return places
+
+    def _has_times_across(self, others: list[str], absent: set[str]) -> bool:
+        """Beside no labels, headers such as s1 and s2 are more likely series whose time is misspelt."""
+        if not absent >= {*self.time, *self.targets} or self.time == [INDEX]:
+            return False
+        numbered = [cell for cell in others if not self.axes and re.fullmatch(r"\D*\d{1,3}", cell)]
+        timely = sum(bool(re.fullmatch(LIKE_A_TIME, cell)) for cell in {*others} - {*numbered})
+        return timely > max(1, len(others) / 3)
 
     def lacking(self, source: str, name: str | None, header: Sequence[str]) -> UsageError:
         columns = [cell[:40] for cell in header if cell]
@@ -153,7 +162,7 @@ def from_frame(name: str, frame: pd.DataFrame, columns: Columns) -> RawTable:
     header, width = list(frame.columns), frame.shape[1]
     named, taken = (
         set(map(plain_name, columns.named)),
-        {plain_name(each) for each in _with_index(list(map(str, header)))},
+        {plain_name(each) for each in columns.with_index(list(map(str, header)))},
     )
     level_names = [INDEX if each is None else each for each in frame.index.names]
     levels = [i for i, each in enumerate(level_names) if plain_name(each) in named - taken]
@@ -178,7 +187,9 @@ def tidied(table: RawTable, columns: Columns) -> RawTable:
     if table.rows.empty:
         raise UsageError(f"{table.name} has a header but no rows.")
     table.headers = {
-        name: (each.strip() if each not in SAVED_INDEX else INDEX) if isinstance(each, str) else each
+        name: (INDEX if name == INDEX and each.strip() in SAVED_INDEX else each.strip())
+        if isinstance(each, str)
+        else each
         for name, each in table.headers.items()
     }
     if columns.time == [INDEX] and INDEX not in rows:
@@ -238,15 +249,6 @@ def _stripped(column: pd.Series) -> pd.Series:
         .map(lambda cell: cell.strip() or None if isinstance(cell, str) else cell)
         .astype(object)
     )
-
-
-def _with_index(header: Sequence[str]) -> list[str]:
-    if INDEX in header:
-        return list(header)
-    return [
-        INDEX if cell.strip() in SAVED_INDEX and (cell.strip() or not i) else cell
-        for i, cell in enumerate(header)
-    ]
 
 
 def _drop_margins(table: RawTable, time: list[str], axes: list[str]) -> None:

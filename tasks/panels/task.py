@@ -91,9 +91,15 @@ class PanelTask(Task):
             note(f"task.time_format has no meaning for {source}, whose times are dates already.")
         if self.timezone and not stamps.in_pandas:
             raise UsageError(f"task.timezone needs dates of the standard calendar, and {source} has none.")
-        if self.schema:
-            return Calendar.like(self.schema.frequency, stamps, source, may_bin=self.frequency is not None)
-        return Calendar.fit(stamps, self.given_frequency, self.timezone)
+        if not self.schema:
+            return Calendar.fit(stamps, self.given_frequency, self.timezone)
+        trained, is_placed = self.schema.frequency, not spelling or spelling.offset
+        if is_placed and self.timezone and self.timezone != trained.clock.zone:
+            raise UsageError(
+                f"The run was not trained with task.timezone={self.timezone}, and {source} says its own "
+                "zone. Leave that key out, or train again."
+            )
+        return Calendar.like(trained, stamps, source, may_bin=self.frequency is not None)
 
 
 def listed(names: str | float | Sequence[str | float] | None) -> list[str]:

@@ -62,7 +62,7 @@ def test_a_shortened_file_is_tested_on_steps_that_the_run_has_seen(caplog):
     assert "holds 2021-02-13 to 2021-02-20, which is no later than what the run was trained" in caplog.text
 
 
-@pytest.mark.parametrize("change", [{"frequency": "week"}, {"calendar_features": False}, {"timezone": "UTC"}])
+@pytest.mark.parametrize("change", [{"frequency": "week"}, {"calendar_features": False}])
 def test_a_key_that_a_finished_run_cannot_obey_is_refused(change):
     with pytest.raises(UsageError, match=f"trained with task.{next(iter(change))}"):
         later(Table(sales(), **COLUMNS), sales(), **change)

@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from panel_samples import KEYS, forecast, sea, units
+from panel_samples import KEYS, forecast, sea, units, untrained
 
 from tdtrain.errors import UsageError
 from tdtrain.tasks import Grid, Table
@@ -178,6 +178,16 @@ def test_local_hours_without_a_zone(order):
     zoned = Table(units(times[:-1]), **KEYS).panel
     np.testing.assert_array_equal(task.panel.values, zoned.values)
     assert forecast(task)["day"][0] == pd.Timestamp("2021-11-05")
+
+
+def test_a_run_meets_its_first_repeated_hour_in_later_input():
+    times = pd.date_range("2021-10-20", "2021-11-01", freq="h", tz="Europe/Rome")
+    trained, keys, forward = untrained(Table(units(times.tz_localize(None)[:200]), **KEYS))
+    keys = keys | {"timezone": "Europe/Rome"}
+    found = Table.predict_data(trained, keys, forward, units(times.tz_localize(None)))
+    assert found["day"][0] == pd.Timestamp("2021-11-01 01:00")
+    with pytest.raises(UsageError, match="says its own zone"):
+        Table.predict_data(trained, keys, forward, units(times))
 
 
 def test_later_input_in_another_zone_gives_the_same_inputs():

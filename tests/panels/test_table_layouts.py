@@ -123,6 +123,12 @@ def test_no_header(tmp_path, options):
     assert_same_panel(Table(tmp_path / "a.csv", time=0, axes=1, target=2), LONG)
 
 
+@pytest.mark.parametrize("name", ["index", "__index_level_0__"])
+def test_a_saved_index(tmp_path, name):
+    ACROSS.T.rename_axis(None).to_parquet(tmp_path / "a.parquet")
+    assert list(forecast(Table(tmp_path / "a.parquet", time=name))) == [name, "a", "b", "c"]
+
+
 def test_bare_numbers_are_a_row_for_each_step(tmp_path):
     np.savetxt(tmp_path / "a.txt", ACROSS.T, "%.2f", ",")
     np.testing.assert_array_equal(Table(tmp_path / "a.txt", time="index").panel.values[:, 0], ACROSS.T)
