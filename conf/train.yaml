@@ -2,18 +2,27 @@
 defaults:
   - _self_
   - optim: adamw
+  - scheduler: cosine
+  - loss: null
   - trainer: default
   - logger: csv
+  - callbacks: null
   - mixer: attention
   - model: flatten
   - task: cumsum
   - experiment: null
   - debug: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+hydra:
+  output_subdir: null  # the run folder has config.yaml, and a refused command must leave it as it is
 
 out: null
 seed: 0
 batch_size: 16
 num_workers: 0
+standardize: null
 compile: false
 check_memory: true
 init_from: null
@@ -49,6 +58,7 @@ trainer:
   num_nodes: 1
   strategy: auto
   precision: 32-true
+  tf32: false
   accumulate_grad_batches: 1
   gradient_clip_val: 1.0
   val_check_interval: 200

@@ -2,37 +2,24 @@
 
 import copy
 import statistics
-import sys
 import tempfile
-from contextlib import redirect_stdout
-from pathlib import Path
 
-import pandas as pd
 import torch
 from timing import Bench, our_model, print_header, print_row
 
-from tdtrain.cli.assemble import build_architecture, build_task
-from tdtrain.cli.config import resolve
-from tdtrain.cli.main import main as tdtrain
+import tdtrain
 from tdtrain.data.draws import Draw
-from tdtrain.training.settings import Settings
+from tdtrain.tasks import Cumsum
 
-STEPS = 100
+STEPS, BATCH_SIZE = 100, 16
 
 
 def overhead(bench: Bench) -> None:
     """The default cumsum run against a bare loop with the same model and optimiser, on one fixed batch."""
-    keys = [
-        f"trainer.accelerator={bench.device.type}",
-        f"trainer.max_steps={STEPS}",
-        "task.n_val=1",
-        "task.n_test=1",
-    ]
-    settings = Settings.check(resolve(keys))
-    task = build_task(settings.task)
-    model = build_architecture(settings, task.description).build(task.description).model.to(bench.device)
+    task, trainer = Cumsum(n_val=1, n_test=1), {"accelerator": bench.device.type, "max_steps": STEPS}
+    model = tdtrain.LatticeModule.for_task(task).get_submodule("model.model").to(bench.device)
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
-    batch = task.train_batch(Draw(0, 0, settings.batch_size)).to(bench.device)
+    batch = task.train_batch(Draw(0, 0, BATCH_SIZE)).to(bench.device)
 
     def bare() -> None:
         for _ in range(STEPS):
@@ -41,11 +28,9 @@ def overhead(bench: Bench) -> None:
             optimiser.step()
 
     def framework() -> float:
-        with tempfile.TemporaryDirectory() as out, redirect_stdout(sys.stderr):
-            tdtrain(["train", *keys, f"out={out}"])
-            return (
-                settings.batch_size / pd.read_csv(Path(out, "metrics.csv"))["samples_per_second"]
-            ).median()
+        with tempfile.TemporaryDirectory() as out:
+            run = tdtrain.train(task, batch_size=BATCH_SIZE, trainer=trainer, out=out)
+            return float((BATCH_SIZE / run.history["samples_per_second"]).median())
 
     rounds = [(framework(), bench.timed(bare) / STEPS) for _ in range(bench.repeats)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from tdtrain.training.folder import RunFolder
+from tdtrain.runs.folder import RunFolder
 
 # Saving after every step makes many kills land inside a save.
 RUN = (

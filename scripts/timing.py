@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from tdtrain import Lattice, LatticeModel
-from tdtrain.analysis.meter import Meter
-from tdtrain.cli.main import keep_freed_memory
+from tdtrain.costs.meter import Meter
+from tdtrain.processes import keep_freed_memory
 
 WIDTH = 64
 Pass = Callable[[], None]

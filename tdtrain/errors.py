@@ -1,4 +1,4 @@
-"""The errors that a user can mend."""
+"""The errors that a user can mend, and notes."""
 
 import logging
 from collections.abc import Iterable
@@ -16,6 +16,17 @@ class Diverged(UsageError):
     """The loss or the weights stopped being finite."""
 
     status = 3
+
+
+class Interrupted(Exception):
+    """A signal stopped the work, which is saved. The same call resumes it."""
+
+    def __init__(self, signal: int, message: str = "Stopped by a signal.") -> None:
+        super().__init__(signal, message)
+        self.signal, self.message = signal, message
+
+    def __str__(self) -> str:
+        return self.message
 
 
 def require_choice(what: str, given: object, choices: Iterable[str]) -> None:

@@ -1,13 +1,16 @@
 """Writing files so that a kill or a full disk never leaves half of one."""
 
+import hashlib
 import json
 import math
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from tdtrain.errors import UsageError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,6 +35,38 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def output_file(path: Path, kept: Iterable[Path] = (), overwrite: bool = False) -> Iterator[None]:
+    """Guard the writing of a user's output, which must not replace one of `kept` or a file of the user's.
+
+    To know its own outputs again, tdtrain notes the digest of each in the user's cache folder.
+    """
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tdtrain" / "outputs"
+    receipt = cache / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    if path.is_dir():
+        raise UsageError(f"output={path} is a folder. Name a file.")
+    if any(
+        path.resolve() == each.resolve() or (path.exists() and each.exists() and path.samefile(each))
+        for each in kept
+    ):
+        raise UsageError(f"output={path} would overwrite an input or a part of the run. Choose another name.")
+    taken = path.exists() and (path.stat().st_size or not path.is_file())
+    if taken and not (
+        path.is_file() and (overwrite or (receipt.exists() and receipt.read_text() == _digest(path)))
+    ):
+        raise UsageError(
+            f"output={path} exists, and is not as tdtrain wrote it. Choose another, or add overwrite=true."
+        )
+    yield
+    with suppress(OSError):  # without a receipt, the next command asks before it overwrites
+        write_text(receipt, _digest(path))
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_bytes(path: Path, data: bytes | memoryview) -> None:

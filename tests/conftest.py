@@ -15,20 +15,32 @@ gc.set_threshold(50_000)  # as the command line does
 
 @pytest.fixture(autouse=True, scope="session")
 def caches_of_our_own(tmp_path_factory):
-    for name in ("HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+    for name in (
+        "HF_DATASETS_CACHE",
+        "WANDB_CACHE_DIR",
+        "WANDB_CONFIG_DIR",
+        "WANDB_DATA_DIR",
+        "XDG_CACHE_HOME",
+    ):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
 
 
 @pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing would take most of a tiny run's time."""
+    monkeypatch.setattr("tdtrain.training.fit.save_figure", lambda figure, path: None)
+
+
+@pytest.fixture
 def refused(capsys):
-    """Run a command that a user got wrong, and return its message."""
+    """Run a command that must fail with `status`, by default that of a mistake. Returns its message."""
     from tdtrain.cli.main import main
 
-    def run(*arguments):
+    def run(*arguments, status=2):
         capsys.readouterr()
-        status = main([str(argument) for argument in arguments])
+        returned = main([str(argument) for argument in arguments])
         message = capsys.readouterr().err
-        assert status in (1, 2, 3)
+        assert returned == status, message
         assert "Traceback" not in message
         assert 0 < len(message.splitlines()) <= 8
         return message
@@ -41,17 +53,17 @@ def stop_at(monkeypatch):
     """Make the next training in this process send itself SIGTERM during a step."""
     import signal
 
-    from tdtrain.training.learner import Learner
+    from tdtrain import LatticeModule
 
     def arm(step):
-        original = Learner.training_step
+        original = LatticeModule.training_step
 
         def signalling(self, *arguments):
             if self.global_step + 1 == step:
-                monkeypatch.setattr(Learner, "training_step", original)
+                monkeypatch.setattr(LatticeModule, "training_step", original)
                 signal.raise_signal(signal.SIGTERM)
             return original(self, *arguments)
 
-        monkeypatch.setattr(Learner, "training_step", signalling)
+        monkeypatch.setattr(LatticeModule, "training_step", signalling)
 
     return arm

@@ -13,6 +13,8 @@ import numpy as np
 from safetensors.torch import load_file
 
 from tdtrain.cli.main import main
+from tdtrain.cli.overrides import Composer, parse
+from tdtrain.config.request import Request
 
 ROOT = Path(__file__).parent.parent
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -26,6 +28,11 @@ TINY = [
     "trainer.val_check_interval=5",
     "trainer.log_every_n_steps=1",
 ]
+TINY_KEYS = {
+    "model": {"d_model": 8, "n_layers": 2, "n_heads": 2},
+    "batch_size": 6,
+    "trainer": {"name": "cpu", "max_steps": 12, "val_check_interval": 5, "log_every_n_steps": 1},
+}
 SMALL_LATTICE = ["task.shape=[3,4]", "task.n_val=11", "task.n_test=7"]
 
 
@@ -33,9 +40,15 @@ def command(*arguments):
     assert main([str(argument) for argument in arguments]) == 0
 
 
+def config_of(*arguments):
+    composer = Composer()
+    lines = composer.for_hydra(parse(arguments))
+    return Request(composer.keywords(lines, composer.compose(lines))).config(allow_missing=True)
+
+
 def train(out, *arguments, figures=False):
     """In this process. Returns result.json. Figures would take most of the time, so none is rendered."""
-    with nullcontext() if figures else patch("tdtrain.training.conclusion.save_figure"):
+    with nullcontext() if figures else patch("tdtrain.training.fit.save_figure"):
         command("train", *TINY, *arguments, f"out={out}")
     return result(out)
 

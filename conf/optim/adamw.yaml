@@ -1,6 +1,7 @@
 # @package _global_
-# AdamW with a linear warm-up and a cosine decay.
+# AdamW, with decay on weight matrices only.
 optim:
+  name: adamw
   lr: 0.005
   weight_decay: 0.01
   betas: [0.9, 0.98]

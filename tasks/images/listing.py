@@ -16,7 +16,17 @@ OUR_OTHERS = {
     *("run.json", "result.json", "config.yaml", "task.npz", "scores.npz", "model.safetensors", "metrics.csv"),
     *("plan.json", "comparison.json", "report.html", "study.csv", "multirun.yaml"),
     *("arguments.txt", "log.txt", "diverged.txt", "threads.txt"),
-    *("checkpoints", "tables", "code", "runs", "tensorboard", "lightning_logs", "slurm"),
+    *(
+        "checkpoints",
+        "tables",
+        "code",
+        "runs",
+        "tensorboard",
+        "lightning",
+        "lightning_logs",
+        "slurm",
+        "earlier",
+    ),
 }
 
 

@@ -1,1 +1,1 @@
-"""The commands. The only layer that knows Hydra."""
+"""The command line. It parses arguments, calls the Python API and prints."""

@@ -1,65 +1,175 @@
-"""`tdtrain train`. The slow imports wait until the arguments are known to be good."""
+"""`tdtrain train`, as a Hydra application."""
 
+import argparse
+import os
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import hydra
 import yaml
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.utils import get_args_parser
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 
-from tdtrain.cli import launch
-from tdtrain.cli.config import resolve, split_config_dir
-from tdtrain.cli.hardware import own_device, process_count, settled
-from tdtrain.cli.overrides import parse
-from tdtrain.cli.sweep import sweep
-from tdtrain.training.cluster import Cluster
-from tdtrain.training.settings import Settings
+from tdtrain import api
+from tdtrain.cli.overrides import SHIPPED, Composer, parse, short_errors
+from tdtrain.config.overrides import as_argument
+from tdtrain.config.request import Request
+from tdtrain.distributed import DistInfo
+from tdtrain.errors import Interrupted, UsageError
+from tdtrain.processes import call_in_workers
+from tdtrain.terminal import printing, say, warn
 
 
-def main(arguments: list[str]) -> int:
-    if "--cfg" in arguments:
-        overrides = [word for word in arguments if word not in ("--cfg", "job", "--resolve")]
-        print(
-            yaml.safe_dump(resolve(overrides, allow_missing=True), sort_keys=False, allow_unicode=True),
-            end="",
+class _StopSweep(BaseException):
+    """Hydra takes any `Exception` for one failed job, and goes on with the next."""
+
+
+def main(arguments: list[str]) -> None:
+    bare_cfg = "--cfg" in arguments and not {"job", "hydra", "all"} & set(arguments)
+    flags = hydra_flags([word for word in arguments if not (bare_cfg and word in ("--cfg", "--resolve"))])
+    composer = Composer(flags.config_dir, flags.config_name, flags.config_path)
+    lines = flags.overrides
+    if not (flags.shell_completion or flags.hydra_help):
+        sweeps = flags.multirun or "hydra.mode=MULTIRUN" in arguments
+        lines = composer.for_hydra(parse(flags.overrides, sweeps))
+    if bare_cfg:
+        config = Request(composer.keywords(lines, composer.compose(lines))).config(allow_missing=True)
+        return print(yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True), end="")
+    out_is_distinct = False
+    if not (flags.shell_completion or flags.hydra_help or flags.cfg or flags.info):
+        config = composer.compose(lines, RunMode.MULTIRUN)
+        if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
+            lines, out_is_distinct = _for_sweep(composer, lines, config)
+        else:
+            lines = _for_one_run(composer, lines, config)
+    job = partial(_job, composer.arguments, out_is_distinct)
+    words = [sys.argv[0], *(word for word in arguments if word not in flags.overrides), *lines]
+    with patch.object(sys, "argv", words), patch.dict(os.environ, HYDRA_FULL_ERROR="1"), short_errors():
+        try:
+            hydra.main(SHIPPED, "train", version_base="1.3")(lambda config: job(config))()
+        except _StopSweep as stop:
+            raise stop.args[0] from None
+    return None
+
+
+def hydra_flags(arguments: list[str]) -> argparse.Namespace:
+    parser = get_args_parser()
+
+    def refuse(message: str) -> None:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See --help.")
+
+    parser.error = refuse  # type: ignore[method-assign, assignment]
+    return parser.parse_intermixed_args(arguments)
+
+
+def train_and_print(keywords: dict[str, Any]) -> dict[str, Any]:
+    from tdtrain.runs.scores import doubts, scores_text
+
+    run = api.train(**keywords)
+    if DistInfo.detect().rank:
+        return {}
+    result = run.result
+    say(scores_text(result))
+    for doubt in doubts(result):
+        warn(doubt)
+    say(f"Tested the weights of step {result['best_step']}. Scores, weights and figures are in {run.path}")
+    return result
+
+
+def _for_one_run(composer: Composer, lines: list[str], config: Any) -> list[str]:
+    """Hydra's output folder is the run folder. `out` wins over `hydra.run.dir`."""
+    if OmegaConf.is_interpolation(config, "out"):
+        return [*lines, "hydra.run.dir=${out}"]
+    if config.out is None and not _is_usual(config, "run"):
+        return lines
+    folder = config.out or api.new_run_folder(
+        Request(composer.keywords(lines, config)).config(allow_missing=True)
+    )
+    return [*lines, f"hydra.run.dir={_as_folder(folder)}"]
+
+
+def _for_sweep(composer: Composer, lines: list[str], config: Any) -> tuple[list[str], bool]:
+    """A mistake in any job stops all, at once. Jobs go under `out`, unless each has one of its own."""
+    if DistInfo.detect().launcher:
+        raise UsageError("-m cannot run under torchrun or srun. Use trainer.devices=N, or submit each job.")
+    outs, overrides = [], parse(lines, sweeps=True)
+    if all(each.is_discrete_sweep() or not each.is_sweep_override() for each in overrides):
+        for each in overrides:
+            each.config_loader = composer.loader  # for glob()
+        (jobs,) = BasicSweeper.split_arguments(overrides, max_batch_size=None)
+        outs = [
+            Request(composer.keywords(job, composer.compose(job))).config(allow_missing=True).out
+            for job in jobs
+        ]
+    else:
+        outs = [config.out]
+    if None not in outs and len(set(outs)) == 1:
+        lines = [*lines, f"hydra.sweep.dir={_as_folder(outs[0])}"]
+    elif _is_usual(config, "sweep"):
+        lines = [*lines, f"hydra.sweep.dir={api.new_folder('sweep')}"]
+    if not any("hydra_logging" in line for line in lines):
+        lines = [*lines, "hydra/hydra_logging=default"]  # the launcher's and the sweeper's messages
+    return lines, None not in outs and len(set(outs)) == len(outs) > 1
+
+
+def _as_folder(path: Any) -> str:
+    return as_argument(str(Path(path).expanduser()))
+
+
+def _is_usual(config: Any, kind: str) -> bool:
+    usual = {"run": "outputs", "sweep": "multirun"}[kind] + "/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+    return bool(OmegaConf.to_container(config.hydra[kind])["dir"] == usual)  # type: ignore[index, call-overload]
+
+
+def _job(where: tuple[Any, ...], out_is_distinct: bool, config: DictConfig) -> float | None:
+    """Returns the validation score, negated if the sweeper's direction would make it worse."""
+    state = HydraConfig.get()
+    is_sweep, made = state.mode == RunMode.MULTIRUN, Path(state.runtime.output_dir)
+    keywords = Composer(*where).keywords(
+        [*state.overrides.task, *(line for line in state.overrides.hydra if "searchpath" in line)], config
+    )
+    folder = made
+    if is_sweep and keywords.get("out"):
+        folder = Path(
+            state.runtime.cwd,
+            Path(keywords["out"]).expanduser(),
+            "" if out_is_distinct else str(state.sweep.subdir),
         )
-        return 0
-    if flags := {"-m", "--multirun"} & set(arguments):
-        return sweep([word for word in arguments if word not in flags])
-    config = resolve(arguments)
-    trainer = Settings.check(config).trainer
-    if not Cluster.detect().launcher and process_count(trainer) * trainer.num_nodes > 1:
-        return launch.run_on_devices(["train", *arguments], process_count(trainer), trainer.num_nodes)
-    _train(config, typed={override.key_or_group for override in parse(split_config_dir(arguments)[0])})
-    return 0
-
-
-def _train(config: dict[str, Any], typed: set[str]) -> None:
-    from tdtrain.analysis.cost import refuse_if_hopeless
-    from tdtrain.cli.advice import advise
-    from tdtrain.cli.assemble import build_architecture, build_task, starting_model
-    from tdtrain.cli.inherit import inherit
-    from tdtrain.training.display import show_facts
-    from tdtrain.training.folder import RunFolder
-    from tdtrain.training.keys import flatten
-    from tdtrain.training.provenance import fingerprints
-    from tdtrain.training.resume import report_finished, standing
-
-    settings = Settings.check(inherit(config, typed))
-    settings.trainer = settled(settings.trainer, Cluster.detect())
-    digests = fingerprints(flatten(settings.plain()))
-    if settings.out and standing(RunFolder(settings.out), settings.plain(), digests) == "finished":
-        return report_finished(RunFolder(settings.out))
-    task = build_task(settings.task)
-    architecture = build_architecture(settings, task.description)
-    if settings.check_memory and not settings.model.freeze:  # the estimate counts every activation as kept
-        share = -(-settings.batch_size // (process_count(settings.trainer) * settings.trainer.num_nodes))
-        device = own_device(settings.trainer)
-        refuse_if_hopeless(task.description, architecture, share, device, settings.trainer.precision)
-    predictor, pretrained = starting_model(settings, task.description, architecture)
-    show_facts(task.summary())
-    advise(settings, architecture, predictor)
-
-    from tdtrain.training.devices import build_trainer
-    from tdtrain.training.fit import Job, train
-
-    return train(
-        Job(settings, digests, task, architecture, predictor, pretrained), build_trainer(settings.trainer)
+    keywords["out"] = str(
+        folder.relative_to(Path.cwd())
+        if folder.is_relative_to(Path.cwd()) and not Path(keywords.get("out") or "").is_absolute()
+        else folder
+    )
+    if state.runtime.cwd not in sys.path:
+        sys.path.append(state.runtime.cwd)
+    try:
+        with printing():
+            if (
+                is_sweep and not DistInfo.detect().launcher
+            ):  # a fresh process, which no earlier job has touched
+                result = call_in_workers(partial(train_and_print, keywords), [{}])
+            else:
+                result = train_and_print(keywords)
+    except Interrupted as stop:
+        raise _StopSweep(stop) from None
+    except UsageError as error:
+        if is_sweep:
+            print(f"Job {state.job.num} failed: {error}", file=sys.stderr)
+        raise
+    finally:
+        with suppress(OSError):
+            made.rmdir()  # if Hydra made it for nothing
+    score = result and result["val"][result["metric"]]
+    maximises = "maximize" in str(OmegaConf.select(state, "sweeper.direction"))  # type: ignore[arg-type]
+    return (
+        None
+        if score is None or not result
+        else score * (1 if maximises == result["higher_is_better"] else -1)
     )

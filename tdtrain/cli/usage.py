@@ -1,25 +1,25 @@
 """`--help`. It reads the config files as text, so it needs neither Hydra nor torch."""
 
-from pathlib import Path
-
-from tdtrain import conf
+from tdtrain.config.presets import GROUPS, choices
 
 COMMANDS = {
     "train": (
         "Fit, test and write a run folder.",
         "model=flatten task=cumsum [mixer=lstm] [KEY=VALUE ...] [out=DIR]\n\n"
-        "  The same command with the same out= resumes. A part of your own is named as mixer=file.py:Class.\n"
+        "  The same command with the same out= resumes. Name your own part as model=package.Class,\n"
+        "  as mixer=file.py:Class, or by its _target_.\n"
         "  -m, --multirun    sweep over comma-separated values, as in seed=0,1,2\n"
         "  --cfg             print every key and its value, and stop\n"
-        "  --config-dir DIR  also look for config groups in DIR",
+        "  --config-dir DIR  also look for config groups in DIR\n"
+        "  --hydra-help      Hydra's other flags",
     ),
     "evaluate": (
         "Score a finished run again, also on other data.",
-        "run=DIR [task.KEY=VALUE ...] [output=FILE.json] [device=auto] [trust_code=true]",
+        "run=DIR [task.KEY=VALUE ...] [output=FILE.json] [device=auto] [trust_code=true] [overwrite=true]",
     ),
     "predict": (
         "Predict for new data, with your own labels.",
-        "run=DIR input=FILE output=FILE [device=auto] [trust_code=true]",
+        "run=DIR input=FILE output=FILE [device=auto] [trust_code=true] [overwrite=true]",
     ),
     "export": (
         "Write a torch.export program that runs without tdtrain.",
@@ -43,13 +43,6 @@ COMMANDS = {
         "run=DIR [cell=[3,4]] [output=FILE.png] [trust_code=true]",
     ),
 }
-GROUPS = ("model", "mixer", "task", "experiment", "trainer", "logger", "debug")
-
-
-def choices(group: str) -> dict[str, str]:
-    """Each option of a config group, with the comment on its file's second line."""
-    files = sorted(Path(conf.__file__).with_name(group).glob("*.yaml"))
-    return {file.stem: file.read_text(encoding="utf-8").splitlines()[1].removeprefix("# ") for file in files}
 
 
 def usage(command: str | None) -> str:

@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "Batch":
         def moved(value: Tensor) -> Tensor:
-            return value.to(device, non_blocking=device.type == "cuda")
+            return value.to(device, non_blocking=device.type != "cpu")
 
         return Batch(
             moved(self.x),

@@ -1,7 +1,7 @@
 """What a task tells the model, and what a run folder keeps of the task."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,28 @@ class Description:
     """Labels and other JSON data that the task needs to evaluate or predict later."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """Numeric or boolean arrays, for the same purpose."""
+
+    def input_shape(self, steps: int) -> list[int]:
+        """Of one sample. A task whose `facts` have `shapes` hands on its `x` as it found it."""
+        shape = self.facts.get("shapes", [[*[steps] * self.lattice.time, *self.lattice.shape, self.d_input]])[
+            0
+        ]
+        return [steps, *shape[1:]] if self.lattice.time else list(shape)
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """As JSON data and arrays."""
+        values, lattice = {each.name: getattr(self, each.name) for each in fields(self)}, self.lattice
+        arrays = {f"task/{name}": array for name, array in values.pop("arrays").items()}
+        values["lattice"] = {"shape": lattice.shape, "names": lattice.names, "time": lattice.time}
+        return values, arrays | ({} if lattice.is_dense else {"valid": lattice.mask.numpy()})
+
+    @classmethod
+    def restore(cls, values: dict[str, Any], arrays: dict[str, np.ndarray]) -> "Description":
+        scalings = {key: values[key] and Scaling(*values[key]) for key in ("input_scaling", "output_scaling")}
+        own = {name.removeprefix("task/"): array for name, array in arrays.items() if name != "valid"}
+        lattice = Lattice(**values["lattice"], valid=arrays.get("valid"))
+        keys: dict[str, Any] = values | scalings | {"lattice": lattice, "arrays": own}
+        return cls(**keys)
 
     @property
     def labels(self) -> dict[str, list[Any]]:

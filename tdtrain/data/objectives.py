@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from tdtrain.data.batch import Batch
 from tdtrain.data.description import Scaling
+from tdtrain.errors import UsageError
 
 
 class Tally(NamedTuple):
@@ -61,6 +62,7 @@ class Regression(Objective):
         self.metric = loss
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
+        _require_shape(output, batch.y.shape)
         scored = ~batch.y.isnan()
         error = torch.where(scored, output - batch.y, 0)  # before squaring, or NaN reaches the gradient
         if self.metric == "rel_l2":
@@ -69,6 +71,7 @@ class Regression(Objective):
         return Tally.per_sample((error / self.std.to(error.dtype)).square(), scored)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
+        _require_shape(prediction, batch.y.shape)
         y = batch.y.double()
         scored = ~y.isnan()
         error = torch.where(scored, prediction.double() - y, 0)
@@ -105,6 +108,7 @@ class Classification(Objective):
         self.label_smoothing = label_smoothing
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
+        _require_shape(output, (*batch.y.shape, output.shape[-1]))
         losses = F.cross_entropy(
             output.flatten(0, -2),
             batch.y.flatten(),
@@ -115,4 +119,22 @@ class Classification(Objective):
         return Tally.per_sample(losses.view_as(batch.y), batch.y >= 0)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
+        _require_shape(prediction, (*batch.y.shape, prediction.shape[-1]))
         return {"accuracy": Tally.per_sample((prediction.argmax(-1) == batch.y).double(), batch.y >= 0)}
+
+
+def scored_pairs(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """For a user's metric: `(n,)` numbers and their targets, or `(n, classes)` logits and classes."""
+    if not y.is_floating_point():
+        return prediction[y >= 0], y[y >= 0]
+    scored = ~y.isnan()
+    return prediction[..., : y.shape[-1]][scored], y[scored].to(prediction.dtype)  # without any quantiles
+
+
+def _require_shape(output: Tensor, shape: tuple[int, ...]) -> None:
+    """Broadcasting would turn the mistake into a wrong number."""
+    if output.shape != shape:
+        raise UsageError(
+            f"The model's output has shape {tuple(output.shape)}, and the targets need {tuple(shape)}. "
+            "Channels and classes come last."
+        )

@@ -1,1 +1,1 @@
-"""Fitting a model to a task, and the run folder that results."""
+"""The LightningModule, its callbacks and loggers, and the Trainer that `tdtrain.train` builds."""

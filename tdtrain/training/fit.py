@@ -1,100 +1,255 @@
-"""One run, from its folder's lock to its last checkpoint."""
+"""One run on each of its processes, from its folder's lock to its result."""
 
 import os
 import secrets
-import time
+import signal
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from torch import distributed
 
-from tdtrain.data.feeding import TaskData
-from tdtrain.data.task import Task
-from tdtrain.training.architecture import Architecture
-from tdtrain.training.conclusion import conclude
-from tdtrain.training.display import say
-from tdtrain.training.folder import RunFolder, locked
-from tdtrain.training.interrupts import Interrupts
-from tdtrain.training.learner import Learner
-from tdtrain.training.predictor import Predictor
-from tdtrain.training.provenance import environment
-from tdtrain.training.resume import report_finished, standing
-from tdtrain.training.scoring import Place, Scorer
-from tdtrain.training.settings import Settings
-from tdtrain.training.supervisor import Supervisor
-from tdtrain.training.tracking import Tracker
+from tdtrain.config.architecture import Architecture
+from tdtrain.config.build import build_task
+from tdtrain.config.devices import device_names
+from tdtrain.config.schema import Config, WandbConfig
+from tdtrain.costs.estimate import check_memory
+from tdtrain.data.datamodule import LatticeDataModule
+from tdtrain.data.evaluator import SplitBatches, predicting, score_split
+from tdtrain.data.scaled_model import ScaledModel
+from tdtrain.data.task import Split, Task
+from tdtrain.distributed import DistInfo
+from tdtrain.errors import Interrupted, UsageError
+from tdtrain.figures.curves import curves_figure
+from tdtrain.figures.style import save_figure
+from tdtrain.files import write_csv, write_json
+from tdtrain.processes import SignalFlag
+from tdtrain.runs.folder import RESULT_FORMAT, RunFolder, locked, write_arrays
+from tdtrain.runs.provenance import environment
+from tdtrain.runs.resume import keep_result, run_status
+from tdtrain.runs.transfer import choose_architecture, starting_model
+from tdtrain.terminal import say, say_facts
+from tdtrain.training.advice import advise
+from tdtrain.training.callbacks import ExactResume, GlobalLossCount, StopOnSignal
+from tdtrain.training.loggers import SafeWandbLogger, build_loggers
+from tdtrain.training.module import LatticeModule
+from tdtrain.training.progress import BestWeights, History, MetricsCSV, StepBar
+from tdtrain.training.trainer import build_trainer, own_callbacks, trainer_globals
 
 
-@dataclass
-class Job:
-    settings: Settings
-    digests: dict[str, str]
-    task: Task
-    architecture: Architecture
-    predictor: Predictor
-    pretrained: set[str] = field(default_factory=set)
-    """The names of the parameters that start from a pretrained model."""
-
-
-def train(job: Job, trainer: Trainer) -> None:
-    """Fit, test and write the run folder, on all processes. If interrupted, save and raise `SystemExit`."""
-    settings, tracker = job.settings, Tracker()
-    trainer.strategy.setup_environment()  # joins the processes, so that the first can choose for all
+def fit(config: Config, digests: dict[str, str]) -> Path:
+    """Train, test and write the run folder. `config` has its `out`, and no `auto` left."""
     with ExitStack() as stack:
-        folder, state = _open_folder(job, stack, tracker) if trainer.is_global_zero else (None, None)
-        folder, state = trainer.strategy.broadcast((folder, state))
-        assert folder is not None
-        if state == "finished":
-            return report_finished(folder)
-        interrupts = stack.enter_context(Interrupts())
-        if settings.trainer.precision == "64-true":
-            job.predictor.double()  # before a checkpoint is loaded into it
-        learner = Learner(job.predictor, job.task.objective, settings, interrupts, job.pretrained)
-        place = Place(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
-        supervisor = Supervisor(learner, Scorer(job.task, "val", settings.batch_size, place), folder, tracker)
-        trainer.callbacks.append(supervisor)  # type: ignore[attr-defined]
-        data = TaskData(job.task, settings.seed, settings.batch_size, settings.num_workers)
-        resume_from = folder.checkpoint if state == "unfinished" else None
-        trainer.fit(learner, datamodule=data, ckpt_path=resume_from, weights_only=True)
-        if supervisor.interrupted:
-            say(f"Saved at step {trainer.global_step}. To continue, run it again with out={folder.path}")
-        else:
-            conclude(job.task, job.predictor, supervisor, trainer.global_step, place)
-        if distributed.is_initialized():
-            trainer.strategy.barrier()
-            distributed.destroy_process_group()
-        if supervisor.interrupted:
-            raise SystemExit(128 + supervisor.interrupted)
-    return None
+        stack.enter_context(trainer_globals(config.trainer.tf32))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.enable_grad())
+        place = DistInfo.detect()
+        if place.world > 1 and not distributed.is_initialized():
+            stack.callback(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        bare = build_trainer(config, [], [])  # finds a mistake in trainer.* before the data is read
+        strategy = bare.strategy
+        strategy.setup_environment()  # joins the processes, so that the first can choose the folder for all
+        config = config.changed(out=strategy.broadcast(config.out))
+        folder, task = RunFolder(str(config.out)), build_task(config)
+        architecture, model = _starting_model(config, task, folder, place)
+        module = LatticeModule._for_config(config, model, architecture, task.objective)
+        data = LatticeDataModule(task, config.batch_size, seed=config.seed, num_workers=config.num_workers)
+        limits = _limits(bare, task, config.batch_size)
+        users_callbacks, loggers = own_callbacks(config), build_loggers(config, folder.path)
+
+        status = _open_folder(config, digests, task, architecture, stack) if place.rank == 0 else None
+        if (status := strategy.broadcast(status)) == "finished":
+            return folder.path
+        wandb = (
+            SafeWandbLogger(config.logger, folder.path) if isinstance(config.logger, WandbConfig) else None
+        )
+        csv = MetricsCSV(folder.metrics, History())
+        saves = config.trainer.options.get("enable_checkpointing", True)
+        callbacks = [
+            StopOnSignal(),
+            BestWeights(csv, config.early_stopping.patience, config.batch_size, limits["val"]),
+            ExactResume(folder.checkpoint if saves else None, config.checkpoint.every_n_steps, config.seed),
+            GlobalLossCount(),
+            *users_callbacks,
+        ]
+        if config.trainer.enable_progress_bar and not any(
+            isinstance(each, ProgressBar) for each in callbacks
+        ):
+            callbacks.append(StepBar(csv.history))
+        trainer = build_trainer(config, callbacks, [*loggers, *filter(None, [wandb]), csv])
+        flag = stack.enter_context(SignalFlag())  # from here on, a signal waits for W&B and for the result
+        if wandb and place.rank == 0:
+            wandb.trainer = trainer  # type: ignore[assignment]
+            stack.enter_context(wandb.open(folder.record()["id"], config.plain()))
+        for logger in loggers:
+            logger.log_hyperparams(config.plain())
+        if flag.signal and place.world == 1:
+            raise Interrupted(flag.signal)
+        _fit(
+            trainer,
+            module,
+            data,
+            folder.checkpoint if status != "new" and folder.checkpoint.exists() else None,
+        )
+        test_and_save(trainer, module, data, csv.history, folder, limits, wandb)
+        strategy.barrier()
+    return folder.path
 
 
-def _open_folder(job: Job, stack: ExitStack, tracker: Tracker) -> tuple[RunFolder, str]:
-    settings = job.settings
-    folder = RunFolder(settings.out or _new_path(settings))
-    config = settings.plain() | {"out": str(folder.path)}
+def test_and_save(
+    trainer: Trainer,
+    module: LatticeModule,
+    data: LatticeDataModule,
+    history: History,
+    folder: RunFolder,
+    limits: dict[Split, int],
+    wandb: SafeWandbLogger | None,
+) -> None:
+    """Score the best weights beside the baselines. The weights are written first, and `result.json` last."""
+    task, model, objective, device = (
+        data.task,
+        module.model,
+        data.task.objective,
+        trainer.strategy.root_device,
+    )
+    assert isinstance(model, ScaledModel)
+    if trainer.is_global_zero:
+        folder.write_weights(history.best_weights)
+    model.load_weights(history.best_weights)
+    predict, baselines = predicting(model.to(device).eval(), objective), task.baselines()
+    scores = {
+        split: score_split(
+            data.split_batches(split), {"model": predict} | baselines, module.metrics, device, limit
+        )
+        for split, limit in limits.items()
+    }
+    if not trainer.is_global_zero:
+        return
+    with torch.compiler.set_stance("force_eager"):
+        findings = task.findings(predict, -(-data.batch_size // trainer.world_size))
+    result: dict[str, Any] = {
+        "format": RESULT_FORMAT,
+        "steps": trainer.global_step,
+        "best_step": history.best_step,
+        "stopped_early": trainer.global_step < module.total_steps,
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "seconds": round(history.seconds, 2),
+        "metric": objective.metric,
+        "higher_is_better": objective.higher_is_better,
+        "val": scores["val"]["model"].metrics,
+        "test": scores["test"]["model"].metrics | findings.test_metrics,
+        "baselines": {name: {split: scores[split][name].metrics for split in scores} for name in baselines},
+    }
+    sizes = {split: (len(scores[split]["model"].per_sample.n), task.size(split)) for split in scores}
+    if partial := {
+        split: {"scored": scored, "samples": n} for split, (scored, n) in sizes.items() if scored < n
+    }:
+        result["partial"] = partial
+    per_sample = {
+        f"{split}/{name}": each.per_sample for split in scores for name, each in scores[split].items()
+    }
+    write_arrays(folder.scores, {key: torch.stack(tally).numpy() for key, tally in per_sample.items()})
+    levels = {name: scores["val"][name].metrics[objective.metric] for name in baselines}
+    figures = {
+        "curves": curves_figure(history.rows, objective.metric, levels, history.best_step)
+    } | findings.figures
+    images = {name: folder.figures / f"{name}.png" for name in figures}
+    for name, figure in figures.items():
+        save_figure(figure, images[name])
+    for name, table in findings.tables.items():
+        write_csv(folder.tables / f"{name}.csv", table)
+    for logger in trainer.loggers[:-1]:
+        if logger is not wandb:
+            logger.log_metrics(
+                {f"test/{name}": each for name, each in result["test"].items()}, trainer.global_step
+            )
+            logger.finalize("success")
+    if wandb:
+        wandb.report(result, images, findings.tables)
+        wandb.upload_model(
+            [folder.weights, folder.record_file, folder.arrays, folder.config_file, *folder.code.glob("*")]
+        )
+    write_json(folder.result_file, result)
+
+
+def _starting_model(
+    config: Config, task: Task, folder: RunFolder, place: DistInfo
+) -> tuple[Architecture, ScaledModel]:
+    description, resumed = task.description, folder.has_work and folder.checkpoint.exists()
+    architecture = (
+        Architecture.choose(config, description) if resumed else choose_architecture(config, description)
+    )
+    if resumed and architecture.model is None:  # with the automatic choices of its own release
+        stored = folder.record()["architecture"]["options"]
+        architecture.options.update({key: stored[key] for key in ("patch", "n_layers", "trained_shape")})
+    # The estimate counts every activation as kept, and needs a model that it can build at any size.
+    if config.check_memory and architecture.model is None and not getattr(config.model, "freeze", False):
+        device = torch.device(device_names(config.trainer)[place.local_rank])
+        check_memory(
+            description, architecture, -(-config.batch_size // place.world), device, config.trainer.precision
+        )
+    model = starting_model(config, description, architecture, resumed)
+    if config.trainer.precision == "64-true":
+        model.double()
+    if architecture.model is not None:
+        if not model.model.training:
+            model.train()
+        batch = task.batch("val", torch.arange(min(task.size("val"), 2)))
+        model.infer(batch.x, batch.present)  # gives lazy layers their sizes
+    say_facts(task.summary())
+    advise(config, architecture, model)
+    return architecture, model
+
+
+def _open_folder(
+    config: Config, digests: dict[str, str], task: Task, architecture: Architecture, stack: ExitStack
+) -> str:
+    folder = RunFolder(str(config.out))
     stack.enter_context(locked(folder.path))
-    state = standing(folder, config, job.digests)
-    if state == "finished":
-        return folder, state
-    if state == "new":
-        facts = {"id": _run_id(folder, config), "task": settings.task.name, "digests": job.digests}
-        folder.begin(facts | environment(), job.task.description, job.architecture)
+    status = run_status(folder, config, digests)
+    if status == "finished":
+        return status
+    if status == "new":
+        facts = {"id": _run_id(folder, config), "digests": digests} | environment()
+        folder.begin(facts, config.task.spec, task.description, architecture)
+    if status == "extended":
+        keep_result(folder)
     folder.write_config(config)
-    say(f"{'Resuming' if state == 'unfinished' else 'Writing to'} {folder.path}")
-    stack.enter_context(tracker.open(settings.logger, folder.path, folder.record()["id"], config))
-    return folder, state
+    say(f"{ {'new': 'Writing to', 'unfinished': 'Resuming', 'extended': 'Extending'}[status] } {folder.path}")
+    return status
 
 
-def _run_id(folder: RunFolder, config: dict[str, Any]) -> str:
+def _fit(trainer: Trainer, module: LatticeModule, data: LatticeDataModule, checkpoint: Path | None) -> None:
+    try:
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+    except Interrupted as stop:
+        raise Interrupted(
+            stop.signal, f"{stop} To continue, run it again with out={module.config.out}"
+        ) from None
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning's answer to one
+            raise Interrupted(signal.SIGINT) from None
+        raise
+
+
+def _limits(trainer: Trainer, task: Task, batch_size: int) -> dict[Split, int]:
+    """How many batches of each split are scored."""
+    limits: dict[Split, Any] = {"val": trainer.limit_val_batches, "test": trainer.limit_test_batches}
+    for split, limit in limits.items():
+        whole = len(SplitBatches(task, split, batch_size))
+        limits[split] = min(limit, whole) if isinstance(limit, int) else int(limit * whole)
+        if limit and not limits[split]:
+            raise UsageError(
+                f"trainer.limit_{split}_batches={limit} leaves none of the {whole} batches. Raise it."
+            )
+    return limits
+
+
+def _run_id(folder: RunFolder, config: Config) -> str:
     if "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ:  # a sweep's agent has made the run
         return os.environ["WANDB_RUN_ID"]
-    killed_before_saving = folder.config_file.exists() and folder.config() == config
+    killed_before_saving = folder.config_file.exists() and folder.config() == config.plain()
     return folder.record()["id"] if killed_before_saving else secrets.token_hex(4)
-
-
-def _new_path(settings: Settings) -> Path:
-    names = (Path(name.rpartition(":")[2]).stem for name in (settings.model.name, settings.task.name))
-    return Path("outputs", "_".join([time.strftime("%Y-%m-%d_%H-%M-%S"), *names, secrets.token_hex(2)]))

@@ -4,8 +4,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from tdtrain import Lattice, LatticeModel
 from tdtrain.data import Description
-from tdtrain.training.learner import compile_in_place
-from tdtrain.training.predictor import Predictor
+from tdtrain.data.scaled_model import ScaledModel
+from tdtrain.training.module import compile_in_place
 
 HOLES = torch.tensor([[1, 1, 1, 1], [0, 1, 0, 0], [1, 0, 1, 0]], dtype=torch.bool)
 
@@ -47,7 +47,7 @@ def test_a_mask_per_sample_stops_recompiling(monkeypatch):
         torch, "compile", lambda *given, **options: original(*given, **options, backend=counter)
     )
     lattice = Lattice((6, 6))
-    predictor = Predictor(LatticeModel(lattice, 1, 1, d_model=8, n_layers=2), Description(lattice, 1, 1))
+    predictor = ScaledModel(LatticeModel(lattice, 1, 1, d_model=8, n_layers=2), Description(lattice, 1, 1))
     compile_in_place(predictor, varying_mask=True)
     counts = []
     for _ in range(12):

@@ -5,20 +5,18 @@ import zipfile
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import ROOT, SMALL_LATTICE, TINY, command, finish, start, train
+from runs import ROOT, SMALL_LATTICE, TINY, command, config_of, finish, start, train
 
-from tdtrain.cli.assemble import TASKS, task_class, task_options
-from tdtrain.cli.config import resolve
 from tdtrain.cli.overrides import parse
-from tdtrain.cli.usage import GROUPS, choices
+from tdtrain.config.build import task_class, task_options
+from tdtrain.config.presets import GROUPS, choices
 from tdtrain.mixers import MIXERS
-from tdtrain.training.settings import Settings
 
 
 def test_help_lists_everything_without_the_slow_imports():
     script = "import sys; from tdtrain.cli.main import main; main(['--help']); print(sorted(sys.modules))"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    for name in (*TASKS, *MIXERS, "flatten", "axial", "kernel", "vit"):
+    for name in (*choices("task"), *MIXERS, "flatten", "axial", "kernel", "vit"):
         assert f"  {name} " in printed
     assert "'torch'" not in printed
     assert "'hydra'" not in printed
@@ -26,10 +24,8 @@ def test_help_lists_everything_without_the_slow_imports():
 
 @pytest.mark.parametrize("choice", [f"{group}={name}" for group in GROUPS for name in choices(group)])
 def test_every_config_is_accepted(choice):
-    checked = Settings.check(resolve([choice], allow_missing=True))
-    assert (
-        task_options(task_class(checked.task.name), checked.task.others).keys() == checked.task.others.keys()
-    )
+    task = config_of(choice).task
+    assert task_options(task_class(task.spec), task.options).keys() == task.options.keys()
 
 
 @pytest.mark.parametrize(
@@ -49,19 +45,24 @@ def test_every_config_is_accepted(choice):
         ("task.occupancy=0.001", "empty mask"),
         ("model.n_heads=3", "n_heads=3"),
         ("model.positions=rotery", "Did you mean 'rotary'"),
-        ("trainer.max_epochs=3", "counted in steps"),
+        ("trainer.max_epochs=-3", "max_epochs"),
         ("trainer.max_step=3", "Did you mean 'max_steps'"),
         ("trainer.precision=16-true", "trainer.precision"),
         ("task=arrays", "task.path"),
         ("task=arrays task.path=nowhere.npz", "nowhere.npz"),
         ("mixer=nowhere.py:Mixer", "nowhere.py"),
         ("optim.lr", "key=value"),
-        ("optim.lr=1e30 task.n_val=2", "Lower optim.lr"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, refused, mistake, named):
     assert named in refused("train", *TINY, *mistake.split(), f"out={tmp_path}")
     assert not (tmp_path / "result.json").exists()
+
+
+def test_divergence_has_a_status_of_its_own(tmp_path, refused):
+    assert "Lower optim.lr" in refused(
+        "train", *TINY, "optim.lr=1e30", "task.n_val=2", f"out={tmp_path}", status=3
+    )
 
 
 def test_a_normal_run_is_quiet_and_makes_its_own_folder(tmp_path):
@@ -102,7 +103,7 @@ def test_a_config_folder_of_ones_own(tmp_path, capsys):
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
-@given(st.text("ab 1é[](){}'\"\\=:#/.-", min_size=1))
+@given(st.text("ab ,1é[](){}'\"\\=:#/.-", min_size=1))
 def test_a_path_is_taken_as_typed(name):
     assert parse([f"task.path=data/{name}"])[0].value() == f"data/{name}"
 

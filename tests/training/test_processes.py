@@ -137,7 +137,7 @@ def test_a_live_run_holds_its_folder_and_one_death_ends_all(tmp_path, refused):
 
 def test_a_sweep_gives_each_job_its_own_folder_and_wandb_run(alone, tmp_path):
     finish(start(tmp_path, "-m", *EXACT, "seed=0,1", "trainer.devices=2", "logger=wandb"))
-    assert sorted(job.name for job in tmp_path.iterdir()) == ["0", "1"]
+    assert sorted(job.name for job in tmp_path.iterdir()) == ["0", "1", "multirun.yaml"]
     assert_same_run(tmp_path / "0", alone)
     assert weight_gap(tmp_path / "1", alone) > 1e-3
     assert len({file.name for file in tmp_path.glob("*/wandb/offline-run-*/*.wandb")}) == 2

@@ -6,7 +6,7 @@ import pytest
 from runs import SMALL_LATTICE, TINY, contents, rows, train, weight_bytes, write_fields
 
 from tdtrain.cli.main import main
-from tdtrain.data import feeding
+from tdtrain.data import datamodule
 
 NOISY = [*SMALL_LATTICE, "model.dropout=0.2"]
 
@@ -30,7 +30,7 @@ def test_that_comparison_fails_if_batches_are_replayed(tmp_path, stop_at, monkey
     train(tmp_path / "whole", *NOISY)
     stop_at(4)
     interrupt(tmp_path / "broken", *NOISY)
-    monkeypatch.setattr(feeding._From, "__iter__", lambda self: iter(range(100)))
+    monkeypatch.setattr(datamodule._From, "__iter__", lambda self: iter(range(100)))
     train(tmp_path / "broken", *NOISY)
     assert weight_bytes(tmp_path / "broken") != weight_bytes(tmp_path / "whole")
 
@@ -91,7 +91,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(tmp_path, monkeypatch, re
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", until_full)
-        assert "No space left" in refused("train", *TINY, *arguments, f"out={tmp_path / 'full'}")
+        assert "No space left" in refused("train", *TINY, *arguments, f"out={tmp_path / 'full'}", status=1)
     assert list(last.parent.iterdir()) == [last]
     train(tmp_path / "full", *arguments)
     assert weight_bytes(tmp_path / "full") == weight_bytes(tmp_path / "whole")

@@ -44,7 +44,7 @@ def test_the_folder_holds_what_is_promised(run):
     ):
         assert (run / name).stat().st_size
     record = json.loads((run / "run.json").read_text())
-    assert (record["format"], record["packages"]["torch"]) == (1, torch.__version__)
+    assert (record["format"], record["packages"]["torch"]) == (2, torch.__version__)
     assert set(record["git_commit"]) == {"tdtrain", "working_folder"}
     assert result(run)["parameters"] == sum(
         each.numel() for each in load_file(run / "model.safetensors").values()
@@ -76,10 +76,12 @@ def test_a_run_of_format_1_still_loads_scores_and_resumes(tmp_path):
 
 def test_a_later_format_a_damaged_file_and_an_unfinished_run_are_named(run, refused):
     record = run / "run.json"
-    record.write_text(record.read_text().replace('"format": 1', '"format": 99'))
+    whole = record.read_text()
+    record.write_text(record.read_text().replace('"format": 2', '"format": 99'))
     assert "Upgrade" in refused("evaluate", f"run={run}")
     record.write_text("{")
     assert "run.json is damaged" in refused("evaluate", f"run={run}")
+    record.write_text(whole)
     (run / "model.safetensors").unlink()
     assert "not finished" in refused("evaluate", f"run={run}")
 
@@ -145,7 +147,7 @@ def test_init_from_makes_a_new_head_and_can_freeze_the_rest(run, tmp_path):
     )
     before = load_file(run / "model.safetensors")
     after = torch.load(tmp_path / "new/checkpoints/last.ckpt", weights_only=True)["state_dict"]
-    changed = {name for name in before if not torch.equal(before[name], after[f"predictor.model.{name}"])}
+    changed = {name for name in before if not torch.equal(before[name], after[f"model.model.{name}"])}
     assert changed == {"head.weight", "head.bias"}
 
 

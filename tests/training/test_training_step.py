@@ -4,20 +4,21 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import SMALL_LATTICE, rows, train, weight_bytes, weight_gap
+from lightning import Callback
+from runs import SMALL_LATTICE, TINY_KEYS, rows, train, weight_bytes, weight_gap
 from safetensors.torch import load_file
 
 import tdtrain
-from tdtrain.cli.assemble import build_task
+from tdtrain.config.request import Request
 from tdtrain.data.draws import Draw
-from tdtrain.training.optimiser import build_optimiser
-from tdtrain.training.settings import OptimSettings, Part
+from tdtrain.tasks import Occupancy
+from tdtrain.training.optim import build_optimizer
 
 EXACT = ["task=occupancy", *SMALL_LATTICE, "trainer.precision=64-true"]
 
 
 def occupancy_task():
-    return build_task(Part(name="occupancy", shape=[3, 4], n_val=11, n_test=7))
+    return Occupancy(shape=[3, 4], n_val=11, n_test=7)
 
 
 def test_training_equals_a_plain_pytorch_loop(tmp_path):
@@ -39,7 +40,7 @@ def test_training_equals_a_plain_pytorch_loop(tmp_path):
         optimiser.step()
     last = torch.load(tmp_path / "end/checkpoints/last.ckpt", weights_only=True)["state_dict"]
     torch.testing.assert_close(
-        {k: last[f"predictor.{k}"] for k in model.state_dict()}, model.state_dict(), rtol=0, atol=1e-8
+        {k: last[f"model.{k}"] for k in model.state_dict()}, model.state_dict(), rtol=0, atol=1e-8
     )
 
 
@@ -75,7 +76,40 @@ def test_the_average_of_the_weights_is_what_is_tested(tmp_path):
     last = torch.load(tmp_path / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
     tested = load_file(tmp_path / "model.safetensors")["head.weight"]
     assert torch.equal(tested, last["average.model.head.weight"])
-    assert not torch.equal(tested, last["predictor.model.head.weight"])
+    assert not torch.equal(tested, last["model.model.head.weight"])
+
+
+def test_the_average_follows_its_recurrence(tmp_path, no_figures):
+    class Recorder(Callback):
+        def on_train_start(self, trainer, module):
+            self.weights = [module.model.weights()["head.weight"]]
+
+        def on_train_batch_end(self, trainer, module, *batch):
+            self.weights.append(module.model.weights()["head.weight"])
+
+    keys = TINY_KEYS | {"trainer": {"max_steps": 30, "precision": "64-true", "accelerator": "cpu"}}
+    tdtrain.train(
+        occupancy_task(), **keys, optim={"ema": 0.6}, callbacks=[recorder := Recorder()], out=tmp_path
+    )
+    average, *later = recorder.weights
+    for step, weight in enumerate(later, 1):
+        decay = min(0.6, step / (step + 9))  # the cap applies from step 14
+        average = decay * average + (1 - decay) * weight
+    stored = torch.load(tmp_path / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
+    torch.testing.assert_close(stored["average.model.head.weight"], average, rtol=0, atol=1e-14)
+    assert (average - later[-1]).abs().max() > 1e-6
+
+
+def test_a_run_compiled_by_inductor_equals_an_eager_one(tmp_path):
+    from torch._inductor import metrics
+
+    arguments = [*SMALL_LATTICE, "model.n_layers=1", "trainer.precision=64-true", "trainer.max_steps=4"]
+    train(tmp_path / "eager", *arguments)
+    torch._dynamo.reset()
+    metrics.reset()
+    train(tmp_path / "compiled", *arguments, "compile=true")
+    assert metrics.generated_kernel_count > 0
+    assert weight_gap(tmp_path / "eager", tmp_path / "compiled") < 1e-9
 
 
 def test_bf16_training_is_scored_in_float32(tmp_path):
@@ -87,10 +121,7 @@ def test_bf16_training_is_scored_in_float32(tmp_path):
 @pytest.mark.parametrize("mixer", ["s4d", "mamba"])
 def test_state_space_parameters_have_their_own_rate_and_no_decay(mixer):
     model = tdtrain.LatticeModel(tdtrain.Lattice((3, 4)), 1, 1, mixer=mixer, d_model=8)
-    rates = {"lr": 0.1, "state_space_lr": 0.001, "pretrained_scale": 1}
-    optimiser = build_optimiser(
-        model, OptimSettings(**rates, weight_decay=0.5, betas=(0.9, 0.9), warmup=0, ema=0)
-    )
+    optimiser = build_optimizer(model, Request({"optim": {"lr": 0.1, "weight_decay": 0.5}}).config().optim)
     rule = {
         p: (group["lr"], group["weight_decay"]) for group in optimiser.param_groups for p in group["params"]
     }

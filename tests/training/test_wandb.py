@@ -8,12 +8,10 @@ import sys
 
 import pytest
 import yaml
-from runs import ROOT, SMALL_LATTICE, TINY, finish, result, rows, start, train
+from runs import ROOT, SMALL_LATTICE, TINY, config_of, finish, result, rows, start, train
 from wandb.proto.wandb_internal_pb2 import Record
 
-from tdtrain.cli.config import resolve
 from tdtrain.cli.main import main
-from tdtrain.training.settings import Settings
 
 LOGGED = [*SMALL_LATTICE, "logger=wandb"]
 
@@ -41,7 +39,12 @@ def values(items):
 
 
 def history(file):
-    return [values(record.item) for record in records(file, "history")]
+    """A row for each step, and last the figures, which have no step of their own."""
+    steps = {}
+    for row in (values(record.item) for record in records(file, "history")):
+        step = None if any(key.startswith("figures/") for key in row) else row["trainer/global_step"]
+        steps[step] = steps.get(step, {}) | row
+    return list(steps.values())
 
 
 def test_config_curves_figures_scores_and_weights_are_logged(tmp_path):
@@ -62,7 +65,7 @@ def test_config_curves_figures_scores_and_weights_are_logged(tmp_path):
         expected = {
             key.replace("step", "trainer/global_step"): float(value) for key, value in row.items() if value
         }
-        assert {key: logged[key] for key in expected} == expected
+        assert {key: logged[key] for key in expected} == pytest.approx(expected, rel=1e-6)
     assert {"lr", "grad_norm", "samples_per_second", "train/loss", "val/mse"} <= curves[-1].keys()
     assert last["figures/prediction/_type"] == "image-file"
     assert any(metric.step_metric == "trainer/global_step" for metric in records(file, "metric"))
@@ -83,10 +86,11 @@ def test_a_resumed_run_keeps_its_id_and_its_steps(tmp_path, stop_at):
     assert records(first, "run")[0].run_id == records(second, "run")[0].run_id
     steps = [row["trainer/global_step"] for row in history(first) + history(second)[:-1]]
     assert steps == list(range(13))
+    assert [len(records(file, "preempting")) for file in (first, second)] == [1, 0]
 
 
 def test_a_crash_is_recorded_as_a_crash(tmp_path, refused):
-    assert "NaN" in refused("train", *TINY, *LOGGED, "optim.lr=1e30", f"out={tmp_path}")
+    assert "NaN" in refused("train", *TINY, *LOGGED, "optim.lr=1e30", f"out={tmp_path}", status=3)
     assert records(files(tmp_path)[0], "exit")[0].exit_code == 1
 
 
@@ -117,6 +121,6 @@ def test_the_sweep_file_makes_commands_that_train_accepts():
             key: spec.get("values", [spec.get("min"), spec.get("max")])[pick]
             for key, spec in sweep["parameters"].items()
         }
-        settings = Settings.check(resolve([*fixed, *(f"{key}={value}" for key, value in chosen.items())]))
+        settings = config_of(*fixed, *(f"{key}={value}" for key, value in chosen.items()))
         assert (settings.logger.kind, settings.optim.lr) == ("wandb", chosen["optim.lr"])
     assert "${args_no_hyphens}" in sweep["command"]

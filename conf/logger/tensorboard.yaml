@@ -1,0 +1,4 @@
+# @package _global_
+# TensorBoard, and metrics.csv.
+logger:
+  kind: tensorboard

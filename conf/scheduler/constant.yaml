@@ -1,0 +1,4 @@
+# @package _global_
+# A linear warm-up, then optim.lr throughout.
+scheduler:
+  name: constant

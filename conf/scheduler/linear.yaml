@@ -1,0 +1,4 @@
+# @package _global_
+# A linear warm-up, then a straight line down to 0.
+scheduler:
+  name: linear

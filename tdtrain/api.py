@@ -1,0 +1,181 @@
+"""`train`, `compare` and `cost`. The slow imports wait until the arguments are known to be good."""
+
+import os
+import re
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tdtrain.config.candidates import COMPOSITIONS, line_up
+from tdtrain.config.devices import process_count, resolve_devices
+from tdtrain.config.keys import plain, simplified
+from tdtrain.config.request import Request
+from tdtrain.config.schema import Config
+from tdtrain.distributed import DistInfo
+from tdtrain.errors import Interrupted, UsageError, suggestion
+from tdtrain.processes import call_on_devices
+from tdtrain.terminal import say
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from tdtrain.comparison.report import Comparison
+    from tdtrain.runs.run import Run
+
+COMPARE_KEYS = ("candidates", "seeds", "lrs", "match", "jobs", "launcher", "slurm")
+LIBRARY_VARIABLES = re.compile(
+    "(TORCH|TRITON|CUBLAS|CUDA|KMP|PL|WANDB|HF|TF|MASTER|GLOO)|(NODE_|LOCAL_)?RANK|WORLD_SIZE"
+)
+_ONE_AT_A_TIME = threading.RLock()  # torch's generators belong to the whole process
+
+
+def train(task: Any = None, **keys: Any) -> "Run":
+    """Fit a model to a task, test it beside the task's baselines, and write a run folder.
+
+    The keywords are the config's top-level keys, such as `model`, `mixer`, `optim`, `trainer`, `callbacks`,
+    `seed` and `out`. A string names a preset, a dict sets keys, and an object is used as it is:
+
+        train(Cumsum(), model="axial", mixer="lstm", trainer={"max_steps": 300}, out="runs/a")
+
+    If `out` holds a run, it goes on with its own settings, and the keys that are given must agree with them.
+    A larger `trainer.max_steps` extends a finished run.
+
+    Raises:
+        UsageError: a mistake in the keys or the data; `Diverged` if the loss stopped being finite.
+        Interrupted: SIGTERM stopped the run, which is saved. Ctrl-C saves too, and raises KeyboardInterrupt.
+    """
+    with _as_found():
+        request = Request({"task": task} | keys)
+        out = request.config(allow_missing=True).out
+
+        from tdtrain.runs.digests import config_digests
+        from tdtrain.runs.folder import RunFolder
+        from tdtrain.runs.resume import continued, run_status, say_kept_settings
+        from tdtrain.runs.run import Run
+        from tdtrain.runs.transfer import new_config
+
+        if out and (folder := RunFolder(out)).has_work:
+            config = continued(request, folder.config())
+        else:
+            config = new_config(request)
+            folder = RunFolder(out or new_run_folder(config))
+        place, digests = DistInfo.detect(), config_digests(config)
+        config = config.changed(out=str(folder.path), trainer=resolve_devices(config.trainer, place))
+        status = run_status(folder, config, digests) if place.rank == 0 else None
+        if status in ("unfinished", "finished"):
+            say_kept_settings(request, config)
+        count, nodes, path = process_count(config.trainer), config.trainer.num_nodes, folder.path
+        if status == "finished" and place.world == 1:
+            say(f"{path} has finished, and is left as it is.")
+        elif place.launcher or count * nodes == 1:
+            path = _fit(config, digests)
+        else:
+            path = call_on_devices(partial(_fit, config, digests), count, nodes)
+        run = Run(path, trust_code=True)  # its code is the caller's own, or was trusted to get here
+        run._live = config
+        if hasattr(config.model.spec, "load_state_dict") and not isinstance(config.model.spec, type):
+            _ = run.model  # gives the caller's object the tested weights
+        return run
+
+
+def compare(
+    task: Any = None,
+    candidates: Any = None,
+    *,
+    seeds: int | None = None,
+    lrs: float | list[float] | None = None,
+    match: str | None = None,
+    jobs: int | None = None,
+    launcher: str | None = None,
+    slurm: dict[str, Any] | None = None,
+    **keys: Any,
+) -> "Comparison":
+    """Train several models on one task. Say which is best, which are tied, and if any beats a baseline.
+
+    Args:
+        candidates: a list of `"composition/mixer"` names, classes or modules, or a dict that names them.
+            A dict such as `{"model": {"name": "axial", "n_layers": 2}, "mixer": "lstm"}` is a candidate too.
+        seeds: runs of each candidate at its best learning rate; 3 by default.
+        lrs: the rates to search; by default `optim.lr` times 1/3, 1 and 3.
+        match: what is made equal: `parameters` (the default), `flops`, `time` or `none`.
+        jobs: runs side by side; by default one for each GPU or core.
+        launcher: `local`, or `slurm` with submitit's parameters in `slurm`.
+        keys: those of `train`, for every candidate. If `out` holds a comparison, it goes on.
+    """
+    for key in keys.keys() - Config.model_fields.keys():
+        if hint := suggestion(key, COMPARE_KEYS):
+            raise UsageError(f"There is no key {key}.{hint}")
+    own = {"seeds": seeds, "lrs": lrs, "match": match, "jobs": jobs, "launcher": launcher, "slurm": slurm}
+    keywords = {"task": task} | keys
+    with _as_found():
+        config = Request(
+            {key: each for key, each in keywords.items() if key not in ("model", "mixer")}
+        ).config(allow_missing=True)
+
+        from tdtrain.comparison.session import Session
+
+        given = {key: simplified(each) for key, each in own.items() if each is not None}
+        out = Path(config.out or new_folder("compare", config.task.spec))
+        comparison = Session(out, candidates, given, keywords).run()
+    if comparison.verdict["best"] is None:
+        lost = [f"  {row['name']}: {note}" for row in comparison.rows for note in row["notes"]]
+        raise UsageError(
+            "\n".join([f"No candidate finished. Each run's log.txt is under {out / 'runs'}.", *lost[:5]])
+        )
+    return comparison
+
+
+def cost(task: Any = None, candidates: Any = None, **keys: Any) -> "pd.DataFrame":
+    """What a training step of each candidate would take. `candidates` are as in `compare`.
+
+    The columns are `name`, `tokens`, `parameters`, `flops`, `tensor_memory` and `peak_memory` in bytes,
+    `step_seconds`, `extrapolated` and `fits`. The table's `attrs` describe the device, and any `left_out`.
+    """
+    with _as_found():
+        requests = line_up(candidates, {"task": task} | keys, COMPOSITIONS)
+
+        from tdtrain.costs.table import cost_table
+
+        return cost_table(requests)
+
+
+def new_run_folder(config: Config) -> Path:
+    parent = config.trainer.options.get("default_root_dir") or "outputs"
+    return new_folder(config.model.spec, config.task.spec, parent=parent)
+
+
+def new_folder(*parts: Any, parent: str = "outputs") -> Path:
+    """Named after the time and the parts, which may be targets or objects."""
+    names = (re.findall(r"\w+", str(plain(each)).removesuffix(".py"))[-1] for each in parts)
+    return Path(parent, "_".join([time.strftime("%Y-%m-%d_%H-%M-%S"), *names, secrets.token_hex(2)]))
+
+
+def _fit(config: Config, digests: dict[str, str]) -> Path:
+    from tdtrain.training.fit import fit
+
+    return fit(config, digests)
+
+
+@contextmanager
+def _as_found() -> Iterator[None]:
+    """Take back the variables that libraries set on the way, and end Ctrl-C as Python does."""
+    with _ONE_AT_A_TIME:
+        before = dict(os.environ)
+        try:
+            yield
+        except Interrupted as stop:
+            if stop.signal == signal.SIGINT:
+                raise KeyboardInterrupt(str(stop)) from None
+            raise
+        finally:
+            for name in filter(LIBRARY_VARIABLES.match, os.environ.keys() | before.keys()):
+                if name in before:
+                    os.environ[name] = before[name]
+                else:
+                    del os.environ[name]

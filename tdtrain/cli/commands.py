@@ -1,0 +1,144 @@
+"""The commands other than `train`. Each imports what it needs, once its arguments are known to be good."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tdtrain import api
+from tdtrain.cli.overrides import Composer, own_keys, parse
+from tdtrain.cli.train import hydra_flags
+from tdtrain.errors import UsageError
+from tdtrain.files import output_file, write_json
+from tdtrain.terminal import duration, say, say_facts, table_text, warn
+
+if TYPE_CHECKING:
+    from tdtrain.runs.run import Run
+
+OF_RUNS = {"trust_code": False, "overwrite": False}
+COST_FORMAT = 1
+
+
+def evaluate(arguments: list[str]) -> None:
+    from tdtrain.runs.scores import scores_text
+
+    keys = own_keys(
+        arguments, ["run"], OF_RUNS | {"output": None, "batch_size": None, "device": "auto"}, "task"
+    )
+    options = {key: keys[key] for key in ("output", "batch_size", "overwrite")}
+    say(scores_text(_run(keys).evaluate(**options, **keys.get("task", {}))))
+    if keys["output"]:
+        say(f"Wrote {keys['output']}")
+
+
+def predict(arguments: list[str]) -> None:
+    keys = own_keys(arguments, ["run", "input", "output"], OF_RUNS | {"device": "auto"}, "task")
+    _run(keys).predict(keys["input"], keys["output"], overwrite=keys["overwrite"], **keys.get("task", {}))
+
+
+def export(arguments: list[str]) -> None:
+    keys = own_keys(arguments, ["run", "output"], OF_RUNS)
+    _run(keys).export(keys["output"], overwrite=keys["overwrite"])
+
+
+def receptive_field(arguments: list[str]) -> None:
+    keys = own_keys(arguments, ["run"], OF_RUNS | {"cell": None, "output": "receptive_field.png"})
+    _run(keys).receptive_field(keys["cell"], keys["output"], overwrite=keys["overwrite"])
+
+
+def compare(arguments: list[str]) -> None:
+    comparison = api.compare(**_keywords("compare", arguments))
+
+    from tdtrain.comparison import tables
+
+    result, verdict = comparison.result, comparison.verdict
+    say(table_text(tables.header(result), [tables.cells(result, row) for row in comparison.rows]))
+    say(tables.method(result))
+    for names, note in tables.notes(result):
+        warn(f"{names}: {note}")
+    say(f"\n{verdict['sentence']}\n")
+    if verdict["command"]:
+        say(f"To train {verdict['best']} as in {verdict['run']}:\n  {verdict['command']}")
+    say(f"Report: {comparison.path / 'report.html'}")
+
+
+def cost(arguments: list[str]) -> None:
+    keywords = _keywords("cost", arguments)
+    output, overwrite = keywords.pop("output", None), keywords.pop("overwrite", False)
+    table = api.cost(**keywords)
+
+    from tdtrain.costs.memory import in_bytes, with_prefix
+
+    about, rows = table.attrs, table.to_dict("records")
+    device = f"{about['device_name']}, {about['precision']}, {in_bytes(about['free_memory'])} free"
+    say_facts(
+        {"lattice": about["lattice"], "batch": f"{about['batch_size']} on each device", "device": device}
+    )
+    lines = []
+    for row in rows:
+        seconds = row["step_seconds"]
+        estimates = [
+            with_prefix(row["flops"]),
+            in_bytes(row["tensor_memory"]),
+            in_bytes(row["peak_memory"]),
+            duration(seconds),
+        ]
+        estimates.append(duration(seconds * about["max_steps"]) if about["max_steps"] >= 0 else "-")
+        marked = ["~" * (row["extrapolated"] and cell != "-") + cell for cell in estimates]
+        lines.append(
+            [
+                row["name"],
+                f"{row['tokens']:,}",
+                f"{row['parameters']:,}",
+                *marked,
+                "too large" * (not row["fits"]),
+            ]
+        )
+    say(table_text(["", "tokens", "parameters", "FLOPs", "tensors", "peak memory", "step", "run", ""], lines))
+    for name, reason in about["left_out"].items():
+        warn(f"{name} is left out. {reason}")
+    say("Tokens are per sample, and FLOPs per step. ~ marks what is extrapolated from a smaller probe.")
+    if base := about["base_memory"]:
+        say(f"Peak memory is the whole process's, of which {in_bytes(base)} is Python, libraries and data.")
+    if not table["fits"].all():
+        warn("For less memory, try model.patch=4, a smaller batch_size or model.checkpoint=true.")
+    if output:
+        inputs = [
+            Path(each).expanduser() for each in keywords.get("task", {}).values() if isinstance(each, str)
+        ]
+        with output_file(target := Path(output).expanduser(), inputs, overwrite):
+            write_json(target, {"format": COST_FORMAT, "device": about["device"], "rows": rows})
+        say(f"Wrote {output}")
+
+
+def _run(keys: dict[str, Any]) -> "Run":
+    from tdtrain.runs.run import Run
+
+    return Run(keys["run"], device=str(keys.get("device", "cpu")), trust_code=keys["trust_code"])
+
+
+def _keywords(command: str, arguments: list[str]) -> dict[str, Any]:
+    """Those of `train`, with the command's own among them. Hydra composes them, and runs no job."""
+    if taken := {"-m", "--multirun", "--cfg", "-c", "--info", "-i", "--resolve", "--package", "-sc"} & set(
+        arguments
+    ):
+        raise UsageError(f"{command} does not take {taken.pop()}. Name the models with candidates=[...].")
+    flags = hydra_flags(arguments)
+    overrides, composer = (
+        parse(flags.overrides),
+        Composer(flags.config_dir, flags.config_name, flags.config_path),
+    )
+    typed = {each.key_or_group for each in overrides}
+    for key in {key for key in typed if key.startswith("hydra")} - {
+        "hydra.searchpath",
+        *["hydra.run.dir"] * (command == "compare"),
+    }:
+        raise UsageError(
+            f"{command} starts no Hydra job, so {key} has no effect. For a cluster, use launcher=slurm."
+        )
+    lines = composer.for_hydra(overrides)
+    keywords = composer.keywords(lines, config := composer.compose(lines))
+    if "hydra.run.dir" in typed and not keywords.get("out"):
+        keywords["out"] = config.hydra.run.dir
+    for side in {"model", "mixer"} - typed:  # the candidates take the place of an experiment's choice
+        if f"{side}.name" not in typed:
+            keywords.get(side, {}).pop("name", None)
+    return keywords

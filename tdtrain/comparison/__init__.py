@@ -1,0 +1,1 @@
+"""Fair comparisons of several models on one task."""

@@ -1,0 +1,242 @@
+"""Which candidates take part, with which settings, and at what size."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+
+from tdtrain.comparison.folder import ComparisonFolder, Plan, Sizing
+from tdtrain.comparison.matching import Sizes, match_sizes
+from tdtrain.config import presets
+from tdtrain.config.architecture import Architecture
+from tdtrain.config.devices import PRECISIONS
+from tdtrain.config.keys import TARGET, merge, unflatten
+from tdtrain.config.request import Request
+from tdtrain.config.schema import Config, ModelConfig
+from tdtrain.costs.estimate import Cost, count_flops, estimate
+from tdtrain.costs.memory import in_bytes
+from tdtrain.costs.probe import Probe
+from tdtrain.data.datamodule import LatticeDataModule
+from tdtrain.data.task import Task
+from tdtrain.errors import UsageError
+from tdtrain.lattice.geometry import Lattice
+from tdtrain.runs.digests import config_digests
+from tdtrain.runs.resume import continued, differences, refuse_changes
+
+USUAL = ("flatten/attention", "axial/attention", "kernel/attention", "axial/lstm", "axial/conv")
+TWINS = frozenset({"flatten/attention", "axial/attention"})
+SIZE_KEYS = ("d_model", "mlp_ratio")
+LR_STEP = 3
+START_SECONDS = 2  # to build the task, and to draw the figures
+FORWARD_SHARE = 1 / 3  # of a training step
+
+Rates = Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=False)]], Field(min_length=1)]
+
+
+class Options(BaseModel):
+    """The keys of `compare` that `train` does not have."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    seeds: Annotated[int, Field(gt=0, strict=True)] = 3
+    lrs: (
+        Annotated[Rates, BeforeValidator(lambda given: [given] if isinstance(given, int | float) else given)]
+        | None
+    ) = None
+    match: Literal["parameters", "flops", "time", "none"] = "parameters"
+    jobs: PositiveInt | None = None
+    launcher: Literal["local", "slurm"] = "local"
+    slurm: dict[str, Any] = Field(default_factory=dict)
+
+    def rates(self, usual: float) -> list[float]:
+        return sorted(
+            set(self.lrs or [float(f"{usual / LR_STEP:.2g}"), usual, float(f"{usual * LR_STEP:.2g}")])
+        )
+
+
+def stored_options(folder: ComparisonFolder, plan: Plan) -> dict[str, Any]:
+    """`match`, `seeds` and `lrs`. Format 1 shows its rates only in the names of its runs' folders."""
+    stored: dict[str, Any] = {
+        key: plan.settings[key] for key in ("match", "seeds", "lrs") if key in plan.settings
+    }
+    if "lrs" not in stored:
+        runs = [run.config() for name in plan.entrants for run in folder.work_of(name)]
+        rates, searched = sorted({run["optim"]["lr"] for run in runs}), any(not run["seed"] for run in runs)
+        usual = rates[1] if rates[1:] else float(f"{rates[0] * LR_STEP:.1g}")
+        stored["lrs"] = (
+            Options().rates(usual) if searched and set(rates) < set(Options().rates(usual)) else rates
+        )
+    return stored
+
+
+def candidate_configs(
+    folder: ComparisonFolder, plan: Plan | None, requests: dict[str, Request]
+) -> dict[str, Config]:
+    """A candidate that has left work keeps its own settings, and a new one takes those that all share."""
+    if plan is None:
+        return {name: request.config() for name, request in requests.items()}
+    configs, changes = {}, dict[str, str]()
+    for name, request in requests.items():
+        known = name if name in plan.entrants else next(iter(plan.entrants))
+        run, as_planned = folder.work_of(known)[0], request.config(allow_missing=True)
+        sizes = {
+            key: each
+            for key, each in plan.entrants[known].settings.items()
+            if key.removeprefix("model.") in SIZE_KEYS
+        }
+        varied = {
+            "seed": plan.settings.get("seed", 0),
+            "optim.lr": plan.settings.get("optim.lr", as_planned.optim.lr),
+        }
+        stored = merge(run.config(), unflatten(sizes | varied))
+        if stored["logger"].get("kind") == "wandb":
+            stored["logger"]["name"] = None
+        record = run.record()
+        if name != known:
+            own = as_planned.plain()
+            common = (
+                presets.defaults({"model": None})["model"].keys()
+                & own["model"].keys()
+                & stored["model"].keys()
+            )
+            shared = {key: stored["model"][key] for key in common - request.given["model"].keys()}
+            stored |= {
+                "model": own["model"] | shared,
+                "mixer": own["mixer"],
+                "standardize": own["standardize"],
+            }
+            record["digests"] = {
+                key: each for key, each in record["digests"].items() if not key.startswith(("model", "mixer"))
+            }
+        config = continued(request, stored)
+        precision = (
+            stored["trainer"]["precision"] if config.trainer.precision == "auto" else config.trainer.precision
+        )
+        configs[name] = config = config.changed(trainer={"precision": PRECISIONS.get(precision, precision)})
+        changes |= differences(stored, record, config, config_digests(config))
+    # A run's folder is named after its rate and seed, so other ones only add runs.
+    refuse_changes(
+        folder.path, "a comparison", {key: each for key, each in changes.items() if key not in varied}
+    )
+    return configs
+
+
+def refuse_unsuitable(config: Config) -> None:
+    if config.init_from or getattr(config.model, "pretrained", None):
+        raise UsageError(
+            "compare starts each model from fresh weights. Leave out init_from and model.pretrained."
+        )
+    if config.trainer.devices not in (1, "auto", -1) or config.trainer.num_nodes > 1:
+        raise UsageError(
+            "compare gives each run one device. Leave out trainer.devices and trainer.num_nodes: jobs=N sets "
+            "how many run side by side, and CUDA_VISIBLE_DEVICES on which GPUs."
+        )
+    if 0 in (config.trainer.options.get(f"limit_{split}_batches") for split in ("val", "test")):
+        raise UsageError(
+            "compare needs validation and test scores. Raise the trainer.limit_*_batches that is 0."
+        )
+    if hasattr(config.optim.options.get(TARGET), "param_groups"):
+        raise UsageError("compare builds an optimiser for each run. Give optim as a class, not as an object.")
+
+
+@dataclass(frozen=True)
+class Planner:
+    task: Task
+    match: str
+    device: torch.device
+    precision: str
+    room: float
+    """The memory that one run's tensors may take."""
+
+    def admit(self, plan: Plan, candidates: dict[str, Config]) -> dict[str, str]:
+        """Add those that `plan` lacks; the first sets the target. Returns why the others are left out."""
+        left_out: dict[str, str] = {}
+        for name, config in candidates.items():
+            try:
+                _refuse_pointless(
+                    name, self.task.description.lattice, plan.entrants.keys() & candidates.keys()
+                )
+                if name not in plan.entrants:
+                    plan.entrants[name] = self._sizing(plan, config)
+            except UsageError as error:
+                left_out[name] = str(error)
+            except Exception as error:  # a user's part may raise anything, and the others can go on
+                left_out[name] = f"Sizing it failed with {type(error).__name__}: {error}"
+        return left_out
+
+    def _sizing(self, plan: Plan, config: Config) -> Sizing:
+        """A user's whole model is matched by its `d_model`, if it has one."""
+        keys = {
+            key: each
+            for key, each in config.model.values().items()
+            if key == "d_model" or (key in SIZE_KEYS and isinstance(config.model, ModelConfig))
+        }
+        sizes, measured = Sizes(keys.get("d_model", 0), keys.get("mlp_ratio", 0)), dict[Sizes, float]()
+        architecture = Architecture.choose(config, self.task.description)
+
+        def probe_of(sizes: Sizes) -> Probe:
+            sized = replace(
+                architecture, options=architecture.options | {key: getattr(sizes, key) for key in keys}
+            )
+            return Probe(self.task.description, sized, self.device, self.precision)
+
+        def measure(sizes: Sizes) -> float:
+            if sizes not in measured:
+                measured[sizes] = self._size(probe_of(sizes), config.batch_size)
+            return measured[sizes]
+
+        if plan.target and keys:
+            sizes = match_sizes(measure, plan.target, sizes, getattr(config.model, "n_heads", 1))
+        given = {f"model.{key}": each for key, each in keys.items()}
+        d_model, mlp_ratio = (getattr(sizes, key) if key in keys else None for key in SIZE_KEYS)
+        sizing = Sizing(given, d_model, mlp_ratio, matched=None, parameters=probe_of(sizes).parameters())
+        if cost := self._affordable_cost(probe_of(sizes), config):
+            sizing.flops = cost.flops * config.trainer.accumulate_grad_batches
+            sizing.memory, sizing.run_seconds = cost.footprint, self._run_seconds(config, cost)
+        if self.match != "none":
+            plan.target = plan.target or measure(sizes)
+            sizing.matched = measure(sizes) / plan.target
+        return sizing
+
+    def _affordable_cost(self, probe: Probe, config: Config) -> Cost | None:
+        try:
+            cost = estimate(probe, config.batch_size)
+        except UsageError:
+            raise
+        except Exception:  # its runs will show a fault in full, and a sound part may just need the true shape
+            return None
+        if math.isnan(cost.seconds) or (cost.footprint > self.room and config.check_memory):
+            raise UsageError(
+                f"It needs about {in_bytes(cost.footprint)}, which is more than is free. "
+                "Try model.patch=4, a smaller batch_size or model.checkpoint=true."
+            )
+        return cost
+
+    def _size(self, probe: Probe, batch_size: int) -> float:
+        if self.match == "parameters":
+            return probe.parameters()
+        return estimate(probe, batch_size).seconds if self.match == "time" else count_flops(probe)
+
+    def _run_seconds(self, config: Config, cost: Cost) -> float:
+        trainer, steps = config.trainer, planned_steps(config, self.task)
+        val, test = (math.ceil(self.task.size(split) / config.batch_size) for split in ("val", "test"))
+        validations = 2 + (trainer.options.get("max_epochs") or math.ceil(steps / trainer.validate_every))
+        batches = steps * trainer.accumulate_grad_batches + FORWARD_SHARE * (validations * val + test)
+        return float(START_SECONDS + batches * cost.seconds)
+
+
+def planned_steps(config: Config, task: Task) -> int:
+    trainer = config.trainer
+    epoch = LatticeDataModule(task, config.batch_size).steps_per_epoch(trainer.accumulate_grad_batches)
+    return trainer.max_steps if trainer.max_steps >= 0 else epoch * (trainer.options.get("max_epochs") or 1)
+
+
+def _refuse_pointless(name: str, lattice: Lattice, admitted: set[str]) -> None:
+    if name.startswith("kernel/") and name != "kernel/attention" and not lattice.time:
+        raise UsageError(
+            "The kernel's mixer runs along time, and this task has none, so it equals kernel/attention."
+        )
+    if len(lattice.axis_names) == 1 and name in TWINS - admitted and (twins := TWINS & admitted):
+        raise UsageError(f"On one axis, a line is the whole lattice, so it is the same as {min(twins)}.")

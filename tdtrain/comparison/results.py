@@ -1,0 +1,127 @@
+"""From finished runs to the rows and the verdict of `comparison.json`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tdtrain.comparison.folder import Sizing, Trial
+from tdtrain.comparison.matching import TOLERANCE
+from tdtrain.comparison.schedule import Schedule
+from tdtrain.comparison.statistics import Scores
+from tdtrain.comparison.verdict import CandidateScores, Ranking
+
+Row = dict[str, Any]
+
+
+def rows_and_verdict(
+    schedule: Schedule, sizings: dict[str, Sizing], metric: str, block: int
+) -> tuple[list[Row], dict[str, Any]]:
+    """Rows are in the order of validation. A candidate that lost a seed is shown, but cannot win."""
+    finished = {
+        name: [schedule.folder.scores(run) for run in schedule.finals(name) if _finished(schedule, run)]
+        for name in sizings
+    }
+    entries = {name: _entry(runs, "model") for name, runs in finished.items() if runs}
+    sample = next((runs[0] for runs in finished.values() if runs), {})
+    names = [key.removeprefix("test/") for key in sample if key.startswith("test/") and key != "test/model"]
+    baselines = {name: _entry([sample], name) for name in names}
+    baselines = {name: entry for name, entry in baselines.items() if math.isfinite(entry.test.mean)}
+    complete = {name: entry for name, entry in entries.items() if len(finished[name]) == schedule.n_seeds}
+    ranking = Ranking(complete, baselines, schedule.higher_is_better, block)
+    verdict = ranking.verdict()
+
+    rows = [_candidate_row(schedule, name, sizing, metric) for name, sizing in sizings.items()]
+    free = {"status": "finished", "parameters": 0, "lr": None, "seconds": 0.0, "notes": []}
+    rows += [{"name": name, "kind": "baseline"} | free for name in baselines]
+    everyone = entries | baselines
+    for row in rows:
+        row |= _scores(ranking, row["name"], everyone.get(row["name"]))
+    rows.sort(
+        key=lambda row: ranking.error(everyone[row["name"]].val) if row["name"] in everyone else math.inf
+    )
+    if lost := [name for name in sizings if name not in complete and complete]:
+        verdict["sentence"] += f" Not judged, as runs diverged or failed: {', '.join(lost)}."
+    return rows, verdict
+
+
+def best_run(schedule: Schedule, candidate: str) -> Trial:
+    """The seed with the best validation score."""
+    scores = {run: each.val or 0 for run in schedule.finals(candidate) if (each := schedule.outcome(run))}
+    return (max if schedule.higher_is_better else min)(scores, key=scores.__getitem__)
+
+
+def _finished(schedule: Schedule, run: Trial) -> bool:
+    outcome = schedule.outcome(run)
+    return outcome is not None and outcome.status == "finished"
+
+
+def _entry(runs: list[dict[str, np.ndarray]], predictor: str) -> CandidateScores:
+    def scores(key: str) -> Scores:
+        return Scores(np.stack([run[key][0] for run in runs]), runs[0][key][1])
+
+    return CandidateScores(scores(f"val/{predictor}"), scores(f"test/{predictor}"))
+
+
+def _scores(ranking: Ranking, name: str, entry: CandidateScores | None) -> Row:
+    if entry is None:
+        return {"val": {"mean": None}, "test": dict.fromkeys(("mean", "low", "high")), "behind_best": None}
+    test = ranking.interval(entry)
+    if (entry.test.totals >= 0).all():  # an error is never negative, and a share is never above 1
+        is_share = ranking.higher_is_better and (entry.test.totals <= entry.test.counts).all()
+        test = test._replace(low=max(test.low, 0.0), high=min(test.high, 1.0) if is_share else test.high)
+    judged = ranking.best not in (None, name) and name in ranking.candidates | ranking.baselines
+    row = {
+        "val": {"mean": entry.val.mean},
+        "test": test._asdict(),
+        "behind_best": ranking.behind_best(name)._asdict() if judged else None,
+    }
+    return row | ({"beats_baseline": ranking.beats_baselines(name)} if name in ranking.candidates else {})
+
+
+def _candidate_row(schedule: Schedule, name: str, sizing: Sizing, metric: str) -> Row:
+    search = [_run_record(schedule, run, metric) for run in schedule.search(name)]
+    runs = [_run_record(schedule, run, metric) for run in schedule.finals(name)]
+    statuses = {run["status"] for run in runs or search}
+    seconds = [run["seconds"] for run in runs if "seconds" in run]
+    row = {
+        "name": name,
+        "kind": "candidate",
+        "status": next(status for status in ("failed", "diverged", "finished") if status in statuses),
+        **{key: getattr(sizing, key) for key in ("parameters", "flops", "d_model", "mlp_ratio", "matched")},
+        "lr": schedule.chosen_lr(name),
+        "seconds": round(float(np.mean(seconds)), 2) if seconds else None,
+        "search": search,
+        "runs": runs,
+    }
+    return row | {"notes": _notes(row, sorted(schedule.lrs))}
+
+
+def _run_record(schedule: Schedule, run: Trial, metric: str) -> dict[str, Any]:
+    outcome = schedule.outcome(run)
+    assert outcome is not None
+    record = {"lr": run.lr, "seed": run.seed, "folder": run.place.as_posix(), "status": outcome.status}
+    if outcome.status != "finished":
+        return record | {"reason": outcome.reason}
+    result = schedule.folder.run_folder(run).result()
+    record |= {"val": outcome.val, "seconds": result["seconds"], "best_step": result["best_step"]}
+    if run.seed == schedule.search_seed:
+        return record
+    return record | {"test": result["test"][metric], "curve": schedule.folder.curve(run, f"val/{metric}")}
+
+
+def _notes(row: Row, lrs: list[float]) -> list[str]:
+    notes = []
+    for stage, runs in (("search runs", row["search"]), ("seeds", row["runs"])):
+        for status in ("diverged", "failed"):
+            if lost := [run for run in runs if run["status"] == status]:
+                notes.append(
+                    f"{len(lost)} of {len(runs)} {stage} {status}. {lost[0]['folder']}: {lost[0]['reason']}"
+                )
+    if row["matched"] is not None and abs(row["matched"] - 1) > TOLERANCE:
+        notes.append(f"It is not matched: the nearest size is {row['matched']:.0%} of the target.")
+    if row["runs"] and all(run.get("best_step") == 0 for run in row["runs"]):
+        notes.append("Training never improved on the starting weights.")
+    elif len(lrs) > 2 and row["lr"] in (lrs[0], lrs[-1]):
+        notes.append(f"Its best rate is the {'lowest' if row['lr'] == lrs[0] else 'highest'} that was tried.")
+    return notes

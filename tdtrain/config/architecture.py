@@ -1,0 +1,136 @@
+"""A model as data, which is how a run folder and a checkpoint store it."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from torch import nn
+
+from tdtrain.compose import COMPOSITIONS, Composition
+from tdtrain.config.keys import TARGET
+from tdtrain.config.schema import Config, ModelConfig
+from tdtrain.config.targets import (
+    bound,
+    instantiate,
+    is_target,
+    locate,
+    parameters_of,
+    require_keys,
+    targets_in,
+)
+from tdtrain.data.description import Description
+from tdtrain.data.scaled_model import ScaledModel
+from tdtrain.errors import UsageError, require_choice
+from tdtrain.mixers import MIXERS
+from tdtrain.models.lattice_model import LatticeModel
+
+NOT_OPTIONS = {"self", "lattice", "plan", "mixer", "d_input", "d_output"}
+VIT_TOKENS = 256  # the most that `patch=auto` leaves a ViT
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Each part is a built-in's name, a target, or an object from Python."""
+
+    composition: Any = None
+    mixer: Any = None
+    mixer_options: dict[str, Any] = field(default_factory=dict)
+    mixers: dict[str, Any] = field(default_factory=dict)
+    """The axes that have another mixer than `mixer`."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The other arguments of the model."""
+    model: Any = None
+    """A user's whole model, in place of a composition and mixers."""
+    standardize: bool = True
+
+    @classmethod
+    def choose(cls, config: Config, description: Description) -> Self:
+        """Every automatic choice is made here, so that a stored run does not depend on later defaults."""
+        model, lattice = config.model, description.lattice
+        if not isinstance(model, ModelConfig):
+            return cls(options=model.options, model=model.spec, standardize=bool(config.standardize))
+        if "time" in (model.mixers or ()) and not lattice.time and "time_tokens" in config.task.options:
+            raise UsageError(
+                "model.mixers.time has no time axis to mix, because a series' whole context is one token. "
+                "Cut it into several with task.time_tokens."
+            )
+        left_out = ("name", "composition", "mixers", "pretrained", "freeze")
+        options = {key: each for key, each in model.values().items() if key not in left_out}
+        options["pool"] = model.pool if description.pooled else None
+        options["n_layers"] = model.n_layers or max(4, 2 * len(model.order or lattice.long_axes))
+        options["trained_shape"] = list(lattice.shape)
+        if model.patch == "auto":
+            patch = description.patch
+            while model.name == "vit" and math.prod(-(-size // patch) for size in lattice.shape) > VIT_TOKENS:
+                patch *= 2
+            options["patch"] = patch
+        mixer, scaled = config.mixer, config.standardize is not False
+        return cls(model.composition, mixer.spec, mixer.options, model.mixers or {}, options, None, scaled)
+
+    @property
+    def targets(self) -> list[Any]:
+        """All the code that building it would run."""
+        parts = (self.model, self.composition, self.mixer, *self.mixers.values())
+        nested = targets_in([self.options, self.mixer_options])
+        return [part for part in parts if part is not None and is_target(part)] + nested
+
+    def with_parts(self, change: Callable[[Any], Any]) -> Self:
+        mixers = {axis: change(name) for axis, name in self.mixers.items()}
+        parts = {key: change(getattr(self, key)) for key in ("model", "composition", "mixer")}
+        return replace(self, mixers=mixers, **parts)
+
+    def build(self, description: Description) -> ScaledModel:
+        """With fresh weights, from torch's global generator. A model that is an object keeps its own."""
+        flags = description.missing_inputs and (self.standardize or self.model is None)
+        d_input = description.d_input * (1 + flags)
+        build = self._lattice_model if self.model is None else self._own_model
+        return ScaledModel(build(description, d_input), description, self.standardize, flags)
+
+    def _own_model(self, description: Description, d_input: int) -> nn.Module:
+        found = locate(self.model, nn.Module)
+        if isinstance(found, nn.Module):
+            require_keys("model", self.options, ())
+            return found
+        sizes = {"lattice": description.lattice, "d_input": d_input, "d_output": description.d_output}
+        model = instantiate({TARGET: found} | self.options, "model", **sizes)
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"model must be a torch.nn.Module, not {model!r}.")
+        return model
+
+    def _lattice_model(self, description: Description, d_input: int) -> nn.Module:
+        composition = _find("composition", self.composition, COMPOSITIONS, Composition)
+        if not (inspect.isclass(composition) and issubclass(composition, Composition)):
+            raise UsageError(f"model.composition must be a subclass of Composition, not {composition!r}.")
+        known = {name for each in (LatticeModel, *composition.mro()[:-2]) for name in parameters_of(each)}
+        require_keys("model", self.options, known - NOT_OPTIONS)
+        mixer: Any = self._mixer(self.mixer)
+        if self.mixers:
+            by_axis = {axis: self._mixer(name) for axis, name in self.mixers.items()}
+            mixer = dict.fromkeys(description.lattice.axis_names, mixer) | by_axis
+        model = LatticeModel(
+            description.lattice, d_input, description.d_output, composition, mixer, **self.options
+        )
+        if description.zero_head:
+            nn.init.zeros_(model.head.weight)
+            nn.init.zeros_(model.head.bias)
+        return model
+
+    def _mixer(self, spec: Any) -> Any:
+        mixer = _find("mixer", spec, MIXERS, nn.Module)
+        options = self.mixer_options if spec is self.mixer or spec == self.mixer else {}
+        options = {key: each for key, each in instantiate(options, "mixer").items() if key != "_partial_"}
+        if isinstance(mixer, nn.Module):
+            require_keys("mixer", options, ())
+        if not options:
+            return mixer
+        require_keys("mixer", options.keys() & {"d_model"}, ())
+        return bound(mixer, options, "mixer")
+
+
+def _find(what: str, spec: Any, built_in: dict[str, Any], base: type) -> Any:
+    if is_target(spec):
+        return locate(spec, base)
+    require_choice(what, spec, built_in)
+    return built_in[spec]

@@ -1,0 +1,82 @@
+"""From a config to its task, and to the user's own loss, metrics and callbacks."""
+
+import inspect
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, Field, create_model
+
+from tdtrain import tasks
+from tdtrain.config.keys import TARGET, is_object, is_placeholder
+from tdtrain.config.presets import choices
+from tdtrain.config.schema import Config, naming_keys
+from tdtrain.config.targets import instantiate, is_target, locate, parameters_of
+from tdtrain.data.task import Task
+from tdtrain.errors import UsageError, require_choice
+
+
+def task_class(spec: Any) -> type[Task]:
+    if not is_target(spec):
+        require_choice("task", spec, choices("task"))
+        return getattr(tasks, spec.capitalize())
+    return locate(spec, Task)
+
+
+def task_options(kind: Any, given: dict[str, Any], whole: bool = True) -> dict[str, Any]:
+    """`given`, checked against the constructor's annotations, and its parents' if it hands on `**options`."""
+    for key, value in given.items():
+        if is_placeholder(value):
+            raise UsageError(
+                f"task.{key} was an object in Python, {value}, and the run does not keep it. Give it again."
+            )
+    given = instantiate(given, "task")
+    fields: dict[str, Any] = {}
+    own = (
+        [vars(each)["__init__"] for each in kind.mro()[:-1] if "__init__" in vars(each)]
+        if inspect.isclass(kind)
+        else [kind]
+    )
+    for constructor in own:
+        hints, parameters = get_type_hints(constructor, include_extras=True), parameters_of(constructor)
+        for name, each in parameters.items():
+            if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL) and not name.startswith(
+                ("_", "self")
+            ):
+                required = whole and each.default is each.empty and constructor is own[0]
+                hint = Any if is_object(given.get(name)) else hints.get(name, Any)
+                fields.setdefault(name, (hint, ... if required else None))
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            break
+    # Aliases, because a key such as `copy` or `json` would clash with pydantic's own names.
+    aliased = {f"key_{name}": (hint, Field(default, alias=name)) for name, (hint, default) in fields.items()}
+    rules = ConfigDict(extra="forbid", coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+    with naming_keys(given, "task.", fields):
+        checked = create_model("Options", __config__=rules, **aliased).model_validate(given)  # type: ignore[call-overload]
+    return {name: getattr(checked, f"key_{name}") for name in given}
+
+
+def build_task(config: Config) -> Task:
+    if config._task is not None:
+        return config._task
+    kind = task_class(config.task.spec)
+    task = kind(**task_options(kind, config.task.options)) if callable(kind) else kind
+    if not isinstance(task, Task):
+        raise UsageError(
+            f"task must be a tdtrain.data.Task, not {task!r}. For a Dataset, use Datasets(train, val)."
+        )
+    return task
+
+
+def build_each(key: str, parts: dict[str, Any]) -> dict[str, Any]:
+    """The `metrics` or `callbacks` of a config. One that is set to null is left out."""
+    for name, part in parts.items():
+        if part is not None and TARGET not in part:
+            raise UsageError(f"{key}.{name} needs a class: {key}.{name}.{TARGET}=package.Class.")
+    return {name: instantiate(part, f"{key}.{name}") for name, part in parts.items() if part is not None}
+
+
+def build_loss(config: Config) -> Any:
+    if config.loss is None:
+        return None
+    if TARGET not in (values := config.loss.values()):
+        raise UsageError(f"loss needs a preset, or a class: loss.{TARGET}=package.Class.")
+    return instantiate(values, "loss")

@@ -1,0 +1,26 @@
+"""Settings as the arguments of a command."""
+
+import re
+from typing import Any
+
+
+def quote(text: str) -> str:
+    """As Hydra's grammar reads it back, letter for letter."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + ("\\'" if found[2] else ""), text) + "'"
+
+
+def as_argument(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(as_argument, value))}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{as_argument(each)}' for key, each in value.items())}}}"
+    if isinstance(value, str):
+        is_word = re.fullmatch(r"[A-Za-z_][\w.-]*", value, re.ASCII) and value.lower() not in (
+            "null",
+            "true",
+            "false",
+            "inf",
+            "nan",
+        )
+        return value if is_word else quote(value.replace("${", r"\${"))
+    return "null" if value is None else str(value).lower()

@@ -1,0 +1,64 @@
+"""The presets in `conf/`.
+
+They are merged here in the order of Hydra's defaults list, but without Hydra: its compose API keeps global
+state, and refuses to run inside a user's own Hydra application.
+"""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from tdtrain.config.keys import merge
+from tdtrain.errors import require_choice
+
+FOLDER = Path(str(import_module("tdtrain.conf").__file__)).parent
+PARTS = ("model", "mixer", "task", "optim", "scheduler")
+"""Groups whose presets choose a part, and bring defaults that a later release may improve."""
+BUNDLES = ("trainer", "logger", "callbacks", "loss", "debug")
+"""Groups whose presets are shorthand for some keys, which count as given."""
+GROUPS = (*PARTS, "experiment", *BUNDLES)
+
+
+def choices(group: str) -> dict[str, str]:
+    """Each preset of a group, with the comment on its file's second line."""
+    files = sorted((FOLDER / group).glob("*.yaml"))
+    return {file.stem: file.read_text(encoding="utf-8").splitlines()[1].removeprefix("# ") for file in files}
+
+
+def preset(group: str, name: Any) -> dict[str, Any]:
+    require_choice(group, name, choices(group))
+    return _read(FOLDER / group / f"{name}.yaml")
+
+
+def usual(group: str) -> Any:
+    """The preset that `train.yaml` chooses."""
+    return next(
+        (
+            each[group]
+            for each in _read(FOLDER / "train.yaml")["defaults"]
+            if each != "_self_" and group in each
+        ),
+        None,
+    )
+
+
+def defaults(chosen: dict[str, str | None]) -> dict[str, Any]:
+    """The config that Hydra composes when these presets are chosen. None leaves a group out."""
+    config = _read(FOLDER / "train.yaml")
+    experiment = preset("experiment", chosen["experiment"]) if chosen.get("experiment") else {}
+    listed = [*config.pop("defaults"), *experiment.get("defaults", ())]
+    named = {
+        group.split("/")[-1]: name for each in listed if each != "_self_" for group, name in each.items()
+    }
+    for group, name in (named | chosen).items():
+        if group in GROUPS and name:
+            config = merge(config, preset(group, name))
+    return {key: value for key, value in config.items() if key != "defaults"}
+
+
+def _read(file: Path) -> Any:
+    from omegaconf import OmegaConf
+
+    config: Any = OmegaConf.load(file)
+    config.pop("hydra", None)
+    return OmegaConf.to_container(config, resolve=True)

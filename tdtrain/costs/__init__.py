@@ -1,0 +1,1 @@
+"""What a training step costs in memory, arithmetic and time."""

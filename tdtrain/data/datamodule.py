@@ -1,0 +1,205 @@
+"""The LightningDataModule."""
+
+import itertools
+import math
+import signal
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
+
+from tdtrain.data.batch import Batch
+from tdtrain.data.draws import Draw
+from tdtrain.data.evaluator import SplitBatches
+from tdtrain.data.synthetic import SyntheticTask
+from tdtrain.data.task import Split, Task
+from tdtrain.errors import UsageError, require_count
+from tdtrain.processes import REQUEUE_SIGNALS, STOP_SIGNALS
+
+GENERATED_EPOCH = 100  # steps, for a task whose samples never run out
+MASK_INDEX = "mask_index"
+"""In a training batch's `extra`: `present` as index tables, if the module has asked for those."""
+
+
+class LatticeDataModule(LightningDataModule):
+    """A task's splits as loaders of `Batch`.
+
+    `batch_size` counts the samples of all processes together. A training batch is a function of `seed` and
+    the trainer's step, so a resumed run replays nothing. An epoch is one pass over the training samples, or
+    100 steps of a generated task. A Trainer with no `max_epochs` and a whole `val_check_interval` gets one
+    endless epoch instead. `predict` runs on the test split.
+    """
+
+    def __init__(self, task: Task, batch_size: int = 16, *, seed: int = 0, num_workers: int = 0) -> None:
+        super().__init__()
+        if not isinstance(task, Task):
+            raise UsageError(f"LatticeDataModule takes a task, such as Datasets(train, val), not {task!r}.")
+        require_count("batch_size", batch_size)
+        self.task, self.batch_size, self.seed, self.num_workers = task, batch_size, seed, num_workers
+        self._splits: dict[tuple[Any, ...], SplitBatches] = {}
+        self._restored_step, self._passes = 0, itertools.count()
+
+    def steps_per_epoch(self, accumulate: int = 1) -> int:
+        if isinstance(self.task, SyntheticTask):
+            limit = self.trainer and self.trainer.limit_train_batches
+            return math.ceil(limit / accumulate) if isinstance(limit, int) and limit else GENERATED_EPOCH
+        return math.ceil(self.task.size("train") / (self.batch_size * accumulate))
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        trainer = self.trainer
+        per_step = trainer.accumulate_grad_batches if trainer else 1
+        length = self.steps_per_epoch(per_step) * per_step
+        indexer = getattr(trainer and trainer.lightning_module, "mask_indexer", lambda: None)()
+        batches = ShardedBatches(
+            self.task, self.seed, self.batch_size, per_step, length, *self._place, indexer
+        )
+
+        def start() -> int:
+            if not trainer:
+                return next(self._passes) * length
+            if trainer.overfit_batches:  # type: ignore[attr-defined]
+                return trainer.fit_loop.epoch_loop.batch_progress.current.completed
+            # A module that asks for the run's length starts the loader before the trainer has its step back.
+            return max(trainer.global_step, self._restored_step) * per_step
+
+        return self._loader(
+            batches, _From(start) if self._is_endless() else _Epoch(start, length), self.num_workers
+        )
+
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return self._in_order("val")
+
+    def test_dataloader(self) -> DataLoader[Batch]:
+        return self._in_order("test")
+
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        return self._in_order("test")
+
+    def split_batches(self, split: Split) -> SplitBatches:
+        key = (split, self.batch_size, *self._place)
+        return self._splits.setdefault(key, SplitBatches(self.task, *key))
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        """A `LatticeModule` takes its mask on the CPU, where index tables need no wait for the device."""
+        if device.type == "cpu":
+            return batch
+        if not hasattr(self.trainer and self.trainer.lightning_module, "mask_indexer"):
+            return batch.to(device)
+        extra = dict(batch.extra or {})
+        kept = {MASK_INDEX: extra.pop(MASK_INDEX)} if MASK_INDEX in extra else {}
+        moved = Batch(batch.x, batch.y, None, extra).to(device)
+        return moved._replace(present=batch.present, extra=(moved.extra or {}) | kept)
+
+    def setup(self, stage: str) -> None:
+        self._restored_step = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.trainer.global_step if self.trainer else 0}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._restored_step = state_dict["step"]
+
+    @property
+    def _place(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _is_endless(self) -> bool:
+        trainer = self.trainer
+        return bool(
+            trainer
+            and trainer.max_steps >= 0
+            and trainer.max_epochs in (None, -1)
+            and not trainer.min_epochs
+            and trainer.check_val_every_n_epoch in (None, 1)
+            and isinstance(trainer.val_check_interval, int)
+            and isinstance(trainer.limit_train_batches, float)
+            and trainer.limit_train_batches == 1
+        )
+
+    def _in_order(self, split: Split) -> DataLoader[Batch]:
+        batches = self.split_batches(split)
+        return self._loader(batches, _Epoch(lambda: 0, len(batches)), workers=0)
+
+    def _loader(self, batches: Dataset[Batch], sampler: Any, workers: int) -> DataLoader[Batch]:
+        return DataLoader(
+            batches,
+            batch_size=None,
+            sampler=sampler,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            worker_init_fn=_leave_signals_to_the_trainer,
+            multiprocessing_context="fork" if workers else None,  # shares the data, and users' classes
+            pin_memory=bool(self.trainer and self.trainer.strategy.root_device.type == "cuda"),
+            generator=torch.Generator(),  # or starting the loader would advance the global one
+        )
+
+
+class ShardedBatches(Dataset[Batch]):
+    """Item i is one process's share of batch i. A step takes `per_step` batches, cut from one draw."""
+
+    def __init__(
+        self,
+        task: Task,
+        seed: int,
+        batch_size: int,
+        per_step: int,
+        length: int,
+        rank: int,
+        world: int,
+        indexer: Callable[[Tensor], Any] | None,
+    ) -> None:
+        self.task, self.seed, self.batch_size, self.per_step = task, seed, batch_size, per_step
+        self.length, self.rank, self.world, self.indexer = length, rank, world, indexer
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Batch:
+        step, part = divmod(index, self.per_step)
+        start = part * self.batch_size
+        share = slice(start + self.rank % self.batch_size, start + self.batch_size, self.world)
+        batch = self.task.train_batch(Draw(self.seed, step, self.per_step * self.batch_size, share))
+        if self.rank >= self.batch_size:  # a process with no sample of its own repeats one, unscored
+            batch = batch._replace(
+                y=torch.full_like(batch.y, torch.nan if batch.y.is_floating_point() else -1)
+            )
+        if self.indexer and batch.present is not None:
+            batch = batch._replace(extra=(batch.extra or {}) | {MASK_INDEX: self.indexer(batch.present)})
+        return batch
+
+
+class _From(DistributedSampler[int], SequentialSampler):
+    """Counts on from where the trainer is. Its base classes keep Lightning from replacing it."""
+
+    __len__ = None  # type: ignore[assignment]
+
+    def __init__(self, start: Callable[[], int]) -> None:
+        self.start, self.shuffle = start, False
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.count(self.start())
+
+
+class _Epoch(_From):
+    def __init__(self, start: Callable[[], int], length: int) -> None:
+        super().__init__(start)
+        self.length = length
+
+    def __len__(self) -> int:  # type: ignore[override]
+        return self.length
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.islice(super().__iter__(), self.length)
+
+
+def _unchanged(batch: Any) -> Batch:
+    return batch
+
+
+def _leave_signals_to_the_trainer(worker: int) -> None:
+    """A terminal or scheduler signals every process, and the trainer needs its workers until it has saved."""
+    for number in (*STOP_SIGNALS, *REQUEUE_SIGNALS):
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,1 @@
+"""The run folder: what it holds, resuming it, and using a finished run."""

@@ -1,0 +1,207 @@
+"""The run folder: where things are, and the record from which a model is rebuilt."""
+
+import errno
+import fcntl
+import io
+import json
+import pickle
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import cloudpickle
+import numpy as np
+import safetensors
+import safetensors.torch
+import yaml
+from torch import Tensor
+
+from tdtrain.config.architecture import Architecture
+from tdtrain.config.keys import flatten, is_object, is_placeholder, plain
+from tdtrain.config.schema import Config
+from tdtrain.config.targets import FileTarget, is_target, require_trust
+from tdtrain.data.description import Description
+from tdtrain.errors import UsageError, note
+from tdtrain.files import write_bytes, write_json, write_text
+
+FORMAT = 2
+"""Of `run.json`, `config.yaml` and the checkpoint."""
+RESULT_FORMAT = 1
+LOCK_WAIT_SECONDS = 2  # for the processes of a killed run to go
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre without flock, or NFS without lockd
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.record_file, self.config_file = self.path / "run.json", self.path / "config.yaml"
+        self.arrays, self.weights = self.path / "task.npz", self.path / "model.safetensors"
+        self.metrics, self.result_file = self.path / "metrics.csv", self.path / "result.json"
+        self.checkpoint, self.scores = self.path / "checkpoints" / "last.ckpt", self.path / "scores.npz"
+        self.figures, self.tables = self.path / "figures", self.path / "tables"
+        self.code, self.earlier = self.path / "code", self.path / "earlier"
+
+    @property
+    def parts(self) -> list[Path]:
+        """Each file and folder that a run may write."""
+        return [each for each in vars(self).values() if each != self.path]
+
+    @property
+    def has_work(self) -> bool:
+        """A run that died before its first checkpoint has none, and starts again."""
+        return self.record_file.is_file() and (self.result_file.exists() or self.checkpoint.exists())
+
+    def record(self) -> dict[str, Any]:
+        if not self.record_file.is_file():
+            raise UsageError(f"{self.path} is not a run folder: it has no {self.record_file.name}.")
+        return read_versioned(self.record_file, FORMAT)
+
+    def result(self) -> dict[str, Any]:
+        self._require_finished(self.result_file)
+        return read_versioned(self.result_file, RESULT_FORMAT)
+
+    def config(self) -> dict[str, Any]:
+        self.record()  # refuses a later format
+        with reading(self.config_file):  # not through OmegaConf, which would resolve ${...}
+            return Config.migrate(yaml.safe_load(self.config_file.read_bytes()))
+
+    def read_weights(self) -> dict[str, Tensor]:
+        self._require_finished(self.weights)
+        with reading(self.weights):
+            return safetensors.torch.load_file(self.weights)
+
+    def description(self) -> Description:
+        stored, arrays = self.record()["description"], read_arrays(self.arrays)
+        with reading(self.record_file):
+            return Description.restore(stored, arrays)
+
+    def architecture(self, trust_code: bool) -> Architecture:
+        stored = Architecture(**self.record()["architecture"])
+        if any(map(is_placeholder, flatten(vars(stored)).values())):
+            return Architecture(**self._unpickled("model", trust_code))
+        architecture = stored.with_parts(self._own_copy)
+        require_trust(architecture.targets, trust_code)
+        return architecture
+
+    def task(self, trust_code: bool) -> Any:
+        """The task's name, target or class."""
+        if is_placeholder(spec := self._own_copy(self.record()["task"])):
+            return self._unpickled("task", trust_code)
+        require_trust([spec] * is_target(spec), trust_code)
+        return spec
+
+    def begin(
+        self, facts: dict[str, Any], task: Any, description: Description, architecture: Architecture
+    ) -> None:
+        """Write the record, and keep the user's files and objects that loading the run will need."""
+
+        def copy_of(spec: Any) -> Any:
+            return str(file.stored()) if (file := FileTarget.parse(spec)) else spec
+
+        values, arrays = description.stored()
+        parts = {"task": plain(copy_of(task)), "architecture": plain(vars(architecture.with_parts(copy_of)))}
+        write_json(self.record_file, {"format": FORMAT} | facts | parts | {"description": values})
+        write_arrays(self.arrays, arrays)
+        for file in filter(None, map(FileTarget.parse, (task, *architecture.targets))):
+            write_bytes(self.path / file.stored().file, file.source())
+        for name, value in {"task": task, "model": vars(architecture)}.items():
+            try:
+                if is_object(value):
+                    write_bytes(self.code / f"{name}.pkl", cloudpickle.dumps(value))
+            except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+                note(f"The {name} cannot be pickled ({error}), so opening the run will need it again.")
+
+    def write_config(self, config: Config) -> None:
+        write_text(self.config_file, yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True))
+        if (record := self.record())["format"] < FORMAT:
+            write_json(self.record_file, record | {"format": FORMAT, "first_format": record["format"]})
+
+    def write_weights(self, weights: dict[str, Tensor]) -> None:
+        write_bytes(self.weights, safetensors.torch.save(weights, {"tdtrain_format": "1"}))
+
+    def _own_copy(self, spec: Any) -> Any:
+        file = FileTarget.parse(spec)
+        return str(FileTarget(self.code / file.file.name, file.name)) if file else spec
+
+    def _unpickled(self, name: str, trust_code: bool) -> Any:
+        file = self.code / f"{name}.pkl"
+        advice = " Or build the model yourself: tdtrain.Run(path, model=MyNet())." * (name == "model")
+        try:
+            require_trust([str(file)], trust_code)
+            return pickle.loads(file.read_bytes())
+        except UsageError as error:
+            raise UsageError(f"{error}{advice}") from None
+        except Exception as error:  # unpickling runs the user's code
+            raise UsageError(
+                f"The run's {name} was an object, and {file} cannot be loaded: {error}.{advice}"
+            ) from error
+
+    def _require_finished(self, file: Path) -> None:
+        if not file.is_file():
+            raise UsageError(
+                f"{self.path} has no {file.name}, so its training has not finished. "
+                "Run the same command again to resume it."
+            )
+
+
+def read_versioned(file: Path, newest: int) -> dict[str, Any]:
+    with reading(file):
+        data = json.loads(file.read_bytes())
+        version = int(data["format"])
+    if version > newest:
+        raise UsageError(
+            f"{file} has format {version}, and this tdtrain reads up to {newest}. Upgrade tdtrain."
+        )
+    return data
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with reading(path), path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
+        return dict(file)
+
+
+def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, allow_pickle=False, **arrays)
+    write_bytes(path, buffer.getbuffer())
+
+
+@contextmanager
+def locked(folder: Path, name: str = ".lock", seconds: float = LOCK_WAIT_SECONDS) -> Iterator[bool]:
+    """Hold a folder against other processes. The system lets go when this one dies, however it dies.
+
+    Yields whether the filesystem has locks. The run goes on without them.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    deadline, held = time.monotonic() + seconds, None
+    with (folder / name).open("a") as file:
+        while held is None:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not kept by forked workers
+                held = True
+            except (BlockingIOError, PermissionError):
+                if time.monotonic() > deadline:
+                    raise UsageError(
+                        f"Another live run is using {folder}. Wait for it, or change out=."
+                    ) from None
+                time.sleep(0.1)
+            except OSError as error:
+                if error.errno not in NO_LOCKS:
+                    raise
+                note(f"The filesystem of {folder} has no locks. Take care to start only one run in it.")
+                held = False
+        yield held
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    damaged = (ValueError, KeyError, TypeError, AttributeError, EOFError, BadZipFile, zlib.error)
+    try:
+        yield
+    except (*damaged, yaml.YAMLError, safetensors.SafetensorError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UsageError(f"{file} is damaged, or tdtrain did not write it: {reason}") from None

@@ -1,0 +1,292 @@
+"""A run, opened from its folder."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from tdtrain.config.architecture import Architecture
+from tdtrain.config.build import build_each
+from tdtrain.config.keys import flatten, is_object, is_placeholder, simplified
+from tdtrain.config.request import task_arguments
+from tdtrain.config.schema import Config
+from tdtrain.data.description import Description
+from tdtrain.data.scaled_model import ScaledModel
+from tdtrain.data.task import Task
+from tdtrain.errors import UsageError, note, require_count
+from tdtrain.files import output_file, write_bytes, write_json
+from tdtrain.lattice.geometry import Lattice
+from tdtrain.runs.folder import RESULT_FORMAT, RunFolder
+from tdtrain.runs.scores import run_html
+from tdtrain.runs.stored_task import StoredTask
+from tdtrain.terminal import say, say_facts
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+FilePath = str | os.PathLike[str]
+FIELD_SAMPLES = 16
+
+
+class Run:
+    """A run folder, of this release or an earlier one. In Jupyter it shows its scores and figures.
+
+    Args:
+        path: the folder.
+        device: where the model runs: `cpu`, `auto`, or a CUDA GPU such as `cuda:0`.
+        trust_code: let the run's own classes and objects run.
+        model: a module to load the weights into, for a run that trained a whole model of the user's.
+    """
+
+    def __init__(
+        self,
+        path: FilePath,
+        *,
+        device: str | torch.device = "cpu",
+        trust_code: bool = False,
+        model: nn.Module | None = None,
+    ) -> None:
+        self._folder = RunFolder(Path(path))
+        self._record = self._folder.record()
+        self.path: Path = self._folder.path
+        self.device, self.trust_code, self._model = _device(str(device)), trust_code, model
+        self._live: Config | None = None
+        """The config with its objects, if this process trained the run."""
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """`result.json`: the scores of the model and of the baselines."""
+        return self._folder.result()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """`config.yaml`: every key."""
+        return self._folder.config()
+
+    @property
+    def history(self) -> "pd.DataFrame":
+        """`metrics.csv`, indexed by step."""
+        import pandas as pd
+
+        return pd.read_csv(self._folder.metrics, index_col="step")
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The tested model in eval mode: `model(x, present=None)`, in the task's own units.
+
+        A user's own model is returned bare, unless the task wraps scaling or masks round it.
+        """
+        return _unwrapped(self._scaled)
+
+    def predict(
+        self, data: Any, output: FilePath | None = None, *, overwrite: bool = False, **task_keys: Any
+    ) -> Any:
+        """Predictions of the same kind as `data`: a DataFrame, xarray, an array or a tensor.
+
+        `data` may also be a path. With `output`, that file's predictions are written there instead.
+        `task_keys` say how to read it, as in `decimal="comma"`.
+        """
+        trained, data = self._description, simplified(data) if isinstance(data, os.PathLike) else data
+        kind, options = self._task.kind, self._task.options_to_predict(task_keys)
+
+        @cache
+        def model_for(shape: tuple[int, ...]) -> ScaledModel:
+            same = shape == trained.lattice.shape or not self._scaled.packs
+            return self._scaled if same else self._load(Lattice(shape, time=trained.lattice.time))
+
+        def forward(x: Tensor, present: Tensor | None) -> Tensor:
+            return model_for(tuple(x.shape[1 + trained.lattice.time : -1])).infer(x, present)
+
+        if output is None:
+            return kind.predict_data(trained, options, forward, data)
+        if not isinstance(data, str):
+            raise UsageError(
+                "output= writes the predictions for a file. Leave it out, and save what is returned."
+            )
+        source, target = Path(data).expanduser(), Path(output).expanduser()
+        with self._writing(target, overwrite, source):
+            kind.predict_file(trained, options, forward, source, target)
+        say(f"Wrote {target}")
+        return target
+
+    def evaluate(
+        self,
+        data: Any = None,
+        output: FilePath | None = None,
+        *,
+        batch_size: int | None = None,
+        overwrite: bool = False,
+        **task_keys: Any,
+    ) -> dict[str, Any]:
+        """The `test` scores, and those of the `baselines`, on the run's own test split or on other data.
+
+        `data` is a task, or what the run's task takes as its `path`. `output` is a JSON file to write.
+        """
+        from tdtrain.data.evaluator import SplitBatches, predicting, score_split
+
+        if data is not None:
+            task_keys = (task_arguments(data) if isinstance(data, Task) else {"path": data}) | task_keys
+        batch_size = self.config["batch_size"] if batch_size is None else batch_size
+        require_count("batch_size", batch_size)
+        target = None if output is None else Path(output).expanduser()
+        with self._writing(target, overwrite, *task_keys.values()):
+            task = self._task.to_evaluate(task_keys)
+            lattice = task.description.lattice
+            model = self._scaled if lattice == self._description.lattice else self._load(lattice)
+            predict = predicting(model, task.objective)
+            say_facts({"lattice": str(lattice), "samples": f"{task.size('test'):,} test"})
+            batches = SplitBatches(task, "test", batch_size)
+            scores = score_split(batches, {"model": predict} | task.baselines(), self._metrics(), self.device)
+            test = scores.pop("model").metrics | task.findings(predict, batch_size).test_metrics
+            baselines = {name: {"test": score.metrics} for name, score in scores.items()}
+            result = {"format": RESULT_FORMAT, "test": test, "baselines": baselines}
+            if target:
+                write_json(target, result)
+        return result
+
+    def export(self, output: FilePath, *, overwrite: bool = False) -> Path:
+        """Write the model as a `torch.export` program, which runs on the CPU without tdtrain."""
+        from tdtrain.runs.exporting import export_program
+
+        target = Path(output).expanduser()
+        if target.suffix != ".pt2":
+            raise UsageError(f"output={target} must end in .pt2, which torch.export.load expects.")
+        with self._writing(target, overwrite):
+            program, steps = export_program(self._load(device=torch.device("cpu")))
+            write_bytes(target, program)
+        shape = ", ".join(map(str, ["B", *self._description.input_shape(steps or "T")]))  # type: ignore[arg-type]
+        say(f"Wrote {target}. Call torch.export.load({str(target)!r}).module() on a ({shape}) tensor.")
+        return target
+
+    def receptive_field(
+        self, cell: Any = None, output: FilePath | None = None, *, overwrite: bool = False
+    ) -> "Figure":
+        """A figure of how much each input cell sways the output at `cell`, by default the middle one."""
+        from tdtrain.figures.style import save_figure
+        from tdtrain.runs.receptive_field import chosen_cell, receptive_field, receptive_field_figure
+
+        target, lattice = None if output is None else Path(output).expanduser(), self._description.lattice
+        if target and target.suffix not in (".png", ".pdf", ".svg"):
+            raise UsageError(f"output={target} must end in .png, .pdf or .svg.")
+        with self._writing(target, overwrite):
+            task = self._task.to_evaluate({})
+            batch = task.batch("test", torch.arange(min(task.size("test"), FIELD_SAMPLES)))
+            present = True if batch.present is None else batch.present
+            exists = (lattice.mask.expand(batch.x.shape[:-1]) & present).any(0)
+            cell = [] if self._description.pooled else chosen_cell(cell, exists, lattice.axis_names)
+            field = receptive_field(self._load(device=torch.device("cpu")), batch.x, batch.present, cell)
+            figure = receptive_field_figure(lattice, field, cell)
+            if target:
+                save_figure(figure, target)
+        wrote = f"Wrote {target}. " if target else ""
+        say(f"{wrote}{int((field > 0).sum()):,} of {int(exists.sum()):,} cells have some influence.")
+        return figure
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def _repr_html_(self) -> str | None:
+        if not self._folder.result_file.exists():
+            return None
+        return run_html(self.path, self.result, sorted(self._folder.figures.glob("*.png")))
+
+    @cached_property
+    def _description(self) -> Description:
+        return self._folder.description()
+
+    @cached_property
+    def _scaled(self) -> ScaledModel:
+        return self._load()
+
+    def _load(self, lattice: Lattice | None = None, device: torch.device | None = None) -> ScaledModel:
+        weights, description = self._folder.read_weights(), self._description
+        if self._model is not None:
+            architecture = Architecture(
+                model=self._model, standardize=self._record["architecture"].get("standardize", True)
+            )
+        elif self._live and is_object(vars(live := Architecture.choose(self._live, description))):
+            architecture = (
+                live
+                if live.model is not None
+                else replace(live, options=self._record["architecture"]["options"])
+            )
+        else:
+            architecture = self._folder.architecture(self.trust_code)
+        if lattice is not None:
+            trained = description.lattice
+            if (lattice.rank, lattice.time) != (trained.rank, trained.time):
+                raise UsageError(
+                    f"{self.path} was trained on {trained}, and cannot run on the axes of {lattice}."
+                )
+            description = replace(
+                description, lattice=Lattice(lattice.shape, trained.names, lattice.valid, lattice.time)
+            )
+        with torch.random.fork_rng(devices=[]):  # the starting weights are discarded, and cost no draws
+            model = architecture.build(description)
+        try:
+            model.load_weights(weights)
+        except RuntimeError as error:
+            raise UsageError(f"The weights of {self.path} do not fit the model: {error}") from None
+        return model.to(device or self.device).eval()
+
+    @cached_property
+    def _task(self) -> StoredTask:
+        return StoredTask(self._folder, self.trust_code, self._live)
+
+    def _metrics(self) -> dict[str, Any]:
+        stored = self._live.metrics if self._live else self.config["metrics"]
+        usable = {
+            name: part
+            for name, part in stored.items()
+            if self.trust_code and not any(map(is_placeholder, flatten(part or {}).values()))
+        }
+        if left_out := [name for name in stored if name not in usable and stored[name]]:
+            note(f"Metrics that are objects, or need trust_code, are left out: {', '.join(left_out)}.")
+        return build_each("metrics", usable)
+
+    def _writing(self, target: Path | None, overwrite: bool, *inputs: Any) -> AbstractContextManager[None]:
+        if target is None:
+            return nullcontext()
+        digested = [
+            each for key, each in self.config["task"].items() if f"task.{key}" in self._record["digests"]
+        ]
+        kept = [Path(each).expanduser() for each in (*digested, *inputs) if isinstance(each, str | Path)]
+        if target.exists():  # within a folder of inputs, tdtrain may replace what it wrote there itself
+            folders = [self._folder.figures, self._folder.tables, self._folder.code, self._folder.earlier]
+            kept += [file for each in (*folders, *kept * overwrite) for file in Task.data_files(each)]
+        return output_file(target, [*self._folder.parts, *kept], overwrite)
+
+
+def load(
+    run: FilePath,
+    device: str | torch.device = "cpu",
+    *,
+    lattice: Lattice | None = None,
+    trust_code: bool = False,
+) -> nn.Module:
+    """The tested model of a finished run, in eval mode: `model(x, present=None)`, in the task's units.
+
+    `lattice` is a finer or coarser grid over the same domain. `trust_code` lets the run's own classes run.
+    """
+    return _unwrapped(Run(run, trust_code=trust_code)._load(lattice, torch.device(device)))
+
+
+def _unwrapped(scaled: ScaledModel) -> nn.Module:
+    return scaled.model if scaled.is_transparent else scaled
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())] if name != "cpu" else []
+    if name not in ("cpu", *gpus, *["cuda"] * bool(gpus)):
+        raise UsageError(
+            f"device={name} is not on this machine. Use auto, cpu, or a CUDA GPU such as cuda:0."
+        )
+    return torch.device(name)

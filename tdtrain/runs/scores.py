@@ -1,0 +1,58 @@
+"""A run's scores beside its baselines', for the terminal and for a notebook."""
+
+import base64
+import html
+from pathlib import Path
+from typing import Any
+
+from tdtrain.terminal import number, table_text
+
+
+def score_rows(result: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    names = [name for name in result["test"] if name != "count"]
+    scores = {"model": result["test"]} | {name: each["test"] for name, each in result["baselines"].items()}
+    return ["test", *names], [
+        [row, *(number(values.get(name)) for name in names)] for row, values in scores.items()
+    ]
+
+
+def scores_text(result: dict[str, Any]) -> str:
+    return f"{table_text(*score_rows(result))}{result['test']['count']:,} scored targets\n"
+
+
+def doubts(result: dict[str, Any]) -> list[str]:
+    """What should make a reader think twice about a run's scores."""
+    metric, sign = result["metric"], -1 if result["higher_is_better"] else 1
+    own = result["test"][metric]
+    levels = {name: each["test"][metric] for name, each in result["baselines"].items()}
+    gaps = {name: sign * (level - own) for name, level in levels.items() if None not in (own, level)}
+    remarks: list[str] = []
+    for verb, names in (
+        ("loses to", [n for n in gaps if gaps[n] < 0]),
+        ("is no better than", [n for n in gaps if not gaps[n]]),
+    ):
+        if names and not remarks:
+            listed = ", ".join(f"{name} ({number(levels[name])})" for name in names)
+            remarks.append(f"The model {verb} a baseline on test {metric} ({number(own)}): {listed}.")
+    if result["steps"] and not result["best_step"]:
+        remarks.append("Training never improved on the starting weights in validation, so those were tested.")
+    for split, part in result.get("partial", {}).items():
+        remarks.append(f"Only {part['scored']:,} of the {part['samples']:,} {split} samples were scored.")
+    return remarks
+
+
+def run_html(path: Path, result: dict[str, Any], figures: list[Path]) -> str:
+    titles, rows = score_rows(result)
+    lines = [
+        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+        for tag, cells in (("th", titles), *(("td", row) for row in rows))
+    ]
+    about = f"{path}: {result['parameters']:,} parameters, tested at step {result['best_step']:,}."
+    parts = [f"<p>{html.escape(text)}</p>" for text in (about, *doubts(result))]
+    parts.append(f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>")
+    for file in figures:
+        data = base64.b64encode(file.read_bytes()).decode()
+        parts.append(
+            f'<img alt="{html.escape(file.stem)}" style="max-width:100%" src="data:image/png;base64,{data}">'
+        )
+    return "\n".join(parts)

@@ -1,0 +1,212 @@
+"""Starting from weights that were trained elsewhere: their settings, and then the weights themselves."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdtrain.config.architecture import Architecture
+from tdtrain.config.keys import TARGET, flatten, is_placeholder, merge
+from tdtrain.config.request import Request, identity
+from tdtrain.config.schema import Config, ModelConfig
+from tdtrain.config.targets import FileTarget, is_target, require_trust, targets_in
+from tdtrain.data.description import Description
+from tdtrain.data.draws import mix_seed
+from tdtrain.data.scaled_model import ScaledModel
+from tdtrain.errors import UsageError
+from tdtrain.models.lattice_model import LatticeModel
+from tdtrain.runs.folder import RunFolder
+from tdtrain.terminal import say
+
+Labels = dict[str, list[Any]]
+Weights = dict[str, Tensor]
+
+
+def new_config(request: Request) -> Config:
+    """For a new run, with what `init_from` or `model.pretrained` brings. Neither replaces a given key."""
+    config = request.config(allow_missing=True)
+    if config.init_from:
+        inherited, preprocessing = _from_run(request, RunFolder(config.init_from), config.trust_code)
+    elif getattr(config.model, "pretrained", None):
+        inherited, preprocessing = _from_pretrained(request, config)
+    else:
+        return request.config()
+    config = request.config(inherited)
+    if config.task.spec != "images":
+        return config
+    return config.changed(
+        task={key: each for key, each in preprocessing.items() if config.task.options.get(key) is None}
+    )
+
+
+def choose_architecture(config: Config, description: Description) -> Architecture:
+    architecture = Architecture.choose(config, description)
+    if not config.init_from or architecture.model is not None:
+        return architecture
+    source = RunFolder(config.init_from)
+    trained, lattice = source.description(), description.lattice
+    if (trained.lattice.rank, trained.lattice.time) != (lattice.rank, lattice.time):
+        raise UsageError(
+            f"init_from={source.path} was trained on {trained.lattice}, and this task has {lattice}."
+        )
+    shape = source.record()["architecture"]["options"].get("trained_shape")
+    if not shape or _has_other_labels(description, trained):
+        return architecture
+    return replace(architecture, options=architecture.options | {"trained_shape": shape})
+
+
+def starting_model(
+    config: Config, description: Description, architecture: Architecture, resumed: bool = False
+) -> ScaledModel:
+    """The model before its first step. A `resumed` one is about to get its checkpoint's weights."""
+    torch.manual_seed(mix_seed("weights", config.seed))
+    scaled = architecture.build(description)
+    if config.init_from and not resumed:
+        _copy_weights(scaled, RunFolder(config.init_from))
+    if not isinstance(config.model, ModelConfig) or not isinstance(model := scaled.model, LatticeModel):
+        return scaled
+    if config.model.pretrained and not (resumed or config.init_from):
+        from tdtrain.models.pretrained import Pretrained
+
+        source, lattice = Pretrained(config.model.pretrained), description.lattice
+        if (lattice.rank, lattice.time, model.d_input) != (2, False, source.channels):
+            raise UsageError(
+                f"model.pretrained takes 2-D images with {source.channels} channels, "
+                f"and this task has {model.d_input} on {lattice}."
+            )
+        source.load_into(model, with_head=False)
+        torch.nn.init.zeros_(model.head.weight)  # a random head's gradients would spoil the features
+    if config.model.freeze:
+        if not (config.init_from or config.model.pretrained):
+            raise UsageError(
+                "model.freeze=true would keep random weights. Add model.pretrained= or init_from=."
+            )
+        model.requires_grad_(False).head.requires_grad_(True)
+    return scaled
+
+
+def _from_run(request: Request, source: RunFolder, trust_code: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its model's keys, and its task's too unless `task` chooses one."""
+    source.record(), source.read_weights()  # an unfinished or foreign folder is refused by name
+    stored, description = source.config(), source.description()
+    inherited: dict[str, Any] = {"standardize": stored["standardize"]}
+    own_model = request.given.get("model", {}).get(TARGET)
+    if own_model is None:
+        built = source.architecture(trust_code)
+        if built.model is not None:
+            inherited["model"] = {TARGET: built.model} | built.options
+        else:
+            name = "vit" if stored["model"]["name"] == "vit" else built.composition
+            inherited["model"] = stored["model"] | {key: built.options[key] for key in ("patch", "n_layers")}
+            inherited["model"] |= {
+                "name": name,
+                "composition": built.composition,
+                "mixers": built.mixers or None,
+            }
+            inherited["model"] |= {"pretrained": None, "freeze": False}
+            inherited["mixer"] = _chosen(built.mixer) | built.mixer_options
+    elif identity("model", request.given["model"]) == identity("model", stored["model"]):
+        inherited["model"] = stored["model"]
+    if identity("task", request.given.get("task")) is None:
+        options = {key: each for key, each in stored["task"].items() if key not in ("name", TARGET)}
+        inherited["task"] = _chosen(source.task(trust_code)) | options
+    given = flatten(request.given)
+    for key, value in flatten(inherited).items():
+        if key not in given and is_placeholder(value):
+            raise UsageError(f"In init_from={source.path}, {key} was an object in Python. Give it again.")
+    require_trust(
+        [each for each in targets_in(inherited) if each is not own_model and each != own_model], trust_code
+    )
+    facts, scaling = description.facts, description.input_scaling
+    if "resample" not in facts or not scaling:
+        return inherited, {}
+    preprocessing = _preprocessing(description.lattice.shape, *scaling, facts["resample"])
+    return inherited, preprocessing | {"value_range": facts.get("value_range")}
+
+
+def _chosen(spec: Any) -> dict[str, Any]:
+    return {TARGET if is_target(spec) and not FileTarget.parse(spec) else "name": spec}
+
+
+def _from_pretrained(request: Request, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    from tdtrain.models.pretrained import Pretrained
+
+    assert isinstance(config.model, ModelConfig) and config.model.pretrained
+    source = Pretrained(config.model.pretrained)
+    keys = {key: each for key, each in source.architecture.items() if key != "mixer"}
+    for key, given in request.given["model"].items():
+        if keys.get(key, given) != given:
+            raise UsageError(
+                f"model.{key}={given} conflicts with model.pretrained, which has {keys[key]}. Leave it out."
+            )
+    if config.mixer.spec != "attention" or config.model.composition != "flatten":
+        raise UsageError(
+            "model.pretrained holds flattened attention. Leave out mixer= and model.composition=."
+        )
+    model = merge(keys, {"name": config.model.name})
+    return {"model": model}, _preprocessing(source.image_size, source.mean, source.std, source.resample)
+
+
+def _preprocessing(size: Any, mean: list[float], std: list[float], resample: int) -> dict[str, Any]:
+    from PIL.Image import Resampling
+
+    return {
+        "size": list(size),
+        "channels": len(mean),
+        "mean": mean,
+        "std": std,
+        "resample": Resampling(resample).name.lower(),
+    }
+
+
+def _has_other_labels(description: Description, trained: Description) -> bool:
+    labels, known = list(description.labels.items()), list(trained.labels.items())
+    return bool(labels and known) and labels != known
+
+
+def _copy_weights(scaled: ScaledModel, source: RunFolder) -> None:
+    """Only the ends may differ: a new task may have other inputs or outputs."""
+    own, theirs = scaled.model.state_dict(), source.read_weights()
+    description, trained = scaled.description, source.description()
+    if _has_other_labels(description, trained):
+        theirs |= _positions_by_label(own, theirs, description.labels, trained.labels)
+        say("The labels differ from init_from's. Known ones keep their positions, and new ones start anew.")
+    unfit = {
+        name
+        for name in own | theirs
+        if name not in own or name not in theirs or own[name].shape != theirs[name].shape
+    }
+    if trained.facts.get("classes") != description.facts.get("classes") and "head.weight" in own:
+        unfit.add("head.weight")
+    fresh = {name.partition(".")[0] for name in unfit} & {"embed", "head"}
+    if inner := sorted(name for name in unfit if name.partition(".")[0] not in fresh):
+        raise UsageError(
+            f"The weights in init_from={source.path} do not fit this model, first at {inner[0]}. "
+            "Leave out model=, mixer= and model.* sizes: they are taken from that run."
+        )
+    scaled.load_weights(
+        {name: each for name, each in theirs.items() if name.partition(".")[0] not in fresh}, strict=False
+    )
+    if fresh:
+        say(f"This task has other inputs or outputs, so these start anew: {', '.join(sorted(fresh))}.")
+
+
+def _positions_by_label(own: Weights, theirs: Weights, labels: Labels, known: Labels) -> Weights:
+    """The fresh tables, one for each axis or one for all, with the trained rows of the known labels."""
+    tables = {name: own[name] for name in own if name.startswith("positions.tables.") and name in theirs}
+    groups = [[axis] for axis in labels] if len(tables) == len(labels) else [list(labels)]
+    for (name, fresh), axes in zip(tables.items(), groups, strict=False):
+        sizes = [[len(each.get(axis, ())) for axis in axes] for each in (labels, known)]
+        shapes = [list(table.shape[:-1]) for table in (fresh, theirs[name])]
+        if shapes == sizes and list(labels) == list(known):  # with patches, a row has no one label
+            places = torch.meshgrid(*(_places(labels[axis], known[axis]) for axis in axes), indexing="ij")
+            is_new = torch.stack(places).lt(0).any(0).unsqueeze(-1)
+            tables[name] = torch.where(is_new, fresh, theirs[name][places])
+    return tables
+
+
+def _places(labels: list[Any], known: list[Any]) -> Tensor:
+    """Each label's place among `known`, or -1."""
+    place = {label: i for i, label in enumerate(known)}
+    return torch.tensor([place.get(label, -1) for label in labels])

@@ -1,0 +1,73 @@
+"""What a user should hear about their model before it trains."""
+
+import torch
+
+from tdtrain.compose import AxialKernel
+from tdtrain.config.architecture import Architecture
+from tdtrain.config.keys import plain
+from tdtrain.config.schema import Config, ModelConfig
+from tdtrain.data.scaled_model import ScaledModel, evaluating
+from tdtrain.errors import UsageError
+from tdtrain.mixers.base import Mixer
+from tdtrain.models.lattice_model import LatticeModel
+from tdtrain.terminal import say, warn
+
+FAR_FROM_STANDARD = 30  # times
+
+
+def advise(config: Config, architecture: Architecture, scaled: ScaledModel) -> None:
+    model, lattice, description = scaled.model, scaled.lattice, scaled.description
+    size = f"{sum(each.numel() for each in model.parameters()):,} parameters"
+    has_dynamics = any(
+        isinstance(each, Mixer) and [*each.state_space_parameters()] for each in model.modules()
+    )
+    idle = {
+        "optim.state_space_lr": "there is no S4D or Mamba mixer" * (not has_dynamics),
+        "optim.pretrained_scale": "model.pretrained is not set"
+        * (not getattr(config.model, "pretrained", None)),
+        "model.pool": "the task has a target for each cell"
+        * (not description.pooled and architecture.model is None),
+        "model.join_time": "the task has no time" * (not lattice.time and architecture.model is None),
+        "trainer.limit_predict_batches": "training predicts nothing",
+        "trainer.inference_mode": "Lightning does not use it in training",
+    }
+    for key, reason in idle.items():
+        if reason and key in config._given:
+            warn(f"Note: {key} has no effect, because {reason}.")
+    if not isinstance(config.model, ModelConfig) or not isinstance(model, LatticeModel):
+        say(f"{plain(config.model.spec)}: {size}")
+        scalings = [each for each in (description.input_scaling, description.output_scaling) if each]
+        pairs = (
+            [pair for each in scalings for pair in zip(*each, strict=True)]
+            if config.standardize is None
+            else []
+        )
+        if any(max(abs(mean), std, 1 / std) > FAR_FROM_STANDARD for mean, std in pairs):
+            warn("Note: your model gets data far from mean 0 and spread 1. standardize=true scales it.")
+        return
+    mixers = {plain(each) for each in (architecture.mixer, *architecture.mixers.values())}
+    say(f"{plain(config.model.name)} with {' and '.join(sorted(mixers))}: {size}")
+    unused = isinstance(model.stack, AxialKernel) and not lattice.time
+    if unused and mixers != {"attention"}:
+        warn("Note: the kernel's mixer runs along time, and this task has no time, so mixer= has no effect.")
+    if config.model.positions == "none" and (unused or "attention" in mixers):
+        warn(
+            "Note: attention is blind to order, and model.positions=none adds no position. The model "
+            "cannot tell where a cell lies, so a task that needs that, as cumsum does, has a low ceiling."
+        )
+    if architecture.targets and lattice.time and config.model.causal:
+        _require_causal(model)
+
+
+def _require_causal(model: LatticeModel) -> None:
+    """A plain module cannot be told to be causal, so see whether it is."""
+    stack = model.stack
+    x = torch.randn(1, 3, *stack.lattice.shape, stack.d_model, dtype=model.head.weight.dtype)
+    later = torch.cat([x[:, :2], -x[:, 2:]], 1)
+    with torch.no_grad(), evaluating(stack):
+        leaks = not torch.allclose(stack(x)[:, :2], stack(later)[:, :2], atol=1e-4)
+    if leaks:
+        raise UsageError(
+            "With your own part, earlier steps see later ones, which leaks the future. Make it causal, "
+            "give time a built-in mixer with model.mixers.time=attention, or set model.causal=false."
+        )

@@ -1,0 +1,235 @@
+"""tdtrain's guarantees as callbacks and a plugin, for any Lightning Trainer."""
+
+import io
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins import CheckpointIO
+from torch import Tensor, distributed
+
+from tdtrain.data.draws import mix_seed
+from tdtrain.errors import Diverged, Interrupted, UsageError
+from tdtrain.files import write_bytes
+from tdtrain.processes import SignalFlag
+
+BATCH_PROGRESS = "epoch_loop.batch_progress"
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """A plugin for checkpoints that a kill or a full disk cannot spoil, and that run no code when read."""
+
+    def __init__(self, trust_code: bool = False) -> None:
+        self.trust_code = trust_code
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        buffer = io.BytesIO()  # torch reports a full disk as an internal error; Python, as what it is
+        torch.save(checkpoint, buffer)
+        write_bytes(Path(path), buffer.getbuffer())
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        try:
+            return _migrated(torch.load(path, map_location="cpu", weights_only=not self.trust_code))
+        except FileNotFoundError:
+            raise
+        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+            raise UsageError(
+                f"{path} is damaged, or holds more than plain data. Remove it to train from the start, or if "
+                "a callback of your own stored objects in it, add trust_code=true."
+            ) from None
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)
+
+
+class ExactResume(Callback):
+    """Saves to `path` so that `trainer.fit(..., ckpt_path=path)` ends with the bits of an unbroken run.
+
+    It saves between steps, after any validation: every `every_n_steps`, at the end, and when `StopOnSignal`
+    stops the run. Dropout's noise becomes a function of `seed` and the step. Batches must be one too, as
+    those of `LatticeDataModule` are. List it before callbacks that keep state in `on_train_batch_start`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None, every_n_steps: int = 200, seed: int = 0) -> None:
+        self.path, self.every_n_steps, self.seed = path, every_n_steps, seed
+        self._ended: list[int | None] | None = None
+        """The limits under which training ended, if it has."""
+        self._between_steps = self._resumed = False
+        self._saved_step = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ended": self._ended}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._ended, self._resumed = state_dict["ended"], True
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.should_stop |= self._resumed and self._ended == [trainer.max_steps, trainer.max_epochs]
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._ended, self._saved_step, self._is_first = None, trainer.global_step, True
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
+        step, part = trainer.global_step, index % trainer.accumulate_grad_batches
+        if self._is_first:
+            self._is_first = False
+            trainer.fit_loop.epoch_loop._batches_that_stepped = step  # a resume may count one twice
+            if trainer.world_size > 2:
+                _settle_buckets(trainer, module, batch)
+        if not part and step % self.every_n_steps == 0:
+            self._save(trainer, between_steps=True)
+        noise = mix_seed("dropout", self.seed, step, part, trainer.global_rank)
+        # torch.manual_seed takes 300 times as long, because it visits every kind of device.
+        (torch.cuda.manual_seed if module.device.type == "cuda" else torch.default_generator.manual_seed)(
+            noise
+        )
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._ended, self._saved_step = [trainer.max_steps, trainer.max_epochs], -1
+        self._save(trainer, between_steps=False)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._between_steps:  # Lightning has counted the next batch as begun
+            _count_only(checkpoint["loops"]["fit_loop"][BATCH_PROGRESS], "completed")
+
+    def _save(self, trainer: Trainer, between_steps: bool) -> None:
+        if trainer.global_step == self._saved_step or (between_steps and self._ended):
+            return
+        if not torch.stack([each.isfinite().all() for each in trainer.lightning_module.parameters()]).all():
+            raise diverged(trainer)
+        self._saved_step, self._between_steps = trainer.global_step, between_steps
+        try:
+            if self.path is not None:
+                trainer.save_checkpoint(Path(self.path), weights_only=False)
+        finally:
+            self._between_steps = False
+
+
+class StopOnSignal(Callback):
+    """On SIGTERM or Ctrl-C, all processes finish the step and raise `tdtrain.Interrupted`.
+
+    Any `ExactResume` saves first. Lightning's own handling exits with status 0, or hangs under DDP.
+    """
+
+    def __init__(self) -> None:
+        self._flag: SignalFlag | None = None
+        self._group: Any = None
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._flag = SignalFlag().__enter__()
+            # On the CPU, so that no step waits for its GPU. Lightning's own broadcast of SIGTERM does wait.
+            self._group = distributed.new_group(backend="gloo") if distributed.is_initialized() else None
+            trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        assert self._flag
+        self._flag.install()  # over Lightning's handler
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
+        if index % trainer.accumulate_grad_batches == 0:
+            self._stop_if_signalled(trainer)
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._stop_if_signalled(trainer)
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        # Lightning is about to put back the handlers that it found, which are these.
+        trainer._signal_connector._original_handlers = {}
+        self.teardown(trainer, module, "fit")
+
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        flag, self._flag, self._group = self._flag, None, None
+        if flag:
+            flag.__exit__()
+
+    def _stop_if_signalled(self, trainer: Trainer) -> None:
+        assert self._flag
+        number = self._flag.signal
+        if self._group is not None:
+            distributed.all_reduce(shared := torch.tensor(number), distributed.ReduceOp.MAX, self._group)
+            number = int(shared)
+        if number:
+            savers = [each for each in trainer.callbacks if isinstance(each, ExactResume) and each.path]  # type: ignore[attr-defined]
+            for saver in savers:
+                saver._save(trainer, between_steps=True)
+            raise Interrupted(number, f"{'Saved' if savers else 'Stopped'} at step {trainer.global_step}.")
+
+
+class GlobalLossCount(Callback):
+    """Weighs each batch by its number of scored targets, so that a step is that of one large batch.
+
+    Without it, Lightning averages the means of processes and of accumulated batches, which is wrong once
+    masks differ. The module gives that number as `loss_count`, as `LatticeModule` does.
+    """
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._counts: list[Tensor] = []
+
+    def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
+        if trainer.world_size * trainer.accumulate_grad_batches == 1:
+            return
+        own = module.loss_count.double()
+        self._counts.append(trainer.strategy.reduce(own.clone(), reduce_op="sum"))
+        # The step's whole count is not known yet. Its first batch's is near it, which float16 needs.
+        weight = own * trainer.world_size / self._counts[0].clamp(min=1)
+        loss.register_hook(lambda gradient: gradient * weight.to(gradient.dtype))
+
+    def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Any) -> None:
+        counts, self._counts = self._counts, []
+        if trainer.accumulate_grad_batches > 1:
+            scale = (
+                trainer.accumulate_grad_batches
+                * counts[0].clamp(min=1)
+                / torch.stack(counts).sum().clamp(min=1)
+            )
+            gradients = [each.grad for each in module.parameters() if each.grad is not None]
+            torch._foreach_mul_(gradients, scale.to(gradients[0].real.dtype))
+
+
+def diverged(trainer: Trainer) -> Diverged:
+    rate = f" (now {trainer.lightning_module.lr:g})" if hasattr(trainer.lightning_module, "lr") else ""
+    return Diverged(
+        f"The loss became NaN or infinite by step {trainer.global_step}. "
+        f"Lower optim.lr{rate}, or look for infinity in the data."
+    )
+
+
+def _settle_buckets(trainer: Trainer, module: LightningModule, batch: Any) -> None:
+    """DDP regroups gradients after its first pass, which changes how sums of three or more round.
+
+    A discarded pass makes the first step after a resume round as it would have without one.
+    """
+    buffers = [buffer.clone() for buffer in module.buffers()]
+    output: Any = trainer.strategy.training_step(batch, 0)
+    (output["loss"] if isinstance(output, dict) else output).backward()
+    module.zero_grad()
+    module.on_train_start()
+    for buffer, kept in zip(module.buffers(), buffers, strict=True):
+        buffer.copy_(kept)
+
+
+def _count_only(progress: dict[str, Any], stage: str) -> None:
+    """Make Lightning count the batches that reached `stage` as complete, and no other as begun."""
+    for scope in ("total", "current"):
+        progress[scope] = dict.fromkeys(progress[scope], progress[scope][stage])
+    progress["is_last_batch"] = False
+
+
+def _migrated(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 named the model `predictor`, and saved before a batch counted as complete."""
+    if checkpoint.get("tdtrain", {}).get("format") == 1:
+        weights = checkpoint["state_dict"]
+        checkpoint["state_dict"] = {
+            name.replace("predictor.", "model.", name.startswith("predictor.")): each
+            for name, each in weights.items()
+        }
+        _count_only(checkpoint["loops"]["fit_loop"][BATCH_PROGRESS], "processed")
+    return checkpoint

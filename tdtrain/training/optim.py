@@ -1,0 +1,121 @@
+"""The optimiser with its parameter groups, and the learning rate's schedule."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+
+from tdtrain.config.keys import TARGET
+from tdtrain.config.schema import AdamWConfig, ComponentConfig, OptimConfig
+from tdtrain.config.targets import instantiate, locate, parameters_of, require_keys
+from tdtrain.errors import UsageError
+from tdtrain.mixers.base import Mixer
+from tdtrain.mixers.encodings import Encoding
+from tdtrain.models.positions import AddedPositions
+
+DECAYS = {
+    "cosine": lambda done: 0.5 * (1 + math.cos(math.pi * done)),
+    "linear": lambda done: 1 - done,
+    "constant": lambda done: 1.0,
+}
+NEVER = 2**62
+
+
+def build_optimizer(
+    model: nn.Module, config: OptimConfig, pretrained: Collection[nn.Parameter] = (), fused: bool = True
+) -> Optimizer:
+    """The built-in AdamW decays weight matrices only. A user's optimiser gets its arguments as they are."""
+    modules = list(model.modules())
+    dynamics = {p for module in modules if isinstance(module, Mixer) for p in module.state_space_parameters()}
+    positions = {
+        p for module in modules if isinstance(module, AddedPositions | Encoding) for p in module.parameters()
+    }
+    groups = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            lr = config.state_space_lr if parameter in dynamics else config.lr
+            is_matrix = parameter.ndim > 1 and not (
+                parameter in dynamics or parameter in positions or "bias" in name
+            )
+            decay = config.weight_decay * is_matrix if isinstance(config, AdamWConfig) else 0
+            groups[lr * (config.pretrained_scale if parameter in pretrained else 1.0), decay].append(
+                parameter
+            )
+    if not groups:
+        raise UsageError("The model has no parameter to train.")
+    if isinstance(config, AdamWConfig):
+        fused &= all(p.is_floating_point() for own in groups.values() for p in own)  # it has no complex form
+        by_rule = [{"params": own, "lr": lr, "weight_decay": decay} for (lr, decay), own in groups.items()]
+        return torch.optim.AdamW(by_rule, betas=config.betas, fused=fused)
+    factory = instantiate(config.options | {"_partial_": True}, "optim", lr=config.lr)
+    if isinstance(factory, Optimizer):
+        if not {p for group in factory.param_groups for p in group["params"]} <= set(model.parameters()):
+            raise UsageError(
+                "optim is an optimiser of other parameters than the model's. Give its class instead."
+            )
+        return factory
+    by_rate = [{"params": own} | ({} if lr == config.lr else {"lr": lr}) for (lr, _), own in groups.items()]
+    return factory(by_rate if [*groups] != [(config.lr, 0)] else by_rate[0]["params"])
+
+
+def build_scheduler(
+    optimizer: Optimizer, config: ComponentConfig, warmup: float, total_steps: float
+) -> dict[str, Any]:
+    """As Lightning's `configure_optimizers` returns it."""
+    if TARGET not in (options := config.values()):
+        require_keys("scheduler", config.options, ())
+        return {"scheduler": WarmupSchedule(optimizer, config.spec, warmup, total_steps), "interval": "step"}
+    interval, monitor = options.pop("interval", "step"), options.pop("monitor", None)
+    if interval not in ("step", "epoch"):
+        raise UsageError(f"scheduler.interval is step or epoch, not {interval!r}.")
+    takes = parameters_of(locate(options[TARGET])) if callable(locate(options[TARGET])) else {}
+    lengths = (
+        dict.fromkeys({"T_max", "total_steps"} & takes.keys(), total_steps)
+        if interval == "step" and "epochs" not in options
+        else {}
+    )
+    factory = instantiate(options | {"_partial_": True}, "scheduler", **lengths)
+    try:
+        scheduler = factory(optimizer) if callable(factory) else factory
+    except TypeError as error:
+        raise UsageError(f"scheduler cannot be built: {error}.") from error
+    if isinstance(scheduler, ReduceLROnPlateau):
+        # The module steps it after each validation. Lightning does so by a count, which a resume repeats.
+        return {
+            "scheduler": scheduler,
+            "interval": "step",
+            "frequency": NEVER,
+            "monitor": monitor or "val/loss",
+        }
+    require_keys("scheduler", ["monitor"] * bool(monitor), ())
+    return {"scheduler": scheduler, "interval": interval}
+
+
+class WarmupSchedule(LambdaLR):
+    """A linear rise and then a decay, as a function of the step alone. An endless run keeps its peak rate."""
+
+    def __init__(self, optimizer: Optimizer, decay: str, warmup: float, total_steps: float) -> None:
+        rise = round(warmup * total_steps) if math.isfinite(total_steps) else 0
+
+        def share(step: int) -> float:
+            return (
+                (step + 1) / rise
+                if step < rise
+                else DECAYS[decay](min((step - rise) / max(total_steps - rise, 1), 1))
+            )
+
+        super().__init__(optimizer, share)
+
+    def move_to(self, step: int) -> None:
+        """A checkpoint has the rates of its own schedule, which is shorter if the run is extended."""
+        self.last_epoch = step
+        self._last_lr = [
+            base * share(step) for base, share in zip(self.base_lrs, self.lr_lambdas, strict=True)
+        ]
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = rate
