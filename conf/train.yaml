@@ -41,7 +41,9 @@ model:
   mlp_ratio: 2
   dropout: 0.0
   patch: auto
+  overlap: 0
   positions: factorized
+  position_scale: 1.0
   pool: mean
   causal: true
   order: null

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from tdtrain.errors import UsageError as UsageError
     from tdtrain.lattice.geometry import Lattice as Lattice
     from tdtrain.lattice.plan import ScanPlan as ScanPlan
+    from tdtrain.models.fno import FNO as FNO
     from tdtrain.models.lattice_model import LatticeModel as LatticeModel
+    from tdtrain.models.unet import UNet as UNet
     from tdtrain.models.vit import ViT as ViT
     from tdtrain.runs.run import Run as Run
     from tdtrain.runs.run import load as load
@@ -40,7 +42,9 @@ _EXPORTS = {
     "errors": ["Diverged", "Interrupted", "UsageError"],
     "lattice.geometry": ["Lattice"],
     "lattice.plan": ["ScanPlan"],
+    "models.fno": ["FNO"],
     "models.lattice_model": ["LatticeModel"],
+    "models.unet": ["UNet"],
     "models.vit": ["ViT"],
     "runs.run": ["Run", "load"],
     "training.callbacks": ["AtomicCheckpointIO", "ExactResume", "GlobalLossCount", "StopOnSignal"],

@@ -54,7 +54,7 @@ def fitted(samples: Samples, trained: Description) -> tuple[Samples, Lattice]:
             f"x in {samples.source} has NaN or a missing code, and the run never saw a missing input. "
             "Fill those values, mark their cells false in an array named present, or train on data with gaps."
         )
-    return samples, lattice if shape == lattice.shape else Lattice(shape, lattice.names, time=lattice.time)
+    return samples, lattice if shape == lattice.shape else lattice.resized(shape)
 
 
 def predict(

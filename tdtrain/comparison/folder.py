@@ -57,6 +57,8 @@ class Sizing:
     """None, with no memory or seconds, if the trial step failed."""
     memory: float = 0
     run_seconds: float = 0
+    trimmed: dict[str, float] = field(default_factory=dict)
+    """A rival's other key that was changed to make up what its width could not."""
 
 
 @dataclass

@@ -11,6 +11,7 @@ TOLERANCE = 0.05
 CLOSE_ENOUGH = 0.01
 WIDEST = 8  # times the given width
 MLP_FREEDOM = 4  # the factor by which the MLP may grow or shrink
+TRIMMED = {"fno": "modes", "unet": "growth"}
 
 
 class Sizes(NamedTuple):
@@ -37,6 +38,23 @@ def match_sizes(measure: Callable[[Sizes], float], target: float, given: Sizes, 
     if abs(miss(tuned)) <= TOLERANCE:
         return tuned
     return min((_with_tuned_mlp(miss, sizes) for sizes in nearby), key=lambda sizes: abs(miss(sizes)))
+
+
+def match_rival(
+    measure: Callable[[Sizes, float], float], target: float, given: Sizes, key: str, value: float
+) -> tuple[Sizes, float]:
+    """The nearest width, with `key` as close to `value` as a match allows. A rival has no MLP to tune."""
+    if key == "modes":
+        values = [value - step for step in range(int(value) // 2 + 1)]
+    else:
+        values = [round(value + sign * step / 20, 2) for step in range(7) for sign in (-1, 1)]
+    tried = {}
+    for each in dict.fromkeys([value, *(each for each in values if 1 <= each <= 4 or key == "modes")]):
+        given = match_sizes(lambda sizes, each=each: measure(sizes, each), target, given, 1)  # type: ignore[misc]
+        tried[given, each] = abs(measure(given, each) / target - 1)
+        if tried[given, each] <= TOLERANCE:
+            break
+    return min(tried, key=tried.__getitem__)
 
 
 def _neighbours(miss: Callable[[Sizes], float], given: Sizes, n_heads: int) -> list[int]:

@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from tdtrain.comparison.folder import ComparisonFolder, Plan, Sizing
-from tdtrain.comparison.matching import Sizes, match_sizes
+from tdtrain.comparison.matching import TRIMMED, Sizes, match_rival, match_sizes
 from tdtrain.config import presets
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.devices import PRECISIONS
@@ -84,7 +84,7 @@ def candidate_configs(
         sizes = {
             key: each
             for key, each in plan.entrants[known].settings.items()
-            if key.removeprefix("model.") in SIZE_KEYS
+            if key.removeprefix("model.") in (*SIZE_KEYS, *TRIMMED.values())
         }
         varied = {
             "seed": plan.settings.get("seed", 0),
@@ -101,6 +101,8 @@ def candidate_configs(
                 & own["model"].keys()
                 & stored["model"].keys()
             )
+            if {own["model"].get("name"), stored["model"].get("name")} & TRIMMED.keys():
+                common = set()  # a rival's sizes are its own
             shared = {key: stored["model"][key] for key in common - request.given["model"].keys()}
             stored |= {
                 "model": own["model"] | shared,
@@ -173,25 +175,32 @@ class Planner:
             for key, each in config.model.values().items()
             if key == "d_model" or (key in SIZE_KEYS and isinstance(config.model, ModelConfig))
         }
-        sizes, measured = Sizes(keys.get("d_model", 0), keys.get("mlp_ratio", 0)), dict[Sizes, float]()
+        sizes, measured = Sizes(keys.get("d_model", 0), keys.get("mlp_ratio", 0)), dict[Any, float]()
         architecture = Architecture.choose(config, self.task.description)
+        fine = TRIMMED.get(architecture.model) if architecture.is_built_in else None
+        trimmed = {fine: architecture.options[fine]} if fine else {}
+        given = {f"model.{key}": each for key, each in (keys | trimmed).items()}
 
-        def probe_of(sizes: Sizes) -> Probe:
-            sized = replace(
-                architecture, options=architecture.options | {key: getattr(sizes, key) for key in keys}
+        def probe_of(sizes: Sizes, *value: float) -> Probe:
+            changed = (
+                {key: getattr(sizes, key) for key in keys} | trimmed | dict(zip(trimmed, value, strict=False))
             )
+            sized = replace(architecture, options=architecture.options | changed)
             return Probe(self.task.description, sized, self.device, self.precision)
 
-        def measure(sizes: Sizes) -> float:
-            if sizes not in measured:
-                measured[sizes] = self._size(probe_of(sizes), config.batch_size)
-            return measured[sizes]
+        def measure(sizes: Sizes, *value: float) -> float:
+            if (at := (sizes, *(value or trimmed.values()))) not in measured:
+                measured[at] = self._size(probe_of(sizes, *value), config.batch_size)
+            return measured[at]
 
-        if plan.target and keys:
+        if plan.target and fine:
+            sizes, trimmed[fine] = match_rival(measure, plan.target, sizes, fine, trimmed[fine])
+        elif plan.target and keys:
             sizes = match_sizes(measure, plan.target, sizes, getattr(config.model, "n_heads", 1))
-        given = {f"model.{key}": each for key, each in keys.items()}
         d_model, mlp_ratio = (getattr(sizes, key) if key in keys else None for key in SIZE_KEYS)
-        sizing = Sizing(given, d_model, mlp_ratio, matched=None, parameters=probe_of(sizes).parameters())
+        sizing = Sizing(
+            given, d_model, mlp_ratio, matched=None, parameters=probe_of(sizes).parameters(), trimmed=trimmed
+        )
         if cost := self._affordable_cost(probe_of(sizes), config):
             sizing.flops = cost.flops * config.trainer.accumulate_grad_batches
             sizing.memory, sizing.run_seconds = cost.footprint, self._run_seconds(config, cost)

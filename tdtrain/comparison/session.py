@@ -129,7 +129,9 @@ class Session:
     def _config_of(self, run: Trial) -> Config:
         config, sizing = self.configs[run.candidate], self.plan.entrants[run.candidate]
         sizes = {key: getattr(sizing, key) for key in SIZE_KEYS if getattr(sizing, key) is not None}
-        config = config.changed(model=sizes, optim={"lr": run.lr}, trainer={"devices": 1}, seed=run.seed)
+        config = config.changed(
+            model=sizes | sizing.trimmed, optim={"lr": run.lr}, trainer={"devices": 1}, seed=run.seed
+        )
         if isinstance(config.logger, WandbConfig):
             config = config.changed(
                 logger={"group": self._group(config.logger), "name": run.place.relative_to("runs").as_posix()}

@@ -175,7 +175,8 @@ class Composition(nn.Module):
 
         attends = isinstance(mixer, Mixer) and mixer.attends
         fill: Fill = "padded" if isinstance(mixer, Mixer) else "exact"
-        if isinstance(mixer, Mixer) and mixer.keeps_gaps and isinstance(axes, str):
+        is_ring = len(indices) == 1 and self._wraps(indices[0])
+        if isinstance(mixer, Mixer) and mixer.keeps_gaps and (isinstance(axes, str) or is_ring):
             fill = "spaced"
         if type(mixer) is Attention and not causal_time and direction == "both":
             fill = "shared"  # not for a subclass, which may mix across the lines of a row
@@ -189,6 +190,7 @@ class Composition(nn.Module):
             causal=causal_time or direction != "both",
             step_size=self.lattice.n_valid if attends and joined and causal_time else 1,
             spacing=self._spacing(indices[0]) if len(indices) == 1 else 1.0,
+            periodic=is_ring and fill == "spaced" and direction == "both",
         )
         encoding = self.new_encoding(indices, getattr(mixer, "n_heads", None)) if attends else None
         return Sweep(mixer, grouping, facts, encoding, self.chunk)
@@ -198,8 +200,14 @@ class Composition(nn.Module):
             return None
         sizes = (None,) * self.lattice.time + self.trained_shape
         return ENCODINGS[self.encoding](
-            [sizes[a] for a in axes], [self._spacing(a) for a in axes], n_heads or self.n_heads
+            [sizes[a] for a in axes],
+            [self._spacing(a) for a in axes],
+            n_heads or self.n_heads,
+            [self._wraps(a) for a in axes],
         )
+
+    def _wraps(self, axis: int) -> bool:
+        return self.lattice.axis_names[axis] in self.lattice.periodic
 
     def _spacing(self, axis: int) -> float:
         spatial = axis - self.lattice.time

@@ -43,7 +43,7 @@ class Sweep(nn.Module):
             facts, lines = self.facts, None
             if mask is not None and mask.dtype != torch.bool:
                 mask, lines = None, mask
-            rows = Rows(facts.causal, mask, coords, facts.step_size, self.encoding, facts.spacing, lines)
+            rows = facts._replace(mask=mask, coords=coords, encoding=self.encoding, lines=lines)
             y = self.mixer(x, rows, *more)
         else:
             y = self.mixer(x.contiguous())

@@ -24,9 +24,14 @@ from tdtrain.data.description import Description
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError, require_choice
 from tdtrain.mixers import MIXERS
+from tdtrain.models.fno import FNO
 from tdtrain.models.lattice_model import LatticeModel
+from tdtrain.models.rival import Rival
+from tdtrain.models.unet import UNet
 
 NOT_OPTIONS = {"self", "lattice", "plan", "mixer", "d_input", "d_output"}
+NOT_RIVAL_OPTIONS = NOT_OPTIONS | {"pool", "trained_shape"}
+RIVALS: dict[str, Callable[..., Rival]] = {"fno": FNO, "unet": UNet}
 VIT_TOKENS = 256  # the most that `patch=auto` leaves a ViT
 
 
@@ -42,13 +47,17 @@ class Architecture:
     options: dict[str, Any] = field(default_factory=dict)
     """The other arguments of the model."""
     model: Any = None
-    """A user's whole model, in place of a composition and mixers."""
+    """A rival's name or a user's whole model, in place of a composition and mixers."""
     standardize: bool = True
 
     @classmethod
     def choose(cls, config: Config, description: Description) -> Self:
         """Every automatic choice is made here, so that a stored run does not depend on later defaults."""
         model, lattice = config.model, description.lattice
+        if not isinstance(model, ModelConfig) and not is_target(model.spec):
+            require_keys("model", model.options, set(parameters_of(RIVALS[model.spec])) - NOT_RIVAL_OPTIONS)
+            options = model.options | {"pool": description.pooled, "trained_shape": list(lattice.shape)}
+            return cls(options=options, model=model.spec, standardize=config.standardize is not False)
         if not isinstance(model, ModelConfig):
             return cls(options=model.options, model=model.spec, standardize=bool(config.standardize))
         if "time" in (model.mixers or ()) and not lattice.time and "time_tokens" in config.task.options:
@@ -70,6 +79,11 @@ class Architecture:
         return cls(model.composition, mixer.spec, mixer.options, model.mixers or {}, options, None, scaled)
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether it can be built for any lattice, which a user's whole model may not allow."""
+        return self.model is None or not is_target(self.model)
+
+    @property
     def targets(self) -> list[Any]:
         """All the code that building it would run."""
         parts = (self.model, self.composition, self.mixer, *self.mixers.values())
@@ -83,10 +97,20 @@ class Architecture:
 
     def build(self, description: Description) -> ScaledModel:
         """With fresh weights, from torch's global generator. A model that is an object keeps its own."""
-        flags = description.missing_inputs and (self.standardize or self.model is None)
+        flags = description.missing_inputs and (self.standardize or self.is_built_in)
         d_input = description.d_input * (1 + flags)
-        build = self._lattice_model if self.model is None else self._own_model
-        return ScaledModel(build(description, d_input), description, self.standardize, flags)
+        if not self.is_built_in:
+            return ScaledModel(self._own_model(description, d_input), description, self.standardize, flags)
+        model: LatticeModel | Rival
+        if self.model is None:
+            model = self._lattice_model(description, d_input)
+        else:
+            require_choice("model", self.model, RIVALS)
+            model = RIVALS[self.model](description.lattice, d_input, description.d_output, **self.options)
+        if description.zero_head:
+            nn.init.zeros_(model.head.weight)
+            nn.init.zeros_(model.head.bias)
+        return ScaledModel(model, description, self.standardize, flags)
 
     def _own_model(self, description: Description, d_input: int) -> nn.Module:
         found = locate(self.model, nn.Module)
@@ -99,7 +123,7 @@ class Architecture:
             raise UsageError(f"model must be a torch.nn.Module, not {model!r}.")
         return model
 
-    def _lattice_model(self, description: Description, d_input: int) -> nn.Module:
+    def _lattice_model(self, description: Description, d_input: int) -> LatticeModel:
         composition = _find("composition", self.composition, COMPOSITIONS, Composition)
         if not (inspect.isclass(composition) and issubclass(composition, Composition)):
             raise UsageError(f"model.composition must be a subclass of Composition, not {composition!r}.")
@@ -109,13 +133,9 @@ class Architecture:
         if self.mixers:
             by_axis = {axis: self._mixer(name) for axis, name in self.mixers.items()}
             mixer = dict.fromkeys(description.lattice.axis_names, mixer) | by_axis
-        model = LatticeModel(
+        return LatticeModel(
             description.lattice, d_input, description.d_output, composition, mixer, **self.options
         )
-        if description.zero_head:
-            nn.init.zeros_(model.head.weight)
-            nn.init.zeros_(model.head.bias)
-        return model
 
     def _mixer(self, spec: Any) -> Any:
         mixer = _find("mixer", spec, MIXERS, nn.Module)

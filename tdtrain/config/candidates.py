@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tdtrain.config import presets
-from tdtrain.config.keys import TARGET, merge
+from tdtrain.config.keys import TARGET, is_whole_model, merge
 from tdtrain.config.request import Request, identity, takes
 from tdtrain.config.targets import is_target
 from tdtrain.errors import UsageError
@@ -27,7 +27,9 @@ def line_up(candidates: Any, keywords: Mapping[str, Any], usual: Sequence[str]) 
     if candidates is not None:
         chosen = _listed(candidates)
     elif model or mixer:
-        mixers = [{}] if mixer or TARGET in model else [{"mixer": name} for name in presets.choices("mixer")]
+        mixers = (
+            [{}] if mixer or is_whole_model(model) else [{"mixer": name} for name in presets.choices("mixer")]
+        )
         chosen = [
             (None, {"model": each} | other)
             for each in ([model] if model else COMPOSITIONS)
@@ -38,8 +40,11 @@ def line_up(candidates: Any, keywords: Mapping[str, Any], usual: Sequence[str]) 
     own: dict[str, dict[str, Any]] = {}
     for name, keys in chosen:
         given = Request(keys).given
-        if TARGET not in given.setdefault("model", {}) and identity("mixer", given.get("mixer")) is None:
-            given["mixer"] = (mixer or {"name": "attention"}) | given.get("mixer", {})
+        if (
+            not is_whole_model(given.setdefault("model", {}))
+            and identity("mixer", given.get("mixer")) is None
+        ):
+            given["mixer"] = (mixer or {"name": _usual_mixer(shared)}) | given.get("mixer", {})
         name = name or "/".join(
             _label(identity(side, given[side]) or "flatten") for side in SIDES if side in given
         )
@@ -54,6 +59,11 @@ def line_up(candidates: Any, keywords: Mapping[str, Any], usual: Sequence[str]) 
                 own[name][side] = merge({key: value}, own[name].get(side, {}))
     rest = {key: each for key, each in keywords.items() if key not in SIDES}
     return {name: Request(rest | keys) for name, keys in own.items()}
+
+
+def _usual_mixer(shared: Request) -> str:
+    task = identity("task", shared.given.get("task"))
+    return presets.defaults({"task": task if task in presets.choices("task") else None})["mixer"]["name"]
 
 
 def _listed(candidates: Any) -> list[tuple[str | None, dict[str, Any]]]:
@@ -96,6 +106,8 @@ def _owners(own: dict[str, dict[str, Any]], side: str, key: str) -> list[str]:
     def has(keys: dict[str, Any]) -> bool:
         if TARGET in keys["model"]:
             return side == "model" and takes(keys["model"][TARGET], key)
+        if side not in keys:  # a rival has no mixer
+            return False
         name = identity(side, keys[side])
         return key in presets.defaults({side: name if name in presets.choices(side) else None}).get(side, {})
 

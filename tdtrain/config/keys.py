@@ -6,7 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 TARGET = "_target_"
+RIVALS = ("fno", "unet")
 LONGEST_LIST = 1000  # a longer one is data, not a setting
+
+
+def is_whole_model(section: Mapping[str, Any]) -> bool:
+    """Whether it names a rival or the user's own class, rather than a composition of mixers."""
+    return TARGET in section or (section.get("name") in RIVALS and "composition" not in section)
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "", separator: str = ".") -> dict[str, Any]:

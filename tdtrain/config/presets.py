@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tdtrain.config.keys import merge
+from tdtrain.config.keys import RIVALS, merge
 from tdtrain.errors import require_choice
 
 FOLDER = Path(str(import_module("tdtrain.conf").__file__)).parent
@@ -45,15 +45,25 @@ def usual(group: str) -> Any:
 def defaults(chosen: dict[str, str | None]) -> dict[str, Any]:
     """The config that Hydra composes when these presets are chosen. None leaves a group out."""
     config = _read(FOLDER / "train.yaml")
-    experiment = preset("experiment", chosen["experiment"]) if chosen.get("experiment") else {}
-    listed = [*config.pop("defaults"), *experiment.get("defaults", ())]
-    named = {
-        group.split("/")[-1]: name for each in listed if each != "_self_" for group, name in each.items()
-    }
-    for group, name in (named | chosen).items():
+    usual, experiment = _listed(config), _listed_by("experiment", chosen.get("experiment"))
+    task = _listed_by("task", (usual | experiment | chosen)["task"])
+    named = usual | task | experiment | chosen
+    for group, name in named.items():
         if group in GROUPS and name:
             config = merge(config, preset(group, name))
+    if named["model"] in RIVALS:  # the other presets' model keys are those of a composition
+        config["model"] = preset("model", named["model"])["model"]
     return {key: value for key, value in config.items() if key != "defaults"}
+
+
+def _listed_by(group: str, name: str | None) -> dict[str, Any]:
+    return _listed(preset(group, name)) if name else {}
+
+
+def _listed(config: dict[str, Any]) -> dict[str, Any]:
+    """The preset that a file's defaults list chooses for each group."""
+    entries = (each for each in config.get("defaults", ()) if each != "_self_")
+    return {group.split("/")[-1]: name for each in entries for group, name in each.items()}
 
 
 def _read(file: Path) -> Any:

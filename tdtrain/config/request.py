@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tdtrain.config import presets
-from tdtrain.config.keys import TARGET, flatten, merge, plain, simplified
+from tdtrain.config.keys import RIVALS, TARGET, flatten, is_whole_model, merge, plain, simplified
 from tdtrain.config.schema import Config
 from tdtrain.config.targets import FileTarget, import_path, is_target, locate, parameters_of
 from tdtrain.errors import UsageError, require_choice
@@ -69,8 +69,13 @@ class Request:
         ]
         if missing and not allow_missing:
             raise UsageError(f"This task needs {' and '.join(missing)}")
-        if TARGET in values["model"] and self.given.get("mixer"):
-            raise UsageError("A whole model of your own has no mixer. Leave out mixer= and mixer.*.")
+        if is_whole_model(values["model"]) and self.given.get("mixer"):
+            whole = (
+                "A whole model of your own"
+                if TARGET in values["model"]
+                else f"model={values['model']['name']}"
+            )
+            raise UsageError(f"{whole} has no mixer. Leave out mixer= and mixer.*.")
         if TARGET in values.get("scheduler", {}) and "warmup" in self.given.get("optim", {}):
             raise UsageError("optim.warmup belongs to the built-in schedulers. Leave it out.")
         config = Config.check(values | {"task": absolute_paths(values["task"])})
@@ -199,7 +204,8 @@ def _defaults(stated: Mapping[str, Any]) -> dict[str, Any]:
     for group in presets.PARTS:
         section = stated.get(group, {})
         name = identity(group, section)
-        if name in presets.choices(group):
+        is_label = group == "model" and name in RIVALS and "composition" in section
+        if name in presets.choices(group) and not is_label:
             chosen[group] = name
         elif name is not None and group == "model" and TARGET not in section:
             composition = plain(section["composition"])

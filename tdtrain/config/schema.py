@@ -20,7 +20,7 @@ from pydantic import (
     ValidationError,
 )
 
-from tdtrain.config.keys import TARGET, plain, simplified
+from tdtrain.config.keys import TARGET, is_whole_model, plain, simplified
 from tdtrain.errors import UsageError, suggestion
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -70,7 +70,7 @@ class ComponentConfig(_Open):
 
 
 class ModelConfig(_Open):
-    """A `LatticeModel`. A user's whole model is a `ComponentConfig`."""
+    """A `LatticeModel`. A rival, or a user's whole model, is a `ComponentConfig`."""
 
     name: Any
     composition: Any
@@ -80,7 +80,9 @@ class ModelConfig(_Open):
     mlp_ratio: Rate
     dropout: Decay
     patch: Literal["auto"] | PositiveInt | list[PositiveInt]
+    overlap: NonNegativeInt = 0
     positions: str
+    position_scale: Rate = 1.0
     pool: Literal["mean", "cls"]
     causal: bool
     order: list[str] | None
@@ -173,7 +175,7 @@ def _own_or(kind: str | None = None) -> Discriminator:
     def tag(value: Any) -> Any:
         if not isinstance(value, dict):
             return None
-        return "own" if TARGET in value else value.get(kind) if kind else "built in"
+        return "own" if is_whole_model(value) else value.get(kind) if kind else "built in"
 
     return Discriminator(tag)
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 
 from tdtrain.config.architecture import Architecture
-from tdtrain.config.keys import plain
 from tdtrain.costs.memory import free_memory, in_bytes, resident_memory
 from tdtrain.costs.probe import Probe, Reading
 from tdtrain.data.description import Description

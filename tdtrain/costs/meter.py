@@ -37,6 +37,7 @@ FORMULAS: dict[str, Callable[..., float]] = {
     "addmm_": _added_product,
     "baddbmm_": _added_product,
     "_fft_r2c": lambda signal, *rest: _fourier(signal),
+    "_fft_c2c": lambda signal, dims, *rest: 2 * _fourier(signal.movedim(dims[0], -1)),
     "_fft_c2r": lambda spectrum, *rest: 2 * _fourier(spectrum),
 }
 

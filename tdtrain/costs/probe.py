@@ -19,7 +19,6 @@ from tdtrain.costs.meter import Meter
 from tdtrain.data.description import Description
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError
-from tdtrain.lattice.geometry import Lattice
 
 SMALLEST_GRID = 128  # patches, present or not, below which a lattice is not cut down any further
 GROWTH = 3  # in cells, from one size of lattice to the next
@@ -68,7 +67,7 @@ class Probe:
     def parameters(self) -> int:
         """Counted on the meta device, where weights take no memory."""
         lattice = self.description.lattice
-        dense = replace(self.description, lattice=Lattice(lattice.shape, lattice.names, time=lattice.time))
+        dense = replace(self.description, lattice=lattice.resized(lattice.shape))
         with self._undisturbed():
             try:
                 with torch.device("meta"):
@@ -81,7 +80,7 @@ class Probe:
 
     def ladder(self) -> list["Probe"]:
         """The same model on ever larger lattices of the same proportions, ending with this one."""
-        if self.architecture.model is not None:  # a user's whole model may need the true shape
+        if not self.architecture.is_built_in:  # a user's whole model may need the true shape
             return [self]
         lattice, steps = self.description.lattice, self.description.steps
         patches = [1, *self._patch]
@@ -162,7 +161,7 @@ class Probe:
             for axis, length in enumerate(shape):
                 valid = valid.index_select(axis, torch.arange(length) * lattice.shape[axis] // length)
             valid.view(-1)[0] |= ~valid.any()
-        smaller = Lattice(shape, lattice.names, valid, lattice.time)
+        smaller = lattice.resized(shape, valid)
         options = self.architecture.options | {"trained_shape": list(shape)}
         return replace(
             self,

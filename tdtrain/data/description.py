@@ -68,6 +68,7 @@ class Description:
         values, lattice = {each.name: getattr(self, each.name) for each in fields(self)}, self.lattice
         arrays = {f"task/{name}": array for name, array in values.pop("arrays").items()}
         values["lattice"] = {"shape": lattice.shape, "names": lattice.names, "time": lattice.time}
+        values["lattice"] |= {"periodic": lattice.periodic} if lattice.periodic else {}
         return values, arrays | ({} if lattice.is_dense else {"valid": lattice.mask.numpy()})
 
     @classmethod

@@ -18,8 +18,10 @@ class Lattice:
     """A grid of named axes. Data on it is channels-last: `(B, [T,] *shape, D)`.
 
     `valid` is a boolean array of `shape`, true where a cell exists. With `time`, an axis of any length
-    comes before the others.
+    comes before the others. `periodic` names the axes that wrap round, so that their two ends are neighbours.
     """
+
+    periodic: tuple[str, ...] = ()  # for a lattice that an earlier release pickled
 
     def __init__(
         self,
@@ -27,6 +29,7 @@ class Lattice:
         names: Sequence[str] | None = None,
         valid: Any = None,
         time: bool = False,
+        periodic: Sequence[str] = (),
     ) -> None:
         if not _is_shape(shape) or not (len(shape) or time):
             raise UsageError(f"A lattice's shape is one or more whole numbers of at least 1, not {shape}.")
@@ -39,6 +42,11 @@ class Lattice:
             raise UsageError(f"Shape {self.shape} needs {self.rank} axis names, not {self.names}.")
         if len(set(self.axis_names)) != len(self.axis_names):
             raise UsageError(f"Axis names must differ from one another, but they are {self.axis_names}.")
+        if isinstance(periodic, str):
+            raise UsageError(f"periodic is a list of axis names, not {periodic!r}.")
+        for name in periodic:
+            require_choice("periodic axis", name, self.names)
+        self.periodic = tuple(name for name in self.names if name in periodic)
         self.valid = None if valid is None else _checked_mask(valid, self.shape)
         self.n_valid = self.n_cells if self.valid is None else int(self.valid.sum())
 
@@ -59,6 +67,11 @@ class Lattice:
         )
 
     @property
+    def wraps(self) -> tuple[bool, ...]:
+        """For each of `shape`'s axes, whether it is periodic."""
+        return tuple(name in self.periodic for name in self.names)
+
+    @property
     def n_cells(self) -> int:
         return math.prod(self.shape)
 
@@ -70,6 +83,10 @@ class Lattice:
     def mask(self) -> Tensor:
         """Boolean, of `shape`: true where a cell exists."""
         return torch.ones(self.shape, dtype=torch.bool, device="cpu") if self.valid is None else self.valid
+
+    def resized(self, shape: Sequence[int], valid: Any = None) -> "Lattice":
+        """The same axes with other lengths, and with `valid` in place of this lattice's mask."""
+        return Lattice(shape, self.names, valid, self.time, self.periodic)
 
     def axis_index(self, axis: str | int) -> int:
         """The place in `axis_names` of an axis given by name or by index, which may be negative."""
@@ -108,7 +125,8 @@ class Lattice:
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Lattice)
-            and (self.shape, self.axis_names) == (other.shape, other.axis_names)
+            and (self.shape, self.axis_names, self.periodic)
+            == (other.shape, other.axis_names, other.periodic)
             and torch.equal(self.mask, other.mask)
         )
 
@@ -117,7 +135,8 @@ class Lattice:
 
     def __str__(self) -> str:
         axes = [TIME] * self.time + [
-            f"{name}={size}" for name, size in zip(self.names, self.shape, strict=True)
+            f"{name}={size}" + " (periodic)" * wraps
+            for name, size, wraps in zip(self.names, self.shape, self.wraps, strict=True)
         ]
         return " × ".join(axes) + (
             "" if self.is_dense else f", {self.n_valid} of {self.n_cells} cells present"

@@ -9,6 +9,9 @@ LIMITS = {
     "kernel_size": 16_384,
     "d_conv": 16_384,
     "levels": 24,  # each level doubles the padding
+    "taps": 1024,
+    "overlap": 64,
+    "modes": 16_384,
     "mlp_ratio": 1024,
     "expand": 1024,
 }

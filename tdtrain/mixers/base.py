@@ -30,6 +30,8 @@ class Rows(NamedTuple):
     """The distance between neighbours, in cells of the grid that the model was trained on."""
     lines: Tensor | None = None
     """`(M, L)`, for `Attention` alone: short lines share a row, and a token sees those with its number."""
+    periodic: bool = False
+    """The row is a ring, whose last place comes before its first. Only for a mixer that `keeps_gaps`."""
 
 
 class Mixer(nn.Module):

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from tdtrain.lattice.limits import require_size
 from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows, trained_stride
-from tdtrain.mixers.depthwise import depthwise_conv
+from tdtrain.mixers.depthwise import circular_conv, depthwise_conv
 
 
 class Conv(Mixer):
@@ -32,7 +32,10 @@ class Conv(Mixer):
         for level, taps in enumerate(self.taps.unbind()):
             if rows.mask is not None:
                 value = torch.where(rows.mask.unsqueeze(-1), value, 0)
-            value = depthwise_conv(
-                value, taps, None, causal=rows.causal, dilation=stride << level, residual=True
-            )
+            if rows.periodic:
+                value = value + circular_conv(value, taps, stride << level)
+            else:
+                value = depthwise_conv(
+                    value, taps, None, causal=rows.causal, dilation=stride << level, residual=True
+                )
         return self.out(value * F.silu(gate))

@@ -3,6 +3,8 @@
 from torch import Tensor
 from torch.nn import functional as F
 
+from tdtrain.lattice.padding import wrapped
+
 
 def depthwise_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, *, causal: bool, dilation: int = 1, residual: bool = False
@@ -26,3 +28,11 @@ def depthwise_conv(
     out = out.permute(0, 2, 3, 1).flatten(1, 2)
     out = out[:, :length] if spare else out
     return x + out if residual else out
+
+
+def circular_conv(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
+    """The two-way `depthwise_conv` of rows that are rings."""
+    length, reach = x.shape[1], (weight.shape[1] - 1) * dilation
+    behind, step = reach - reach // 2, dilation % length or length  # whole turns change nothing
+    longer = wrapped(x.roll(behind, 1), 1, 0, (weight.shape[1] - 1) * step)
+    return depthwise_conv(longer, weight, None, causal=True, dilation=step)[:, -length:]

@@ -12,12 +12,18 @@ BIAS_GAIN = 10.0  # a bias must move by whole units, and Adam moves a weight by 
 
 
 class Encoding(nn.Module):
-    """For rows over axes of these trained `sizes` (None for time), whose neighbours are `spacing` apart."""
+    """For rows over axes of these trained `sizes` (None for time), whose neighbours are `spacing` apart.
+
+    Along an axis that `wraps`, offsets that differ by a whole turn are the same.
+    """
 
     has_bias = False
 
-    def __init__(self, sizes: Sequence[int | None], spacing: Sequence[float], n_heads: int) -> None:
+    def __init__(
+        self, sizes: Sequence[int | None], spacing: Sequence[float], n_heads: int, wraps: Sequence[bool] = ()
+    ) -> None:
         super().__init__()
+        self.wraps = list(wraps) or [False] * len(sizes)
         self.sizes, self.spacing = [size or TIME_REACH for size in sizes], list(spacing)
 
     def rotate(self, x: Tensor, coords: Tensor) -> Tensor:
@@ -53,11 +59,12 @@ class Rotary(Encoding):
         Made on the device: a copy from the host would wait, and a buffer would be rounded by `half()`.
         """
         dtype, edge = torch.promote_types(like.dtype, torch.float32), 0.5 / count
-        rates = [
-            torch.logspace(-edge, edge - 1, count, size, dtype=dtype, device=like.device)
-            * (torch.pi / 2 * spacing)
-            for size, spacing in zip(self.sizes, self.spacing, strict=True)
-        ]
+        rates = []
+        for size, spacing, wraps in zip(self.sizes, self.spacing, self.wraps, strict=True):
+            quarters = torch.logspace(-edge, edge - 1, count, size, dtype=dtype, device=like.device)
+            if wraps:  # whole turns round the axis
+                quarters = (quarters * (size / 4)).ceil() * (4 / size)
+            rates.append(quarters * (torch.pi / 2 * spacing))
         return torch.stack(rates)
 
 
@@ -66,8 +73,10 @@ class RelativeBias(Encoding):
 
     has_bias = True
 
-    def __init__(self, sizes: Sequence[int | None], spacing: Sequence[float], n_heads: int) -> None:
-        super().__init__(sizes, spacing, n_heads)
+    def __init__(
+        self, sizes: Sequence[int | None], spacing: Sequence[float], n_heads: int, wraps: Sequence[bool] = ()
+    ) -> None:
+        super().__init__(sizes, spacing, n_heads, wraps)
         self.tables = nn.ParameterList(_sloped_table(size, n_heads) for size in self.sizes)
 
     def bias(self, query_coords: Tensor, key_coords: Tensor) -> Tensor:
@@ -84,9 +93,16 @@ class RelativeBias(Encoding):
                     table[:, place.floor().long()], table[:, place.ceil().long()], place.frac().to(table)
                 )
             offset = key_coords[:, None, :, axis] - query_coords[:, :, None, axis]
+            if self.wraps[axis]:
+                offset = shorter_way(offset, reach + 1)
             picked = (BIAS_GAIN * table).index_select(1, (offset.clamp(-reach, reach) + reach).flatten())
             biases.append(picked.view(-1, *offset.shape))
         return sum(biases[1:], biases[0]).transpose(0, 1)
+
+
+def shorter_way(offset: Tensor, length: int) -> Tensor:
+    """An offset on a ring of `length` cells, taken the shorter way round. Halfway counts as negative."""
+    return (offset + length // 2) % length - length // 2
 
 
 def _sloped_table(size: int, n_heads: int) -> nn.Parameter:

@@ -36,11 +36,12 @@ class S4D(Mixer):
 
     def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
         length, half = x.shape[1], x.shape[2] // 2
-        spectrum = torch.fft.rfft(self.kernel(length, rows.spacing), 2 * length)  # 2L: no wrapping round
+        size = length if rows.periodic else 2 * length  # 2L: no wrapping round
+        spectrum = torch.fft.rfft(self.kernel(length, rows.spacing), size)
         if not rows.causal:  # the conjugate is the spectrum of the kernel reversed
             forward, backward = spectrum.tensor_split([half])
             spectrum = torch.cat([forward, backward.conj()])
-        y = torch.fft.irfft(torch.fft.rfft(full_precision(x).mT, 2 * length) * spectrum)[..., :length]
+        y = torch.fft.irfft(torch.fft.rfft(full_precision(x).mT, size) * spectrum, size)[..., :length]
         return F.glu(self.out(F.gelu(torch.addcmul(y.mT.to(x.dtype).contiguous(), x, self.skip))))
 
     def kernel(self, length: int, spacing: float = 1.0) -> Tensor:

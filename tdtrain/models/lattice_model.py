@@ -22,7 +22,7 @@ from tdtrain.models.choices import (
     mixer_factories,
 )
 from tdtrain.models.mask_indexer import MaskIndexer
-from tdtrain.models.patches import Embedding, Patches
+from tdtrain.models.patches import Embedding, OverlappingPatches, Patches
 from tdtrain.models.pooling import ClassToken, mean_pool
 from tdtrain.models.positions import POSITIONS, AddedPositions
 
@@ -32,7 +32,9 @@ class LatticeModel(nn.Module):
 
     `mixer` may map axis names to mixers; an axis left out gets attention. `n_layers=None` is twice the
     number of axes, and at least 4. `pool` is `mean` or `cls`. `order` and `directions` make the cyclic plan.
-    `trained_shape` is the shape that the weights belong to. `options` go to the composition.
+    `overlap` lets a patch read and write that many cells beyond each side. `position_scale` is the starting
+    size of added positions. `trained_shape` is the shape that the weights belong to. `options` go to the
+    composition.
     """
 
     def __init__(
@@ -50,6 +52,8 @@ class LatticeModel(nn.Module):
         causal: bool = True,
         *,
         patch: int | Sequence[int] = 1,
+        overlap: int = 0,
+        position_scale: float = 1.0,
         pool: str | None = None,
         order: Sequence[str] | None = None,
         directions: str | Mapping[str, str] | None = None,
@@ -72,14 +76,20 @@ class LatticeModel(nn.Module):
             composition = COMPOSITIONS[composition]
         self.lattice, self.d_input, self.pool = lattice, d_input, pool
 
-        patches = Patches(lattice, patch, trained_shape)
+        patches = (
+            OverlappingPatches(lattice, patch, trained_shape, overlap)
+            if overlap
+            else Patches(lattice, patch, trained_shape)
+        )
         self.patches = patches if patches.volume > 1 else None
         self.tokens = patches.lattice
         self.layout = None if self.tokens.is_dense else Layout(self.tokens.mask)
         self.embed = Embedding(d_input, patches.volume, d_model)
         added = positions not in (*ENCODINGS, "none")
         self.positions = (
-            AddedPositions(positions, patches.trained_grid, d_model, lattice.time) if added else None
+            AddedPositions(positions, patches.trained_grid, d_model, lattice.time, position_scale)
+            if added
+            else None
         )
         by_axis = not issubclass(composition, Flatten)
         self.class_token = ClassToken(self.tokens, d_model, whole_slice=by_axis) if pool == "cls" else None

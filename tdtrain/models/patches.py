@@ -9,6 +9,8 @@ from torch.nn import functional as F
 
 from tdtrain.errors import UsageError, require_count
 from tdtrain.lattice.geometry import Lattice, checked_trained_shape
+from tdtrain.lattice.limits import require_size
+from tdtrain.lattice.padding import wound, wrapped, zero_padded
 from tdtrain.mixers.autocast import autocast_dtype, without_autocast
 
 NARROW_INPUT = 32  # up to this width, a full-precision embedding costs less than the casts round a half one
@@ -32,11 +34,12 @@ class Patches(nn.Module):
         trained_shape = checked_trained_shape(lattice, trained_shape)  # the weights fix the size of a patch
         self.sizes = [min(size, length) for size, length in zip(sizes, trained_shape, strict=True)]
         self.volume = math.prod(self.sizes)
+        """The cells that a token reads and writes."""
         self.grid, self.trained_grid = self.grid_for(lattice.shape), self.grid_for(trained_shape)
         self.is_whole = lattice.is_dense and math.prod(self.grid) * self.volume == lattice.n_cells
         self.register_buffer("valid", None if self.is_whole else lattice.mask, persistent=False)
         valid = None if lattice.is_dense else cut_patches(lattice.mask.unsqueeze(-1), self.sizes).any(-1)
-        self.lattice = Lattice(self.grid, lattice.names, valid, lattice.time)
+        self.lattice = lattice.resized(self.grid, valid)
 
     def grid_for(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(math.ceil(length / size) for length, size in zip(shape, self.sizes, strict=True))
@@ -63,6 +66,58 @@ class Patches(nn.Module):
         for axis, length in enumerate(self.shape):
             x = x.narrow(len(lead) + axis, 0, length)
         return x if mask is None else torch.where(mask, x, 0)
+
+
+class OverlappingPatches(Patches):
+    """Patches that also read and write `overlap` cells beyond each side, and round a periodic axis.
+
+    Embedding them is a strided convolution, and merging them is its transpose.
+    """
+
+    def __init__(
+        self, lattice: Lattice, patch: int | Sequence[int], trained_shape: Sequence[int] | None, overlap: int
+    ) -> None:
+        super().__init__(lattice, patch, trained_shape)
+        require_size("overlap", overlap)
+        trained_shape, self.wraps = checked_trained_shape(lattice, trained_shape), lattice.wraps
+        self.margins = [overlap if length > 1 else 0 for length in trained_shape]
+        self.windows = [size + 2 * margin for size, margin in zip(self.sizes, self.margins, strict=True)]
+        self.gain = (self.volume / math.prod(self.windows)) ** 0.5  # many tokens write to each cell
+        self.volume = math.prod(self.windows)
+        if not all(self.wraps):  # what lies beyond an edge is absent
+            self.valid = lattice.mask
+
+    def split(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if mask is None:
+            return self._cut(x), None
+        return self._cut(torch.where(mask, x, 0)), self._cut(mask)
+
+    def merge(self, patches: Tensor, mask: Tensor | None) -> Tensor:
+        rank, lead = len(self.grid), patches.shape[: -1 - len(self.grid)]
+        x = patches.reshape(-1, *self.grid, *self.windows, patches.shape[-1] // self.volume)
+        for axis in range(rank):
+            x = _overlap_add(x.movedim(1 + rank, 2 + axis), 1 + axis, self.sizes[axis])
+            margin, length = self.margins[axis], self.shape[axis]
+            x = wound(x, 1 + axis, margin, length) if self.wraps[axis] else x.narrow(1 + axis, margin, length)
+        x = (x * self.gain).reshape(*lead, *x.shape[1:])
+        return x if mask is None else torch.where(mask, x, 0)
+
+    def _cut(self, x: Tensor) -> Tensor:
+        rank = len(self.grid)
+        first = x.ndim - 1 - rank
+        for axis, (margin, size, length) in enumerate(zip(self.margins, self.sizes, self.shape, strict=True)):
+            pad = wrapped if self.wraps[axis] else zero_padded
+            x = pad(x, first + axis, margin, margin + -length % size)
+        for axis in range(rank):
+            x = x.unfold(first + axis, self.windows[axis], self.sizes[axis])
+        return x.movedim(first + rank, -1).flatten(first + rank)
+
+
+def _overlap_add(x: Tensor, dim: int, stride: int) -> Tensor:
+    """Lay windows `stride` apart and add them up. `dim` counts the windows, and the next runs along one."""
+    pieces = zero_padded(x, dim + 1, 0, -x.shape[dim + 1] % stride).split(stride, dim + 1)
+    shifted = [zero_padded(piece, dim, i, len(pieces) - 1 - i) for i, piece in enumerate(pieces)]
+    return sum(shifted[1:], shifted[0]).flatten(dim, dim + 1)
 
 
 def cut_patches(x: Tensor, sizes: Sequence[int]) -> Tensor:

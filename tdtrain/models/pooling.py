@@ -38,7 +38,8 @@ class ClassToken(nn.Module):
         self.axis = 1 + tokens.time
         valid = F.pad(tokens.mask, (0, 0) * (tokens.rank - 1) + (1, 0), value=whole_slice)
         valid[(0,) * tokens.rank] = True
-        self.lattice = Lattice(valid.shape, tokens.names, valid, tokens.time)
+        unbroken = [name for name in tokens.periodic if name != tokens.names[0]]
+        self.lattice = Lattice(valid.shape, tokens.names, valid, tokens.time, unbroken)
 
     def prepend(self, x: Tensor) -> Tensor:
         return torch.cat([self.token.to(x.dtype).expand_as(x.narrow(self.axis, 0, 1)), x], self.axis)

@@ -1,5 +1,6 @@
 """Positions that are added to the residual stream."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -16,23 +17,27 @@ TIME_SPAN = 1000  # time has no fixed length; its slowest wave turns once in abo
 class AddedPositions(nn.Module):
     """A table per axis (`factorized`), one per cell (`full`), or fixed waves (`sincos`, and any time axis).
 
-    Learned tables start at the scale of the inputs: with a std of 0.02, cumsum trains far slower.
+    They start at `scale` times the size of the inputs: with a std of 0.02, cumsum trains far slower.
     They belong to `trained_shape`, and are resampled for a lattice of another shape.
     """
 
-    def __init__(self, kind: str, trained_shape: Sequence[int], d_model: int, time: bool = False) -> None:
+    def __init__(
+        self, kind: str, trained_shape: Sequence[int], d_model: int, time: bool = False, scale: float = 1.0
+    ) -> None:
         super().__init__()
         n_axes = len(trained_shape) + time
         if kind == "sincos" and d_model < 2 * n_axes:
             raise UsageError(f"sincos positions on {n_axes} axes need d_model of at least {2 * n_axes}.")
-        self.kind, self.trained_shape, self.d_model = kind, tuple(trained_shape), d_model
+        self.kind, self.trained_shape, self.d_model, self.scale = kind, tuple(trained_shape), d_model, scale
         by_kind: dict[str, list[tuple[int, ...]]] = {
             "factorized": [(size,) for size in trained_shape],
             "full": [self.trained_shape],
             "sincos": [],
         }
         shapes = by_kind[kind]
-        self.tables = nn.ParameterList(torch.randn(*shape, d_model) / len(shapes) ** 0.5 for shape in shapes)
+        self.tables = nn.ParameterList(
+            torch.randn(*shape, d_model) / len(shapes) ** 0.5 * scale for shape in shapes
+        )
 
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
         lattice = packing.lattice
@@ -40,7 +45,7 @@ class AddedPositions(nn.Module):
             steps = torch.arange(packing.dims[1], device=h.device, dtype=torch.float32)
             h = h + packing.lookup(self._waves(steps, TIME_SPAN, 0, len(lattice.axis_names)).to(h.dtype), 0)
         if self.kind == "full":
-            return h + packing.lookup_cells(resample(self.tables[0], lattice.shape))
+            return h + packing.lookup_cells(resample(self.tables[0], lattice.shape, lattice.wraps))
         tables = [self._axis_table(axis, packing, h) for axis in range(lattice.rank)]
         if packing.layout is None and tables:
             return h + packing.lookup_cells(_outer_sum(tables))
@@ -48,13 +53,16 @@ class AddedPositions(nn.Module):
 
     def _axis_table(self, axis: int, packing: Packing, like: Tensor) -> Tensor:
         lattice, trained = packing.lattice, self.trained_shape[axis]
-        size = lattice.shape[axis]
+        size, wraps = lattice.shape[axis], lattice.wraps[axis]
         if self.kind == "factorized":
-            return resample(self.tables[axis], [size])
+            return resample(self.tables[axis], [size], [wraps])
         centres = (torch.arange(size, device=like.device, dtype=torch.float32) + 0.5) * (trained / size)
-        return self._waves(centres, 2 * trained, axis + lattice.time, len(lattice.axis_names)).to(like.dtype)
+        period = trained if wraps else None
+        return self._waves(centres, 2 * trained, axis + lattice.time, len(lattice.axis_names), period).to(
+            like.dtype
+        )
 
-    def _waves(self, places: Tensor, span: int, axis: int, n_axes: int) -> Tensor:
+    def _waves(self, places: Tensor, span: int, axis: int, n_axes: int, period: int | None = None) -> Tensor:
         """`(places, D)`: sines and cosines, on every `n_axes`-th pair of channels so that axes stay apart."""
         channel = torch.arange(self.d_model, device=places.device)
         rate = (
@@ -62,7 +70,10 @@ class AddedPositions(nn.Module):
             / 2
             * span ** (-channel.div(2, rounding_mode="floor").to(places.dtype) * 2 / self.d_model)
         )
+        if period:  # whole turns round the axis
+            rate = (rate * (period / math.tau)).round().clamp(min=1) * (math.tau / period)
         waves = torch.sin(places.unsqueeze(1) * rate + channel % 2 * (torch.pi / 2))
+        waves = waves if self.scale == 1 else waves * self.scale
         return torch.where(channel // 2 % n_axes == axis, waves, 0)
 
 
@@ -73,12 +84,14 @@ def _outer_sum(tables: list[Tensor]) -> Tensor:
     return total
 
 
-def resample(table: Tensor, shape: Sequence[int]) -> Tensor:
+def resample(table: Tensor, shape: Sequence[int], wraps: Sequence[bool] = ()) -> Tensor:
     """`(*old, D)` to `(*shape, D)`: cubic interpolation between cell centres, one axis at a time."""
     for axis, size in enumerate(shape):
         old = table.shape[axis]
         if size != old:
             impulses = torch.eye(old, dtype=table.dtype, device=table.device)[None, None]
-            weights = F.interpolate(impulses, (size, old), mode="bicubic")[0, 0]
+            turns = 3 if wraps and wraps[axis] else 1  # the middle of three turns has no edge
+            weights = F.interpolate(impulses.repeat(1, 1, turns, 1), (turns * size, old), mode="bicubic")
+            weights = weights[0, 0].narrow(0, turns // 2 * size, size)
             table = torch.tensordot(weights, table, dims=([1], [axis])).movedim(0, axis)
     return table

@@ -224,9 +224,7 @@ class Run:
                 raise UsageError(
                     f"{self.path} was trained on {trained}, and cannot run on the axes of {lattice}."
                 )
-            description = replace(
-                description, lattice=Lattice(lattice.shape, trained.names, lattice.valid, lattice.time)
-            )
+            description = replace(description, lattice=trained.resized(lattice.shape, lattice.valid))
         with torch.random.fork_rng(devices=[]):  # the starting weights are discarded, and cost no draws
             model = architecture.build(description)
         try:

@@ -42,7 +42,7 @@ def new_config(request: Request) -> Config:
 
 def choose_architecture(config: Config, description: Description) -> Architecture:
     architecture = Architecture.choose(config, description)
-    if not config.init_from or architecture.model is not None:
+    if not config.init_from or not architecture.is_built_in:
         return architecture
     source = RunFolder(config.init_from)
     trained, lattice = source.description(), description.lattice
@@ -94,7 +94,9 @@ def _from_run(request: Request, source: RunFolder, trust_code: bool) -> tuple[di
     own_model = request.given.get("model", {}).get(TARGET)
     if own_model is None:
         built = source.architecture(trust_code)
-        if built.model is not None:
+        if built.model is not None and built.is_built_in:
+            inherited["model"] = stored["model"]
+        elif built.model is not None:
             inherited["model"] = {TARGET: built.model} | built.options
         else:
             name = "vit" if stored["model"]["name"] == "vit" else built.composition

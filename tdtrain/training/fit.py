@@ -186,7 +186,7 @@ def _starting_model(
         stored = folder.record()["architecture"]["options"]
         architecture.options.update({key: stored[key] for key in ("patch", "n_layers", "trained_shape")})
     # The estimate counts every activation as kept, and needs a model that it can build at any size.
-    if config.check_memory and architecture.model is None and not getattr(config.model, "freeze", False):
+    if config.check_memory and architecture.is_built_in and not getattr(config.model, "freeze", False):
         device = torch.device(device_names(config.trainer)[place.local_rank])
         check_memory(
             description, architecture, -(-config.batch_size // place.world), device, config.trainer.precision

@@ -3,7 +3,9 @@
 This is the only test module that knows where the library keeps its weights.
 """
 
+import functools
 import itertools
+import math
 from collections import defaultdict
 
 import torch
@@ -161,6 +163,27 @@ def conv(mixer, x, causal):
     return mixer.out(value * F.silu(gate))
 
 
+def longconv(mixer, x, causal, spacing=1.0, periodic=False):
+    """A direct sum over pairs of cells."""
+    value, gate = mixer.value_and_gate(x).chunk(2, -1)
+    n, taps, last = len(x), mixer.taps, mixer.knots.shape[1] // 2
+
+    @functools.cache
+    def weight(lag):
+        far = abs(lag) * spacing
+        place = min(far if far <= taps else taps * (1 + math.log(far / taps)), last)
+        place = last + math.copysign(place, lag)
+        low, high = mixer.knots[:, math.floor(place)], mixer.knots[:, math.ceil(place)]
+        return (low + (high - low) * (place % 1)) * spacing / max(far / taps, 1)
+
+    def lag(i, j):
+        return min(i - j - n, i - j, i - j + n, key=abs) if periodic else i - j
+
+    sources = [range(i + 1 if causal else n) for i in range(n)]
+    mixed = torch.stack([sum(weight(lag(i, j)) * value[j] for j in sources[i]) for i in range(n)])
+    return mixer.out(mixed * F.silu(gate))
+
+
 def s4d(mixer, x, causal, spacing=1.0):
     a = torch.complex(-mixer.log_decay.exp(), mixer.frequency)
     a_bar = (a * mixer.log_dt.exp()[:, None] * spacing).exp()
@@ -218,6 +241,7 @@ MIXERS = {
     "lstm": recurrent,
     "gru": recurrent,
     "conv": conv,
+    "longconv": longconv,
     "s4d": s4d,
     "mamba": mamba,
 }

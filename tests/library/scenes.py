@@ -50,6 +50,7 @@ def small_mixer(name):
     sizes = {
         "attention": {"n_heads": HEADS},
         "conv": {"levels": 2},
+        "longconv": {"taps": 2},
         "s4d": {"d_state": 4},
         "mamba": {"d_head": 4},
     }

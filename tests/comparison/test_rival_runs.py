@@ -1,0 +1,41 @@
+"""The rivals in train, compare and cost."""
+
+import json
+
+import pytest
+import torch
+from runs import command, weight_bytes
+
+import tdtrain
+from tdtrain.tasks import Cumsum
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+SHORT = {"name": "cpu", "max_steps": 3}
+
+
+@pytest.mark.parametrize("name", ["fno", "unet"])
+def test_a_rival_trains_alike_from_python_and_the_command_line_and_opens_without_trust(name, tmp_path):
+    task, model = Cumsum(n_val=4, n_test=4), {"name": name, "d_model": 4}
+    run = tdtrain.train(task, model=model, trainer=SHORT, out=tmp_path / "a")
+    keys = ["task.n_val=4", "task.n_test=4", "model.d_model=4", "trainer=cpu", "trainer.max_steps=3"]
+    command("train", f"model={name}", *keys, f"out={tmp_path / 'b'}")
+    assert weight_bytes(tmp_path / "a") == weight_bytes(tmp_path / "b")
+    assert tdtrain.Run(tmp_path / "b").evaluate()["test"] == run.result["test"]
+    again = tdtrain.train(init_from=run.path, optim={"lr": 0}, trainer=SHORT, out=tmp_path / "c")
+    x = torch.randn(2, 8, 8, 1)
+    assert torch.equal(again.model(x), run.model(x))
+
+
+@pytest.mark.parametrize(("key", "cause"), [("mixer=lstm", "no mixer"), ("model.patch=2", "model.patch")])
+def test_a_rival_refuses_the_keys_of_a_composition(key, cause, refused, tmp_path):
+    assert cause in refused("train", "model=fno", key, f"out={tmp_path}")
+
+
+def test_rivals_are_matched_in_size_and_costed(tmp_path):
+    task, names = Cumsum(n_val=4, n_test=4), ["axial/longconv", "fno", "unet"]
+    rows = tdtrain.compare(task, names, seeds=1, lrs=0.01, jobs=1, trainer=SHORT, out=tmp_path).rows
+    trained = [json.loads(file.read_text())["parameters"] for file in tmp_path.glob("runs/*/*/result.json")]
+    assert sorted(trained) == sorted(row["parameters"] for row in rows if row["name"] in names)
+    assert len(trained) == 3 and max(trained) < 1.11 * min(trained)
+    costs = tdtrain.cost(task, names[1:], batch_size=1)
+    assert list(costs["name"]) == names[1:] and (costs["flops"] > 0).all()
