@@ -6,7 +6,7 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, Field, create_model
 
 from tdtrain import tasks
-from tdtrain.config.keys import TARGET, is_object, is_placeholder
+from tdtrain.config.keys import TARGET, flatten, is_object, is_placeholder, merge, simplified, unflatten
 from tdtrain.config.presets import choices
 from tdtrain.config.schema import Config, naming_keys
 from tdtrain.config.targets import instantiate, is_target, locate, parameters_of
@@ -64,6 +64,16 @@ def build_task(config: Config) -> Task:
             f"task must be a tdtrain.data.Task, not {task!r}. For a Dataset, use Datasets(train, val)."
         )
     return task
+
+
+def with_task_defaults(config: Config, task: Task) -> Config:
+    """A new run's config, with the keys that follow the data. A stored run's is left as it is."""
+    if not config._open:
+        return config
+    chosen = {key: each for key, each in flatten(simplified(task.defaults())).items() if key in config._open}
+    settled = Config.check(merge(config.values(), unflatten(chosen)))
+    settled._task, settled._given = config._task, config._given
+    return settled
 
 
 def build_each(key: str, parts: dict[str, Any]) -> dict[str, Any]:

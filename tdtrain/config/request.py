@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tdtrain.config import presets
-from tdtrain.config.keys import RIVALS, TARGET, flatten, is_whole_model, merge, plain, simplified
+from tdtrain.config.keys import RIVALS, TARGET, flatten, is_whole_model, merge, plain, simplified, unflatten
 from tdtrain.config.schema import Config
 from tdtrain.config.targets import FileTarget, import_path, is_target, locate, parameters_of
 from tdtrain.errors import UsageError, require_choice
@@ -41,7 +41,11 @@ class Request:
     def config(self, inherited: Mapping[str, Any] | None = None, allow_missing: bool = False) -> Config:
         """The presets, then what is `inherited`, then what was given."""
         stated = self._over(inherited or {})
-        return self._checked(merge(_defaults(stated), stated), allow_missing)
+        config = self._checked(merge(_defaults(stated), stated), allow_missing)
+        tuned = presets.preset("experiment", config.experiment) if config.experiment else {}
+        settled = flatten(merge(tuned, stated) | {"task": {}}).keys() | _implied(stated).keys()
+        config._open = frozenset(flatten(config.values() | {"task": {}}).keys() - settled)
+        return config
 
     def continuing(self, stored: Mapping[str, Any]) -> Config:
         """A stored config with what was given. Today's presets fill only a part that is replaced."""
@@ -219,12 +223,15 @@ def _defaults(stated: Mapping[str, Any]) -> dict[str, Any]:
         config["model"] = {}
     if TARGET in stated.get("logger", {}):
         config["logger"] = {}
+    return merge(config, unflatten(_implied(stated)))
+
+
+def _implied(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that follow from stated keys."""
     trainer = stated.get("trainer", {})
     if trainer.get("max_epochs") not in (None, -1):
-        config["trainer"] |= {"max_steps": -1, "val_check_interval": 1.0}
-    elif trainer.get("check_val_every_n_epoch"):
-        config["trainer"] |= {"val_check_interval": 1.0}
-    return config
+        return {"trainer.max_steps": -1, "trainer.val_check_interval": 1.0}
+    return {"trainer.val_check_interval": 1.0} if trainer.get("check_val_every_n_epoch") else {}
 
 
 def takes(target: Any, name: str) -> bool:

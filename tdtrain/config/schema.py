@@ -108,10 +108,10 @@ class OptimConfig(_Open):
     pretrained_scale: Rate
 
 
-class AdamWConfig(OptimConfig):
+class BuiltInOptimConfig(OptimConfig):
     model_config = ConfigDict(extra="forbid")
 
-    name: Literal["adamw"] = "adamw"
+    name: Literal["adamw", "muon"] = "adamw"
     weight_decay: Rate
     betas: tuple[Decay, Decay]
 
@@ -187,7 +187,9 @@ class Config(_Closed):
     model: Annotated[Annotated[ModelConfig, Tag("built in")] | Own, _own_or()]
     mixer: ComponentConfig
     task: ComponentConfig
-    optim: Annotated[Annotated[AdamWConfig, Tag("built in")] | Annotated[OptimConfig, Tag("own")], _own_or()]
+    optim: Annotated[
+        Annotated[BuiltInOptimConfig, Tag("built in")] | Annotated[OptimConfig, Tag("own")], _own_or()
+    ]
     scheduler: ComponentConfig = ComponentConfig.model_validate({"name": "cosine"})
     loss: ComponentConfig | None = None
     metrics: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
@@ -217,6 +219,8 @@ class Config(_Closed):
     """The task as an object, if Python gave it."""
     _given: frozenset[str] = frozenset()
     """The dotted keys that the user set."""
+    _open: frozenset[str] = frozenset()
+    """The dotted keys that only a preset has set, so that `Task.defaults` may still."""
 
     @classmethod
     def check(cls, values: dict[str, Any]) -> "Config":

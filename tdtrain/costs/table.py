@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tdtrain.config.build import build_task
+from tdtrain.config.build import build_task, with_task_defaults
 from tdtrain.config.devices import process_count, resolve_devices
 from tdtrain.config.request import Request
 from tdtrain.costs.estimate import estimate, process_memory
@@ -22,11 +22,12 @@ def cost_table(candidates: dict[str, Request]) -> "pd.DataFrame":
     import pandas as pd
 
     configs = {name: new_config(request) for name, request in candidates.items()}
-    shared = next(iter(configs.values()))
+    task = build_task(next(iter(configs.values())))
+    configs = {name: with_task_defaults(config, task) for name, config in configs.items()}
+    shared, description = next(iter(configs.values())), task.description
     trainer = resolve_devices(shared.trainer, DistInfo())
     device, batches = torch.device(trainer.accelerator), trainer.accumulate_grad_batches
     batch_size = -(-shared.batch_size // (process_count(trainer) * trainer.num_nodes))
-    description = build_task(shared).description
     base, free = process_memory() if device.type == "cpu" else 0, free_memory(device)
     rows: list[dict[str, Any]] = []
     left_out = {}

@@ -81,6 +81,14 @@ class Task(ABC):
         """Simple predictors that are scored on the model's own targets."""
         return {}
 
+    def defaults(self) -> dict[str, Any]:
+        """Config keys that suit this data, such as `{"trainer": {"max_steps": 3000}}`, for new runs.
+
+        They replace the presets' values, and yield to an experiment and to the user's own keys. A key that
+        the chosen model or optimiser does not have is passed over.
+        """
+        return {}
+
     def summary(self) -> dict[str, str]:
         """What was understood of the data, printed before training."""
         sizes = ", ".join(f"{self.size(split):,} {split}" for split in ("train", "val", "test"))

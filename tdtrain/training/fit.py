@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from torch import distributed
 
 from tdtrain.config.architecture import Architecture
-from tdtrain.config.build import build_task
+from tdtrain.config.build import build_task, with_task_defaults
 from tdtrain.config.devices import device_names
 from tdtrain.config.schema import Config, WandbConfig
 from tdtrain.costs.estimate import check_memory
@@ -54,6 +54,7 @@ def fit(config: Config, digests: dict[str, str]) -> Path:
         strategy.setup_environment()  # joins the processes, so that the first can choose the folder for all
         config = config.changed(out=strategy.broadcast(config.out))
         folder, task = RunFolder(str(config.out)), build_task(config)
+        config = with_task_defaults(config, task)
         architecture, model = _starting_model(config, task, folder, place)
         module = LatticeModule._for_config(config, model, architecture, task.objective)
         data = LatticeDataModule(task, config.batch_size, seed=config.seed, num_workers=config.num_workers)

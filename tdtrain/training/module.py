@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from tdtrain.compose.stack import MLP
 from tdtrain.config.architecture import Architecture
-from tdtrain.config.build import build_each, build_loss
+from tdtrain.config.build import build_each, build_loss, with_task_defaults
 from tdtrain.config.request import Request
 from tdtrain.config.schema import Config
 from tdtrain.data.datamodule import MASK_INDEX, LatticeDataModule
@@ -92,7 +92,7 @@ class LatticeModule(LightningModule):
         """
         for key in keys:
             require_choice("keyword", key, TASK_KEYS)
-        config = new_config(Request({"task": task} | keys))
+        config = with_task_defaults(new_config(Request({"task": task} | keys)), task)
         architecture = choose_architecture(config, task.description)
         with torch.random.fork_rng(devices=[]):
             model = starting_model(config, task.description, architecture)

@@ -11,12 +11,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from tdtrain.config.keys import TARGET
-from tdtrain.config.schema import AdamWConfig, ComponentConfig, OptimConfig
+from tdtrain.config.schema import BuiltInOptimConfig, ComponentConfig, OptimConfig
 from tdtrain.config.targets import instantiate, locate, parameters_of, require_keys
 from tdtrain.errors import UsageError
 from tdtrain.mixers.base import Mixer
 from tdtrain.mixers.encodings import Encoding
 from tdtrain.models.positions import AddedPositions
+from tdtrain.training.muon import Muon
 
 DECAYS = {
     "cosine": lambda done: 0.5 * (1 + math.cos(math.pi * done)),
@@ -24,34 +25,39 @@ DECAYS = {
     "constant": lambda done: 1.0,
 }
 NEVER = 2**62
+NARROWEST = 8  # a thinner matrix, such as a depthwise kernel, is not a map between features
 
 
 def build_optimizer(
     model: nn.Module, config: OptimConfig, pretrained: Collection[nn.Parameter] = (), fused: bool = True
 ) -> Optimizer:
-    """The built-in AdamW decays weight matrices only. A user's optimiser gets its arguments as they are."""
+    """The built-in ones decay weight matrices only. A user's optimiser gets its arguments as they are."""
     modules = list(model.modules())
     dynamics = {p for module in modules if isinstance(module, Mixer) for p in module.state_space_parameters()}
     positions = {
         p for module in modules if isinstance(module, AddedPositions | Encoding) for p in module.parameters()
     }
+    matrices = {p for name, p in model.named_parameters() if p.ndim > 1 and "bias" not in name}
+    matrices -= dynamics | positions
+    built_in = config if isinstance(config, BuiltInOptimConfig) else None
+    hidden = matrices & _hidden_matrices(model) if built_in and built_in.name == "muon" else set()
     groups = defaultdict(list)
-    for name, parameter in model.named_parameters():
+    for parameter in model.parameters():
         if parameter.requires_grad:
             lr = config.state_space_lr if parameter in dynamics else config.lr
-            is_matrix = parameter.ndim > 1 and not (
-                parameter in dynamics or parameter in positions or "bias" in name
-            )
-            decay = config.weight_decay * is_matrix if isinstance(config, AdamWConfig) else 0
-            groups[lr * (config.pretrained_scale if parameter in pretrained else 1.0), decay].append(
-                parameter
-            )
+            lr *= config.pretrained_scale if parameter in pretrained else 1.0
+            decay = built_in.weight_decay * (parameter in matrices) if built_in else 0
+            groups[lr, decay, parameter in hidden].append(parameter)
     if not groups:
         raise UsageError("The model has no parameter to train.")
-    if isinstance(config, AdamWConfig):
+    if built_in:
         fused &= all(p.is_floating_point() for own in groups.values() for p in own)  # it has no complex form
-        by_rule = [{"params": own, "lr": lr, "weight_decay": decay} for (lr, decay), own in groups.items()]
-        return torch.optim.AdamW(by_rule, betas=config.betas, fused=fused)
+        by_rule = [
+            {"params": own, "lr": lr, "weight_decay": decay} | ({"orthogonal": True} if is_hidden else {})
+            for (lr, decay, is_hidden), own in groups.items()
+        ]
+        kind: Any = Muon if built_in.name == "muon" else torch.optim.AdamW
+        return kind(by_rule, betas=built_in.betas, fused=fused)
     factory = instantiate(config.options | {"_partial_": True}, "optim", lr=config.lr)
     if isinstance(factory, Optimizer):
         if not {p for group in factory.param_groups for p in group["params"]} <= set(model.parameters()):
@@ -59,8 +65,25 @@ def build_optimizer(
                 "optim is an optimiser of other parameters than the model's. Give its class instead."
             )
         return factory
-    by_rate = [{"params": own} | ({} if lr == config.lr else {"lr": lr}) for (lr, _), own in groups.items()]
-    return factory(by_rate if [*groups] != [(config.lr, 0)] else by_rate[0]["params"])
+    by_rate = [{"params": own} | ({} if lr == config.lr else {"lr": lr}) for (lr, *_), own in groups.items()]
+    return factory(by_rate if [*groups] != [(config.lr, 0, False)] else by_rate[0]["params"])
+
+
+def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
+    """The weights of dense, convolutional and recurrent layers, but for those at the model's two ends."""
+    layers = nn.Linear | nn.modules.conv._ConvNd | nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention
+    named = {
+        f"{name}.": [each for each in module.parameters(recurse=False) if each.ndim > 1]
+        for name, module in model.named_modules()
+        if isinstance(module, layers)
+    }
+    ends = [name for name in named if ".embed." in name or ".head." in name] or [*named][:1] + [*named][-1:]
+    return {
+        each
+        for name in named.keys() - ends
+        for each in named[name]
+        if each.is_floating_point() and min(len(each), each[0].numel()) >= NARROWEST
+    }
 
 
 def build_scheduler(

@@ -1,0 +1,92 @@
+"""Muon (Jordan et al., 2024) for hidden weight matrices, and AdamW for the rest, as one optimiser.
+
+`torch.optim.Muon` takes one matrix at a time, and in bfloat16. That is slow at these sizes, and its rounding
+would make a run depend on the number of processes.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.adamw import adamw
+
+NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+"""Each step maps a singular value s to a·s + b·s³ + c·s⁵. Together they bring nearly all to about 1."""
+MOMENTUM = 0.95
+UPDATE_SIZE = 0.5
+"""The root mean square of a matrix's update, over the rate. With it, AdamW's best rate suits Muon too."""
+
+
+class Muon(Optimizer):
+    """A group with `orthogonal=True` gets Muon, with Nesterov momentum. Any other gets AdamW."""
+
+    def __init__(self, groups: list[dict[str, Any]], betas: tuple[float, float], fused: bool) -> None:
+        super().__init__(groups, {"betas": betas, "fused": fused, "orthogonal": False})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if weights := [each for each in group["params"] if each.grad is not None]:
+                (self._muon if group["orthogonal"] else self._adamw)(group, weights)
+        return loss
+
+    def _muon(self, group: dict[str, Any], weights: list[Tensor]) -> None:
+        rate = group["lr"]
+        gradients: Any = [each.grad for each in weights]
+        averages = self._states("exp_avg", weights, torch.zeros_like)
+        torch._foreach_lerp_(averages, gradients, 1 - MOMENTUM)
+        by_shape = defaultdict(list)
+        for weight, direction in zip(
+            weights, torch._foreach_lerp(gradients, averages, MOMENTUM), strict=True
+        ):
+            by_shape[weight.shape].append((weight, direction))
+        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+        for shape, pairs in by_shape.items():
+            alike, directions = zip(*pairs, strict=True)
+            updates = orthogonalized(torch.stack(directions).flatten(2))
+            size = UPDATE_SIZE * max(updates.shape[1:]) ** 0.5
+            torch._foreach_add_(alike, updates.reshape(-1, *shape).unbind(), alpha=-rate * size)
+
+    def _adamw(self, group: dict[str, Any], weights: list[Tensor]) -> None:
+        def counter(weight: Tensor) -> Tensor:
+            return torch.zeros((), dtype=torch.float32, device=weight.device if group["fused"] else "cpu")
+
+        adamw(
+            weights,
+            [each.grad for each in weights],  # type: ignore[misc]
+            self._states("exp_avg", weights, torch.zeros_like),
+            self._states("exp_avg_sq", weights, torch.zeros_like),
+            [],
+            self._states("step", weights, counter),
+            fused=group["fused"],
+            has_complex=any(each.is_complex() for each in weights),
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _states(self, name: str, weights: list[Tensor], first: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        for weight in weights:
+            if name not in self.state[weight]:
+                self.state[weight][name] = first(weight)
+        return [self.state[weight][name] for weight in weights]
+
+
+def orthogonalized(matrices: Tensor) -> Tensor:
+    """Each of `(N, rows, columns)` with its singular values brought near 1, and its singular vectors kept."""
+    if matrices.shape[1] > matrices.shape[2]:  # so that the Gram matrix is the small one
+        return orthogonalized(matrices.mT).mT
+    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)
+    for a, b, c in NEWTON_SCHULZ:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x

@@ -1,0 +1,117 @@
+"""Muon against its definition, and the defaults that follow the data."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from runs import SMALL_LATTICE, TINY, TINY_KEYS, finish, start, train, weight_bytes, weight_gap
+from torch import nn
+
+import tdtrain
+from tdtrain.cli.main import main
+from tdtrain.config.request import Request
+from tdtrain.tasks import Cumsum
+from tdtrain.training.muon import NEWTON_SCHULZ, orthogonalized
+from tdtrain.training.optim import build_optimizer
+
+
+def by_singular_values(matrix):
+    u, s, vh = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
+    for a, b, c in NEWTON_SCHULZ:
+        s = a * s + b * s**3 + c * s**5
+    return u * s @ vh
+
+
+def muon_for(model, **keys):
+    return build_optimizer(model, Request({"optim": {"name": "muon"} | keys}).config().optim)
+
+
+def orthogonal_names(model):
+    groups = muon_for(nn.ModuleList([model])).param_groups
+    chosen = {each for group in groups if group["orthogonal"] for each in group["params"]}
+    return {name for name, each in model.named_parameters() if each in chosen}
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.integers(1, 24), st.integers(1, 24), st.floats(1e-8, 1e8))
+def test_orthogonalizing_acts_on_the_singular_values_alone(rows, columns, scale):
+    matrices = torch.randn(3, rows, columns, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    expected = torch.stack([by_singular_values(each) for each in matrices])
+    torch.testing.assert_close(orthogonalized(matrices * scale), expected)
+    assert not orthogonalized(0 * matrices).any()
+
+
+def test_hidden_matrices_follow_muon_and_the_rest_follows_adamw():
+    def network():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(9, 8), nn.Linear(8, 12), nn.Linear(12, 8), nn.Linear(8, 9)).double()
+
+    ours, theirs, x = network(), network(), torch.randn(20, 9, dtype=torch.float64)
+    optimizer = muon_for(ours, lr=0.01, weight_decay=0.1)
+    hidden, ends = [theirs[1].weight, theirs[2].weight], [theirs[0].weight, theirs[3].weight]
+    rest = [{"params": ends, "weight_decay": 0.1}, {"params": [each.bias for each in theirs]}]
+    adamw = torch.optim.AdamW(rest, lr=0.01, betas=(0.9, 0.98), weight_decay=0)
+    sums = [torch.zeros_like(each) for each in hidden]
+    for _ in range(4):
+        for model in (ours, theirs):
+            model.zero_grad()
+            (model(x).tanh() - x).square().mean().backward()
+        optimizer.step()
+        adamw.step()
+        for weight, total in zip(hidden, sums, strict=True):
+            total.mul_(0.95).add_(weight.grad)
+            update = by_singular_values(weight.grad + 0.95 * total) * 0.5 * 12**0.5
+            weight.data.mul_(1 - 0.01 * 0.1).sub_(0.01 * update)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_ends_the_positions_and_the_dynamics_are_left_to_adamw():
+    model = tdtrain.LatticeModel(tdtrain.Lattice((9, 9)), 9, 9, "axial", "s4d", d_model=16, n_layers=2)
+    assert {name.split(".", 3)[3] for name in orthogonal_names(model)} == {
+        "op.mixer.out.weight",
+        "op.up.weight",
+        "op.down.weight",
+    }
+
+
+def test_muon_resumes_exactly_and_does_not_depend_on_the_processes(tmp_path, stop_at):
+    keys = [*SMALL_LATTICE, "optim=muon", "task.occupancy=0.6"]
+    train(tmp_path / "whole", *keys)
+    stop_at(7)
+    assert main(["train", *TINY, *keys, f"out={tmp_path / 'stopped'}"]) == 143
+    train(tmp_path / "stopped")
+    assert weight_bytes(tmp_path / "stopped") == weight_bytes(tmp_path / "whole")
+    finish(start(tmp_path / "two", *keys, "trainer.devices=2", "trainer.precision=64"))
+    train(tmp_path / "one", *keys, "trainer.precision=64")
+    assert weight_gap(tmp_path / "one", tmp_path / "two") < 1e-7
+    train(tmp_path / "adamw", *keys, "optim=adamw")
+    assert weight_gap(tmp_path / "adamw", tmp_path / "whole") > 1e-3
+
+
+class Opinionated(Cumsum):
+    steps = 7
+
+    def defaults(self):
+        return {"trainer": {"max_steps": self.steps}, "model": {"d_model": 12, "n_heads": 3}, "batch_size": 5}
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_tasks_defaults_yield_to_given_keys_and_leave_a_stored_run_alone(tmp_path, monkeypatch, stop_at):
+    task = Opinionated(shape=[3, 4], n_val=8, n_test=8)
+    stop_at(3)
+    with pytest.raises(tdtrain.Interrupted):
+        tdtrain.train(task, model={"n_heads": 2}, out=tmp_path / "a")
+    monkeypatch.setattr(Opinionated, "steps", 9)
+    run = tdtrain.train(task, out=tmp_path / "a")
+    model = run.config["model"]
+    assert (run.result["steps"], run.config["batch_size"], model["d_model"], model["n_heads"]) == (
+        7,
+        5,
+        12,
+        2,
+    )
+    own = tdtrain.train(task, model=nn.Linear(1, 1), trainer={"max_epochs": 1}, out=tmp_path / "b")
+    assert own.result["steps"] == 100
+    assert tdtrain.LatticeModule.for_task(task).config.model.d_model == 12
+    assert tdtrain.cost(task, ["flatten"], **TINY_KEYS).attrs["batch_size"] == 6
+    assert tdtrain.cost(task, ["flatten"]).attrs["batch_size"] == 5
