@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test format bench
+.PHONY: train test test-slurm test-lowest format bench
 
 train: .venv/ready
 	$(BIN)/python train.py model=flatten task=cumsum
@@ -12,6 +12,9 @@ test: .venv/ready-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-slurm: .venv/ready-dev
+	scripts/with_slurm.sh $(BIN)/pytest -m slurm --numprocesses 2
 
 format: .venv/ready-dev
 	$(BIN)/ruff check --fix-only .

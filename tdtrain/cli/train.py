@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,16 +42,27 @@ def main(arguments: list[str]) -> None:
     if bare_cfg:
         config = Request(composer.keywords(lines, composer.compose(lines))).config(allow_missing=True)
         return print(yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True), end="")
-    out_is_distinct = False
+    out_is_distinct, launching = False, ExitStack()
     if not (flags.shell_completion or flags.hydra_help or flags.cfg or flags.info):
         config = composer.compose(lines, RunMode.MULTIRUN)
         if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
             lines, out_is_distinct = _for_sweep(composer, lines, config)
+            if config.hydra.launcher._target_.endswith(".SlurmLauncher"):
+                from tdtrain.slurm import REQUEUES, submitting
+
+                launching.enter_context(submitting())
+                if not config.hydra.launcher.max_num_timeout:
+                    lines = [f"hydra.launcher.max_num_timeout={REQUEUES}", *lines]
         else:
             lines = _for_one_run(composer, lines, config)
     job = partial(_job, composer.arguments, out_is_distinct)
     words = [sys.argv[0], *(word for word in arguments if word not in flags.overrides), *lines]
-    with patch.object(sys, "argv", words), patch.dict(os.environ, HYDRA_FULL_ERROR="1"), short_errors():
+    with (
+        launching,
+        patch.object(sys, "argv", words),
+        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        short_errors(),
+    ):
         try:
             hydra.main(SHIPPED, "train", version_base="1.3")(lambda config: job(config))()
         except _StopSweep as stop:

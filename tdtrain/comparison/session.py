@@ -6,13 +6,14 @@ import shlex
 import shutil
 import sys
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tdtrain.comparison.dispatch import Dispatcher
-from tdtrain.comparison.executors import Executor, LocalExecutor, SlurmExecutor, train_logged
+from tdtrain.comparison.executors import Executor, LocalExecutor, train_logged
 from tdtrain.comparison.folder import FORMAT, THREADS, ComparisonFolder, Plan, Sizing, Trial
 from tdtrain.comparison.planning import (
     SIZE_KEYS,
@@ -28,7 +29,7 @@ from tdtrain.comparison.plots import figures
 from tdtrain.comparison.report import Comparison, render_report
 from tdtrain.comparison.results import best_run, rows_and_verdict
 from tdtrain.comparison.schedule import Schedule
-from tdtrain.config.build import build_task
+from tdtrain.config.build import build_task, with_task_defaults
 from tdtrain.config.candidates import line_up
 from tdtrain.config.devices import resolve_devices
 from tdtrain.config.keys import flatten, is_object, plain
@@ -90,6 +91,8 @@ class Session:
         executor = None if self.is_local else self._slurm_executor()
         self._check_early()
         task, options = build_task(self.shared), self.options
+        self.configs = {name: with_task_defaults(config, task) for name, config in self.configs.items()}
+        self.shared = next(iter(self.configs.values()))
         say_facts(task.summary())
         with locked(self.folder.path):
             base, lrs = process_memory(), options.rates(self.shared.optim.lr)
@@ -185,6 +188,10 @@ class Session:
         return LocalExecutor(self.slots, threads_each(self.slots), self.gpus)
 
     def _slurm_executor(self) -> Executor:
+        if not find_spec("submitit"):
+            raise UsageError("launcher=slurm needs submitit. Install it: pip install 'tdtrain[slurm]'")
+        from tdtrain.comparison.slurm_executor import SlurmExecutor
+
         wants_gpu = self.shared.trainer.accelerator in ("gpu", "cuda")
         return SlurmExecutor(
             self.options.jobs or sys.maxsize, self.folder.path, self.options.slurm, wants_gpu
@@ -219,7 +226,10 @@ class Session:
                     "It is an object, so all its seeds start from the same weights. Give its class."
                 )
         winner = verdict["best"] and best_run(schedule, verdict["best"])
-        verdict |= {"command": winner and self._command(winner), "run": winner and winner.place.as_posix()}
+        verdict |= {
+            "command": winner and self._command(winner, task),
+            "run": winner and winner.place.as_posix(),
+        }
         scored = len(self.folder.scores(winner)["test/model"][0]) if winner else task.size("test")
         return {
             "format": FORMAT,
@@ -236,7 +246,7 @@ class Session:
             "verdict": verdict,
         }
 
-    def _command(self, run: Trial) -> str | None:
+    def _command(self, run: Trial, task: Task) -> str | None:
         """Trains a finished run again, in a new folder. On a CPU, the threads decide how sums round."""
         values, folder = self._config_of(run).values() | {"out": None}, self.folder.run_folder(run)
         if is_object({key: each for key, each in values.items() if key not in FREE}):
@@ -247,7 +257,7 @@ class Session:
             for key, each in parts.items()
             if key in ("model", "task") or each != identity(key, Request({}).config().values()[key])
         }
-        usual = flatten(Request(parts).config(allow_missing=True).values())
+        usual = flatten(with_task_defaults(Request(parts).config(allow_missing=True), task).values())
         keys = {
             key: each
             for key, each in flatten(values).items()

@@ -168,7 +168,7 @@ def test_slurm_jobs_go_through_sbatch(tmp_path, monkeypatch):
     scripts = {
         "sbatch": 'export SLURM_JOB_ID=7; (sh "$1"; touch "$0.end") > /dev/null 2>&1 & echo job 7',
         "srun": 'while [ "$2" != -u ]; do shift; done; exec "$@"',
-        "sacct": f"echo 'JobID|State'; if [ -e {tmp_path}/sbatch.end ]; then echo '7|COMPLETED'; fi",
+        "squeue": f"[ -e {tmp_path}/sbatch.end ] || echo 7",
     }
     for name, script in scripts.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
