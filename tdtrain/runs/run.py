@@ -97,7 +97,7 @@ class Run:
 
         @cache
         def model_for(shape: tuple[int, ...]) -> ScaledModel:
-            same = shape == trained.lattice.shape or not self._scaled.packs
+            same = shape == trained.lattice.shape or "shapes" in trained.facts or not self._scaled.packs
             return self._scaled if same else self._load(Lattice(shape, time=trained.lattice.time))
 
         def forward(x: Tensor, present: Tensor | None) -> Tensor:

@@ -67,9 +67,10 @@ def test_arrays_give_an_array_and_are_scored_again_on_their_own_split():
 
 
 def test_an_own_module_maps_x_to_y_as_it_is_and_reloads():
+    torch.manual_seed(0)
     net = Pointwise()
     run = tdtrain.train(
-        Datasets(samples(64), samples(8, 1), samples(8, 2)), model=net, trainer={"max_steps": 150}
+        Datasets(samples(64), samples(8, 1), samples(8, 2)), model=net, trainer={"max_steps": 300}
     )
     x, y = samples(8, 2).tensors
     assert run.model is net

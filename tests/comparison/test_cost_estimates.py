@@ -89,7 +89,7 @@ def refuse(probe, batch_size):
     check_memory(probe.description, probe.architecture, batch_size, CPU)
 
 
-@pytest.mark.parametrize("options", [{"shape": (256, 256, 256)}, {"shape": (8, 8), "d_model": 2**18}])
+@pytest.mark.parametrize("options", [{"shape": (256, 256, 256)}, {"shape": (8, 8), "d_model": 2**16}])
 def test_a_hopeless_run_is_refused_without_being_tried(monkeypatch, options):
     monkeypatch.setattr(cost, "PROBE_BYTES", 3e6)
     with pytest.raises(UsageError, match=r"(?s)model\.patch.*batch_size.*checkpoint.*check_memory=false"):

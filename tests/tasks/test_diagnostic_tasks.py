@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import config_of
 
-from tdtrain.cli.assemble import build_task
+from tdtrain.config.build import build_task
 from tdtrain.data.evaluator import SplitBatches, score_split
 from tdtrain.errors import UsageError
 from tdtrain.tasks import Diffusion, Gather, Recall, Transpose
