@@ -122,9 +122,9 @@ class Worker:
         self.process.communicate()
 
 
-def pack(call: Callable[[], Any]) -> bytes:
+def pack(call: Callable[[], Any], prints: bool = True) -> bytes:
     try:
-        return cloudpickle.dumps((call, is_printing()))
+        return cloudpickle.dumps((call, prints and is_printing()))
     except Exception as error:  # whatever a user's object raises
         raise UsageError(
             f"Other processes need a copy of each object, and pickling failed: {error}"

@@ -1,8 +1,9 @@
 """Messages and tables. Messages go through `logging`, and the command line prints them."""
 
 import logging
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -77,6 +78,17 @@ def table_text(titles: list[str], rows: list[list[str]]) -> str:
     page = Console(markup=False, highlight=False, emoji=False, width=10_000, color_system=None)
     lines = "".join(segment.text for segment in page.render(table)).splitlines()
     return "".join(f"\n{line.rstrip()}" for line in lines) + "\n"
+
+
+def markdown_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Aligned, so that it also reads well as it is. Cells stay text."""
+    cells = [
+        [re.sub(r"([\\`*|<>\[\]$~]|\b_|_\b)", r"\\\1", " ".join(each.split())) for each in row]
+        for row in (titles, *rows)
+    ]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in cells)
 
 
 def number(value: Any) -> str:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from tdtrain import api
 from tdtrain.cli.overrides import Composer, own_keys, parse
 from tdtrain.cli.train import hydra_flags
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, require_count
 from tdtrain.files import output_file, write_json
-from tdtrain.terminal import duration, say, say_facts, table_text, warn
+from tdtrain.terminal import duration, markdown_table, say, say_facts, table_text, warn
 
 if TYPE_CHECKING:
     from tdtrain.runs.run import Run
@@ -107,6 +107,19 @@ def cost(arguments: list[str]) -> None:
         with output_file(target := Path(output).expanduser(), inputs, overwrite):
             write_json(target, {"format": COST_FORMAT, "device": about["device"], "rows": rows})
         say(f"Wrote {output}")
+
+
+def doctor(arguments: list[str]) -> int:
+    from tdtrain.doctor.checkup import checkup
+
+    keys = own_keys(arguments, [], {"out": "outputs", "seconds": 110})
+    require_count("seconds", keys["seconds"])
+    say(f"Checking, for at most {keys['seconds']} s.")
+    findings = checkup(Path(str(keys["out"])).expanduser(), keys["seconds"])
+    say(markdown_table(["check", "result", "detail"], findings))
+    failed = [each.check for each in findings if each.result == "FAILED"]
+    say(f"FAILED: {'; '.join(failed)}." if failed else "All checks passed.")
+    return int(bool(failed))
 
 
 def _run(keys: dict[str, Any]) -> "Run":

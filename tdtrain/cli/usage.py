@@ -42,6 +42,12 @@ COMMANDS = {
         "Draw which cells a trained model reads for one cell.",
         "run=DIR [cell=[3,4]] [output=FILE.png] [trust_code=true]",
     ),
+    "doctor": (
+        "Check this machine's devices, processes, files and W&B, for a bug report.",
+        "[out=outputs] [seconds=110]\n\n"
+        "  out=DIR    try locking and renaming on the filesystem of DIR\n"
+        "  seconds=N  a check that has not ended by then has failed",
+    ),
 }
 
 

@@ -1,0 +1,52 @@
+"""A run on two processes that is killed, and resumed."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from safetensors.torch import load_file
+
+from tdtrain.api import train
+from tdtrain.doctor.checkup import Finding
+from tdtrain.processes import Killed
+
+STEPS, KILLED_AT = 12, 7
+
+
+class KillMidway(Callback):
+    def on_train_batch_end(self, trainer: Trainer, *arguments: Any) -> None:
+        if trainer.global_step == KILLED_AT:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def check_resume(scratch: Path) -> Iterator[Finding]:
+    """Against one process, which also shows that the two add up their gradients correctly."""
+    accelerator = "cuda" if torch.cuda.device_count() > 1 else "cpu"
+    trainer = {
+        "accelerator": accelerator,
+        "precision": "64",
+        "max_steps": STEPS,
+        "enable_progress_bar": False,
+    }
+
+    def run(name: str, devices: int, **keys: Any) -> dict[str, torch.Tensor]:
+        task = {"name": "cumsum", "shape": [3, 4], "occupancy": 0.7, "n_val": 8, "n_test": 8}
+        keys |= {"trainer": trainer | {"devices": devices}, "checkpoint": {"every_n_steps": 5}}
+        return load_file(train(task, out=scratch / name, **keys).path / "model.safetensors")
+
+    with suppress(Killed):
+        run("two", 2, callbacks={"kill": KillMidway()})
+    if (scratch / "two" / "result.json").exists() or not any((scratch / "two").rglob("*.ckpt")):
+        yield Finding("kill and resume", "FAILED", "the first attempt did not get as far as its kill")
+        return
+    resumed, unbroken = run("two", 2, callbacks={"kill": None}), run("one", 1)
+    gap = max(float((resumed[name] - each).abs().max()) for name, each in unbroken.items())
+    detail = (
+        f"two processes on {accelerator}, killed at step {KILLED_AT}; weights {gap:.0e} from one unbroken"
+    )
+    yield Finding("kill and resume", "ok" if gap < 1e-6 else "FAILED", detail)
