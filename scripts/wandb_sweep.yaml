@@ -6,9 +6,9 @@ metric:
   name: val/mse
   goal: minimize
 parameters:
-  model:
+  model.name:
     values: [flatten, axial]
-  mixer:
+  mixer.name:
     values: [attention, lstm, mamba]
   optim.lr:
     distribution: log_uniform_values

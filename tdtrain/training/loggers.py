@@ -2,9 +2,11 @@
 
 import os
 import shlex
+import shutil
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 CONNECT_SECONDS = 15
+STEP = "trainer/global_step"
 
 
 def build_loggers(config: Config, folder: Path) -> list[Logger]:
@@ -60,6 +63,8 @@ class SafeWandbLogger(WandbLogger):
         super().__init__(name=config.name or folder.name, save_dir=folder, project=config.project)
         self.settings, self.folder, self.trainer = config, folder, None
         self.run: Any = None
+        self._rows: list[dict[str, Any]] = []
+        """What this attempt has logged, to send again if W&B's service process is lost."""
 
     name, version = "lightning", ""  # a ModelCheckpoint writes under these
 
@@ -72,8 +77,9 @@ class SafeWandbLogger(WandbLogger):
     @contextmanager
     def open(self, run_id: str, config: dict[str, Any]) -> Iterator[None]:
         """A crash is recorded as one, and a stop on a signal as a pre-emption."""
+        self._restart = partial(self._start, run_id, config)
         with self._survive():
-            self._start(run_id, config)
+            self._restart()
         status = 1
         try:
             yield
@@ -82,14 +88,15 @@ class SafeWandbLogger(WandbLogger):
             status = 128 + stop.signal
             raise
         finally:
-            with self._survive():
-                self._finish(status)
+            self._send(partial(self._finish, status))
+            self.run = None
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Against the steps that are done, as in `metrics.csv`. Lightning's own count is one behind."""
         if self.run:
-            with self._survive():
-                self.run.log({**metrics, "trainer/global_step": getattr(self.trainer, "global_step", step)})
+            self._rows.append({**metrics, STEP: getattr(self.trainer, "global_step", step)})
+            with self._survive(), suppress(ConnectionError):  # mending that must not hold up a checkpoint
+                self.run.log(dict(self._rows[-1]))
 
     def log_hyperparams(self, *parameters: Any, **options: Any) -> None:
         """The whole config went with `wandb.init`."""
@@ -100,25 +107,49 @@ class SafeWandbLogger(WandbLogger):
     def report(
         self, summary: dict[str, Any], images: dict[str, Path], tables: dict[str, "pd.DataFrame"]
     ) -> None:
-        if self.run:
+        def send() -> None:
             import wandb
 
-            with self._survive():
-                self.run.summary.update(flatten(summary, separator="/"))
-                self.run.log(
-                    {f"figures/{name}": wandb.Image(str(path)) for name, path in images.items()}
-                    | {f"tables/{name}": wandb.Table(dataframe=table) for name, table in tables.items()}
-                )
+            self.run.summary.update(flatten(summary, separator="/"))
+            self.run.log(
+                {f"figures/{name}": wandb.Image(str(path)) for name, path in images.items()}
+                | {f"tables/{name}": wandb.Table(dataframe=table) for name, table in tables.items()}
+            )
+
+        self._send(send)
 
     def upload_model(self, files: list[Path]) -> None:
-        if self.run and self.settings.log_model:
+        def send() -> None:
             import wandb
 
+            artifact = wandb.Artifact(f"model-{self.run.id}", type="model")
+            for file in files:
+                artifact.add_file(str(file), file.relative_to(self.folder).as_posix())
+            self.run.log_artifact(artifact)
+
+        if self.settings.log_model:
+            self._send(send)
+
+    def _send(self, action: Callable[[], None]) -> None:
+        if self.run:
             with self._survive():
-                artifact = wandb.Artifact(f"model-{self.run.id}", type="model")
-                for file in files:
-                    artifact.add_file(str(file), file.relative_to(self.folder).as_posix())
-                self.run.log_artifact(artifact)
+                try:
+                    action()
+                except ConnectionError:
+                    self._revive()
+                    action()
+
+    def _revive(self) -> None:
+        """A scheduler's SIGTERM also ends W&B's service process, with whatever that had not yet sent."""
+        lost, self.run = self.run, None
+        _forget_service()
+        self._restart()
+        arrived = self.run.summary.get(STEP, -1)  # a server has told the resumed run how far it got
+        for row in self._rows:
+            if row[STEP] >= arrived:
+                self.run.log(dict(row))
+        if lost.offline and lost.dir != self.run.dir:  # the new segment has all that it had
+            shutil.rmtree(Path(lost.dir).parent)
 
     def _start(self, run_id: str, config: dict[str, Any]) -> None:
         import wandb
@@ -150,25 +181,22 @@ class SafeWandbLogger(WandbLogger):
             except Exception as error:
                 reason = f"W&B cannot be reached ({str(error).partition(chr(10))[0]})"
                 # The failed attempt keeps the id in W&B's service process, which may be a parent's.
-                os.environ.pop("WANDB_SERVICE", None)
-                with suppress(SystemExit):  # teardown exits if that process failed
-                    wandb.teardown()
+                _forget_service()
         if reason:
             warn(f"{reason}, so this run is logged offline.")
         if self.run is None and mode != "disabled":
             self.run = start(mode="offline")
         if self.run:
-            self.run.define_metric("*", step_metric="trainer/global_step")
+            self.run.define_metric("*", step_metric=STEP)
 
     def _finish(self, status: int) -> None:
-        run, self.run = self.run, None
-        if run:
-            offline, folder = run.offline, Path(run.dir).parent
-            if status > 128 and status != 128 + signal.SIGINT:
-                run.mark_preempting()
-            run.finish(exit_code=status)
-            if offline:
-                say(f"To upload the W&B log: wandb login; wandb sync {shlex.quote(str(folder))}")
+        offline = self.run.offline
+        if status > 128 and status != 128 + signal.SIGINT:
+            self.run.mark_preempting()
+        self.run.finish(exit_code=status)
+        if offline:  # a resumed run's segments join, in order, if they are synced together
+            logs = shlex.quote(str(self.folder / "wandb"))
+            say(f"To upload the W&B log: wandb login; wandb sync {logs}/offline-run-*")
 
     @contextmanager
     def _survive(self) -> Iterator[None]:
@@ -177,3 +205,11 @@ class SafeWandbLogger(WandbLogger):
         except Exception as error:
             self.run = None
             warn(f"W&B failed, and the run goes on without it: {error}")
+
+
+def _forget_service() -> None:
+    import wandb
+
+    os.environ.pop("WANDB_SERVICE", None)
+    with suppress(SystemExit, ConnectionError):  # if that process has failed
+        wandb.teardown()

@@ -6,9 +6,10 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 import yaml
-from runs import ROOT, SMALL_LATTICE, TINY, config_of, finish, result, rows, start, train
+from runs import ROOT, SMALL_LATTICE, TINY, config_of, finish, result, rows, start, train, wait_for_step
 from wandb.proto.wandb_internal_pb2 import Record
 
 from tdtrain.cli.main import main
@@ -87,6 +88,7 @@ def test_a_resumed_run_keeps_its_id_and_its_steps(tmp_path, stop_at):
     steps = [row["trainer/global_step"] for row in history(first) + history(second)[:-1]]
     assert steps == list(range(13))
     assert [len(records(file, "preempting")) for file in (first, second)] == [1, 0]
+    assert all(records(file, "run")[0].resume for file in (first, second))  # or sync would not join them
 
 
 def test_a_crash_is_recorded_as_a_crash(tmp_path, refused):
@@ -113,14 +115,45 @@ def test_without_a_login_or_a_server_it_goes_on_offline(tmp_path, key, reason):
     assert len(history(files(tmp_path)[0])) == result(tmp_path)["steps"] + 2
 
 
-def test_the_sweep_file_makes_commands_that_train_accepts():
+def test_a_sigterm_that_reaches_the_service_too_loses_no_history(tmp_path):
+    process = start(tmp_path, *LOGGED, "trainer.max_steps=100000", "trainer.val_check_interval=50000")
+    wait_for_step(process, tmp_path, 5)
+    for each in [*psutil.Process(process.pid).children(recursive=True), process]:  # as SLURM does
+        each.terminate()
+    printed, _ = finish(process, 143)
+    (file,) = files(tmp_path)
+    assert [row["trainer/global_step"] for row in history(file)] == [
+        int(row["step"]) for row in rows(tmp_path)
+    ]
+    assert len(records(file, "preempting")) == 1
+    assert records(file, "exit")[0].exit_code == 143
+    assert "W&B failed" not in printed
+
+
+def test_a_job_of_the_sweep_file_runs_as_an_agent_starts_it_and_reports_its_metric(tmp_path):
+    from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+    from wandb.sdk.lib.config_util import save_config_file_from_dict
+
     sweep = yaml.safe_load((ROOT / "scripts/wandb_sweep.yaml").read_text())
     fixed = [word for word in sweep["command"] if "=" in word]
+    assert sweep["command"] == ["${env}", "${interpreter}", "${program}", *fixed, "${args_no_hyphens}"]
     for pick in (0, -1):
         chosen = {
-            key: spec.get("values", [spec.get("min"), spec.get("max")])[pick]
+            key: {"value": spec.get("values", [spec.get("min"), spec.get("max")])[pick]}
             for key, spec in sweep["parameters"].items()
         }
-        settings = config_of(*fixed, *(f"{key}={value}" for key, value in chosen.items()))
-        assert (settings.logger.kind, settings.optim.lr) == ("wandb", chosen["optim.lr"])
-    assert "${args_no_hyphens}" in sweep["command"]
+        arguments = [*fixed, *create_sweep_command_args({"args": chosen})["args_no_hyphens"]]
+        assert config_of(*arguments).optim.lr == chosen["optim.lr"]["value"]
+    save_config_file_from_dict(str(tmp_path / "chosen.yaml"), chosen)
+    agent = {"SWEEP_ID": "sweep1", "RUN_ID": "run1", "PROJECT": "theirs", "SWEEP_PARAM_PATH": "chosen.yaml"}
+    env = os.environ | {f"WANDB_{name}": value for name, value in agent.items()}
+    finish(start(tmp_path / "out", *SMALL_LATTICE, *arguments, env=env, cwd=tmp_path))
+    (file,) = files(tmp_path / "out")
+    run = records(file, "run")[0]
+    assert (run.run_id, run.sweep_id, run.project) == ("run1", "sweep1", "theirs")
+    config = values(run.config.update)
+    assert (config["model"]["d_model"], config["optim"]["lr"]) == (8, config["optim.lr"])
+    summary = {
+        key: each for record in records(file, "summary") for key, each in values(record.update).items()
+    }
+    assert summary[sweep["metric"]["name"]] == result(tmp_path / "out")["val"]["mse"]
