@@ -64,6 +64,8 @@ class PanelTask(Task):
 
     @cached_property
     def panel(self) -> Panel:
+        if self.seed and self.path is not None and not self.schema:
+            note("task.seed has no effect on your own data, which is split by time. For the model, set seed.")
         return self.read()
 
     @property

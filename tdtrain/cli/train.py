@@ -1,6 +1,7 @@
 """`tdtrain train`, as a Hydra application."""
 
 import argparse
+import logging
 import os
 import sys
 from contextlib import ExitStack, suppress
@@ -61,6 +62,7 @@ def main(arguments: list[str]) -> None:
         launching,
         patch.object(sys, "argv", words),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        patch.object(logging.root, "handlers", [*logging.root.handlers]),  # Hydra adds to them
         short_errors(),
     ):
         try:

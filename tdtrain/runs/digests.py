@@ -46,7 +46,7 @@ def data_digest(task: Any, key: str, value: Any) -> str | None:
         return None
     path = Path(value).expanduser()
     try:
-        files = getattr(task_class(task), "data_files", Task.data_files)(path)
+        files = getattr(task_class(task), "data_files", Task.data_files)(path) or Task.data_files(path)
         return _files_digest(path, files) if files else None
     except OSError:  # too long for a name, say: no file after all. The task reports a real one
         return None

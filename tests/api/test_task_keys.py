@@ -1,0 +1,126 @@
+"""Another value for any key of any task changes what the task gives, is refused, or gets a note."""
+
+import hashlib
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from own_parts import samples
+from PIL import Image
+
+from tdtrain import UsageError
+from tdtrain.config import presets
+from tdtrain.config.build import build_task
+from tdtrain.config.request import Request
+from tdtrain.data.draws import Draw
+
+OTHER = {
+    **{
+        "seed": 1,
+        "split": [0.6, 0.2, 0.2],
+        "names": ["a", "b"],
+        "path": "./nowhere",
+        "test_path": "./nowhere",
+    },
+    **{"shape": [4, 4], "axis": 0, "occupancy": 0.7, "n_val": 3, "n_test": 3, "frames": 2, "substeps": 2},
+    **{"spread": 0.1, "drift": 0.1, "rollout": 2, "permutation": "shared", "n_pairs": 2, "n_values": 3},
+    **{"swap": [0, 0], "tile": 2, "x": "y", "y": "x", "present": "holes", "missing": [1], "rank": 3},
+    **{
+        "channels_first": True,
+        "time": True,
+        "kind": "classification",
+        "loss": "rel_l2",
+        "symmetries": ["flip"],
+    },
+    **{"train": samples(9, 3), "val": samples(9, 4), "test": samples(9, 5), "n_classes": 3},
+    **{"image": "a", "label": "a", "config": "a", "revision": "a", "split_names": {"a": "val"}, "size": 4},
+    **{"channels": 3, "mean": [0.1], "std": [0.9], "value_range": [0, 100], "flip": True, "crop": 1},
+    **{"axes": [], "target": "price", "covariates": ["price"], "context": 5, "horizon": 2, "season": 5},
+    **{"quantiles": [0.1, 0.9], "frequency": "30min", "calendar_features": False, "time_tokens": 2},
+    **{"anchor": "last", "metric": "mse", "max_values": 10, "time_format": "%H", "timezone": "Asia/Tokyo"},
+    **{"encoding": "utf-16", "sheet": "a", "header": False, "decimal": "comma"},
+}
+WITH_OTHER_KEYS = {
+    "mask": ({"occupancy": 0.5}, "fixed"),
+    "resample": ({"size": 5}, "nearest"),
+    "dayfirst": ({"path": "either_order.csv"}, True),
+    "duplicates": ({"path": "twice.csv"}, "sum"),
+    "not_missing": ({"path": "coded"}, [-9999]),
+}
+"""Keys that matter only beside others, or for some files."""
+BASES = {
+    "arrays": {"path": "arrays.npz"},
+    "datasets": {"train": samples(9), "val": samples(9, 1)},
+    "images": {"path": "images"},
+    "table": {"path": "table.csv", "time": "day", "axes": ["shop"], "target": "sold", "context": 4},
+    "grid": {"path": "grid.nc", "target": "sold", "context": 4},
+}
+PANELS = ("table", "grid", "impute")
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    x, y = random.integers(0, 4, (2, 20, 3, 4)).astype(np.float32)
+    np.savez(folder / "arrays.npz", x=x, y=y, holes=random.random(x.shape) < 0.8)
+    for i in range(20):
+        (folder / "images" / "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        pixels = random.integers(0, 255, (8, 8), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / "images" / "ab"[i % 2] / f"{i}.png")
+    index = pd.MultiIndex.from_product(
+        [pd.date_range("2020", periods=120, freq="h"), ["a", "b"]], names=["day", "shop"]
+    )
+    table = pd.DataFrame(random.integers(1, 20, (240, 2)) / 2, index, ["sold", "price"])
+    coded = table.assign(sold=[-9999, *table.sold[1:]])
+    for name, each in {"table": table, "twice": pd.concat([table, table]), "coded": coded}.items():
+        each.to_csv(folder / f"{name}.csv")
+    table.to_xarray().to_netcdf(folder / "grid.nc")
+    coded.to_xarray().to_netcdf(folder / "coded.nc")
+    days = [f"01/{month:02}/{year}" for year in range(2000, 2010) for month in range(1, 13) for _ in "ab"]
+    table.reset_index().assign(day=days).to_csv(folder / "either_order.csv", index=False)
+    return folder
+
+
+def outcome(name, keys):
+    try:
+        return digest(name, build_task(Request({"task": {"name": name} | keys}).config()))
+    except UsageError as error:
+        assert "There is no key" not in str(error)
+        return str(error)
+
+
+def digest(name, task):
+    """Of all that training takes from the task."""
+    batches = [task.train_batch(Draw(0, step, 8)) for step in range(3)] + [
+        task.batch("test", torch.arange(1))
+    ]
+    values, _ = task.description.stored()
+    values.pop("facts")  # a key that was only written down has had no effect
+    objective = {key: each for key, each in vars(task.objective).items() if isinstance(each, str | bool)}
+    sizes = [task.size(split) for split in ("val", "test")]
+    tensors = [part.numpy() for batch in batches for part in batch[:3] if part is not None]
+    findings = (
+        task.findings(lambda batch: batch.x.nan_to_num(), 8).test_metrics if name == "diffusion" else {}
+    )
+    text = repr([values, objective, sizes, findings, task.summary(), sorted(task.baselines())])
+    return hashlib.sha256(pickle.dumps([text, [each.tobytes() for each in tensors]])).digest()
+
+
+@pytest.mark.parametrize("name", presets.choices("task"))
+def test_each_key_of_a_task_has_an_effect(name, files, monkeypatch, caplog):
+    monkeypatch.chdir(files)
+    base = BASES.get(name, {"n_val": 4, "n_test": 4})
+    usual, idle = outcome(name, base), []
+    assert isinstance(usual, bytes), usual
+    assert outcome(name, base) == usual
+    for key in presets.preset("task", name)["task"].keys() - {"name"}:
+        beside, other = WITH_OTHER_KEYS.get(key) or ({}, OTHER[key])
+        if beside.get("path") == "coded":
+            beside = {"path": "coded.nc" if name == "grid" else "coded.csv"}
+        if name in PANELS:
+            other = {"time": "shop", "axes": ["price"], "loss": "mse"}.get(key, other)
+        if outcome(name, base | beside | {key: other}) == (outcome(name, base | beside) if beside else usual):
+            idle.append(key)
+    assert not [key for key in idle if f"task.{key} has no" not in caplog.text]
