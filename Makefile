@@ -16,6 +16,9 @@ test: .venv/ready-dev
 test-slurm: .venv/ready-dev
 	scripts/with_slurm.sh $(BIN)/pytest -m slurm --numprocesses 2
 
+test-lowest: .venv-lowest/ready
+	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal
+
 format: .venv/ready-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
@@ -31,4 +34,10 @@ bench: .venv/ready
 
 .venv/ready-dev: .venv/ready
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
+	touch $@
+
+.venv-lowest/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/pip install --quiet uv hatchling hypothesis pytest pytest-xdist
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable '.[all]'
 	touch $@
