@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -55,8 +55,8 @@ def failure(check: str, error: BaseException) -> Finding:
     return Finding(check, "FAILED", " ".join(f"{type(error).__name__}: {error}".split())[:300])
 
 
-def _side_by_side(checks: dict[str, Callable[[], list[Finding]]], seconds: float) -> list[Finding]:
-    deadline, findings = time.monotonic() + seconds, []
+def _side_by_side(checks: Mapping[str, Callable[[], list[Finding]]], seconds: float) -> list[Finding]:
+    deadline, findings = time.monotonic() + seconds, list[Finding]()
     workers = {name: Worker(QUIET) for name in checks}
     try:
         for name, worker in workers.items():

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ class Case(NamedTuple):
         with seeded(0), torch.no_grad():
             model = LatticeModel(Lattice(SHAPE[2:], time=True), 2, 1, "axial", mixer, d_model=24, n_layers=3)
             for weight in model.parameters():  # a layer that starts at 0 would hide its faults
-                weight += 0.05 * torch.randn_like(weight)
+                weight.add_(torch.randn_like(weight), alpha=0.05)
             x, y = torch.randn(*SHAPE, 3, dtype=torch.float64).split(2, -1)
             return cls(model.double(), x, y, torch.rand(SHAPE) < 0.8)
 
@@ -68,7 +68,7 @@ class Case(NamedTuple):
             for weight, part in zip(
                 weights, direction.split([each.numel() for each in weights]), strict=True
             ):
-                weight += step * part.view_as(weight)
+                weight.add_(part.view_as(weight), alpha=step)
             losses.append((model(self.x, self.present) - self.y).square().mean())
         return (losses[0] - losses[1]) / (2 * NUDGE)
 
@@ -100,7 +100,8 @@ def _check_reference(mixer: str) -> Finding:
 def _compare(mixer: str, device: str, name: str) -> Finding:
     case, precision = Case.of(mixer), PRECISIONS[name]
     products = "tf32" if name == "tf32" else "ieee"
-    for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn):  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
         backend.fp32_precision = products
     exact, found = (
         case.run("cpu", torch.float64, PRECISIONS["float32"]),
