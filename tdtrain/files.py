@@ -5,8 +5,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +62,22 @@ def output_file(path: Path, kept: Iterable[Path] = (), overwrite: bool = False) 
     yield
     with suppress(OSError):  # without a receipt, the next command asks before it overwrites
         write_text(receipt, _digest(path))
+
+
+def write_folder(
+    folder: Path, writers: Mapping[str, Callable[[Path], None]], kept: Iterable[Path], overwrite: bool
+) -> None:
+    """Guard each file as `output_file` does, and refuse before any is written."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"output={folder} is a file. Name a folder.")
+    inputs = {each.resolve() for each in kept}
+    with ExitStack() as unwritten:
+        guards = {name: unwritten.enter_context(ExitStack()) for name in writers}
+        for name, guard in guards.items():
+            guard.enter_context(output_file(folder / name, inputs & {(folder / name).resolve()}, overwrite))
+        for name, write in writers.items():
+            with guards[name]:
+                write(folder / name)
 
 
 def _digest(path: Path) -> str:

@@ -10,6 +10,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from tdtrain.data.batch import Batch
+from tdtrain.data.draws import Draw
 from tdtrain.data.objectives import Objective, Tally, scored_pairs
 from tdtrain.data.task import Predict, Split, Task
 from tdtrain.errors import UsageError
@@ -23,7 +24,8 @@ class SplitBatches(Dataset[Batch]):
     """A split in order. Item i is this process's share of batch i, so no sample is scored twice."""
 
     def __init__(self, task: Task, split: Split, batch_size: int, rank: int = 0, world: int = 1) -> None:
-        self.task, self.split, self.batch_size, self.rank, self.world = task, split, batch_size, rank, world
+        self.task, self.split, self.rank, self.world = task, split, rank, world
+        self.batch_size = 1 if task.mixed_sizes else batch_size
         self._cache: dict[int, Batch] = {}
         self._room = CACHE_BYTES if split == "val" else 0
 
@@ -35,8 +37,12 @@ class SplitBatches(Dataset[Batch]):
             return self._cache[index]
         start = range(len(self))[index] * self.batch_size
         samples = torch.arange(start, min(start + self.batch_size, self.task.size(self.split)))
-        own = samples[self.rank :: self.world]
-        batch = self.task.batch(self.split, own if len(own) else samples[:1])
+        if self.task.mixed_sizes:  # the processes take turns, and mark time with one small training sample
+            own = samples[samples % self.world == self.rank]
+            batch = self.task.batch(self.split, own) if len(own) else self.task.train_batch(Draw(0, 0, 1))
+        else:
+            own = samples[self.rank :: self.world]
+            batch = self.task.batch(self.split, own if len(own) else samples[:1])
         extra = (batch.extra or {}) | {SAMPLE: own if len(own) else torch.tensor([-1])}
         batch = batch._replace(extra=extra)
         self._room -= sum(tensor.nbytes for tensor in (batch.x, batch.y, *extra.values()))
@@ -136,7 +142,7 @@ def score_split(
 
 def predicting(model: Any, objective: Objective) -> Predict:
     """A `ScaledModel` in the form that baselines have."""
-    return lambda batch: objective.predict(model.infer(batch.x, batch.present), batch)
+    return lambda batch: objective.predict(objective.output(model.infer, batch), batch)
 
 
 class _OfWholeSplit(Metric):

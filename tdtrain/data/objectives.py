@@ -1,6 +1,7 @@
 """What is minimised and what is reported, over scored targets only."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -32,6 +33,10 @@ class Objective(ABC):
     """The one of `names` that chooses among weights and among models."""
     higher_is_better = False
 
+    def output(self, forward: Callable[[Tensor, Tensor | None], Tensor], batch: Batch) -> Tensor:
+        """The model's output for a batch. Override it to call the model in a rollout, or window by window."""
+        return forward(batch.x, batch.present)
+
     @abstractmethod
     def loss(self, output: Tensor, batch: Batch) -> Tally:
         """Each sample's loss, from the model's output. Training divides by the global number of terms."""
@@ -62,7 +67,7 @@ class Regression(Objective):
         self.metric = loss
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
-        _require_shape(output, batch.y.shape)
+        require_shape(output, batch.y.shape)
         scored = ~batch.y.isnan()
         error = torch.where(scored, output - batch.y, 0)  # before squaring, or NaN reaches the gradient
         if self.metric == "rel_l2":
@@ -71,7 +76,7 @@ class Regression(Objective):
         return Tally.per_sample((error / self.std.to(error.dtype)).square(), scored)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
-        _require_shape(prediction, batch.y.shape)
+        require_shape(prediction, batch.y.shape)
         y = batch.y.double()
         scored = ~y.isnan()
         error = torch.where(scored, prediction.double() - y, 0)
@@ -108,7 +113,7 @@ class Classification(Objective):
         self.label_smoothing = label_smoothing
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
-        _require_shape(output, (*batch.y.shape, output.shape[-1]))
+        require_shape(output, (*batch.y.shape, output.shape[-1]))
         losses = F.cross_entropy(
             output.flatten(0, -2),
             batch.y.flatten(),
@@ -119,7 +124,7 @@ class Classification(Objective):
         return Tally.per_sample(losses.view_as(batch.y), batch.y >= 0)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
-        _require_shape(prediction, (*batch.y.shape, prediction.shape[-1]))
+        require_shape(prediction, (*batch.y.shape, prediction.shape[-1]))
         return {"accuracy": Tally.per_sample((prediction.argmax(-1) == batch.y).double(), batch.y >= 0)}
 
 
@@ -131,7 +136,7 @@ def scored_pairs(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return prediction[..., : y.shape[-1]][scored], y[scored].to(prediction.dtype)  # without any quantiles
 
 
-def _require_shape(output: Tensor, shape: tuple[int, ...]) -> None:
+def require_shape(output: Tensor, shape: tuple[int, ...]) -> None:
     """Broadcasting would turn the mistake into a wrong number."""
     if output.shape != shape:
         raise UsageError(

@@ -38,6 +38,10 @@ class Findings:
     figures: dict[str, "Figure"] = field(default_factory=dict)
     tables: dict[str, "pd.DataFrame"] = field(default_factory=dict)
     test_metrics: dict[str, float] = field(default_factory=dict)
+    baseline_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Further test scores, by the name of a baseline."""
+    animations: dict[str, bytes] = field(default_factory=dict)
+    """GIFs, which are written beside the figures."""
 
 
 class Task(ABC):
@@ -51,6 +55,8 @@ class Task(ABC):
     objective: Objective
     block: int = 1
     """How many neighbouring test samples share their errors, as overlapping windows in time do."""
+    mixed_sizes: bool = False
+    """Held-out samples have shapes of their own. They come one at a time, for `Objective.output` to tile."""
 
     given: tuple[tuple[Any, ...], dict[str, Any]]
     """The constructor's arguments, which become the `task.*` keys of a run that is given this object."""
@@ -120,6 +126,13 @@ class Task(ABC):
         raise UsageError(
             f"{cls.__name__} cannot predict from a file. Call tdtrain.Run(run).predict on an array instead."
         )
+
+    @classmethod
+    def predict_folder(
+        cls, trained: Description, options: dict[str, Any], forward: Forward, source: Path
+    ) -> dict[str, Callable[[Path], None]] | None:
+        """In place of `predict_file`, for a folder of outputs: by name, a function that writes each."""
+        return None
 
     @classmethod
     def predict_data(cls, trained: Description, options: dict[str, Any], forward: Forward, data: Any) -> Any:

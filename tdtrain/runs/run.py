@@ -16,10 +16,11 @@ from tdtrain.config.keys import flatten, is_object, is_placeholder, simplified
 from tdtrain.config.request import task_arguments
 from tdtrain.config.schema import Config
 from tdtrain.data.description import Description
+from tdtrain.data.draws import Draw
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, note, require_count
-from tdtrain.files import output_file, write_bytes, write_json
+from tdtrain.files import output_file, write_bytes, write_folder, write_json
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.runs.folder import RESULT_FORMAT, RunFolder
 from tdtrain.runs.scores import run_html
@@ -110,8 +111,12 @@ class Run:
                 "output= writes the predictions for a file. Leave it out, and save what is returned."
             )
         source, target = Path(data).expanduser(), Path(output).expanduser()
-        with self._writing(target, overwrite, source):
-            kind.predict_file(trained, options, forward, source, target)
+        if (writers := kind.predict_folder(trained, options, forward, source)) is not None:
+            inputs = [file for each in self._inputs(source) for file in kind.data_files(each)]
+            write_folder(target, writers, [*self._folder.parts, *inputs], overwrite)
+        else:
+            with self._writing(target, overwrite, source):
+                kind.predict_file(trained, options, forward, source, target)
         say(f"Wrote {target}")
         return target
 
@@ -143,8 +148,11 @@ class Run:
             say_facts({"lattice": str(lattice), "samples": f"{task.size('test'):,} test"})
             batches = SplitBatches(task, "test", batch_size)
             scores = score_split(batches, {"model": predict} | task.baselines(), self._metrics(), self.device)
-            test = scores.pop("model").metrics | task.findings(predict, batch_size).test_metrics
-            baselines = {name: {"test": score.metrics} for name, score in scores.items()}
+            findings = task.findings(predict, batch_size)
+            test, further = scores.pop("model").metrics | findings.test_metrics, findings.baseline_metrics
+            baselines = {
+                name: {"test": each.metrics | further.get(name, {})} for name, each in scores.items()
+            }
             result = {"format": RESULT_FORMAT, "test": test, "baselines": baselines}
             if target:
                 write_json(target, result)
@@ -176,7 +184,10 @@ class Run:
             raise UsageError(f"output={target} must end in .png, .pdf or .svg.")
         with self._writing(target, overwrite):
             task = self._task.to_evaluate({})
-            batch = task.batch("test", torch.arange(min(task.size("test"), FIELD_SAMPLES)))
+            if task.mixed_sizes:  # the model reads crops
+                batch = task.train_batch(Draw(0, 0, 2))
+            else:
+                batch = task.batch("test", torch.arange(min(task.size("test"), FIELD_SAMPLES)))
             present = True if batch.present is None else batch.present
             exists = (lattice.mask.expand(batch.x.shape[:-1]) & present).any(0)
             cell = [] if self._description.pooled else chosen_cell(cell, exists, lattice.axis_names)
@@ -248,13 +259,16 @@ class Run:
             note(f"Metrics that are objects, or need trust_code, are left out: {', '.join(left_out)}.")
         return build_each("metrics", usable)
 
-    def _writing(self, target: Path | None, overwrite: bool, *inputs: Any) -> AbstractContextManager[None]:
-        if target is None:
-            return nullcontext()
+    def _inputs(self, *others: Any) -> list[Path]:
         digested = [
             each for key, each in self.config["task"].items() if f"task.{key}" in self._record["digests"]
         ]
-        kept = [Path(each).expanduser() for each in (*digested, *inputs) if isinstance(each, str | Path)]
+        return [Path(each).expanduser() for each in (*digested, *others) if isinstance(each, str | Path)]
+
+    def _writing(self, target: Path | None, overwrite: bool, *inputs: Any) -> AbstractContextManager[None]:
+        if target is None:
+            return nullcontext()
+        kept = self._inputs(*inputs)
         if target.exists():  # within a folder of inputs, tdtrain may replace what it wrote there itself
             folders = [self._folder.figures, self._folder.tables, self._folder.code, self._folder.earlier]
             kept += [file for each in (*folders, *kept * overwrite) for file in Task.data_files(each)]

@@ -45,7 +45,8 @@ def _shapes(task: Task) -> None:
                 set(counts.values()) == {wanted}, f"{wanted} samples were asked for, but there are {counts}"
             )
             require(batch.x.is_floating_point(), f"x must be floating point, not {batch.x.dtype}")
-            check_input(task.description.lattice, batch.x, batch.present, task.description.d_input)
+            if split == "train" or not task.mixed_sizes:
+                check_input(task.description.lattice, batch.x, batch.present, task.description.d_input)
             output, y = _output(task, batch), batch.y
             if type(task.objective) in (Regression, Classification):
                 shape = output.shape if type(task.objective) is Regression else output.shape[:-1]
@@ -64,16 +65,17 @@ def _shapes(task: Task) -> None:
 
 
 def _masks(task: Task) -> None:
+    valid = torch.tensor(True) if task.mixed_sizes else task.description.lattice.mask
     for split, batch in _batches(task):
         with seen_in(f"a {split} batch"):
-            exists = task.description.lattice.mask.expand(batch.x.shape[:-1])
+            exists = valid.expand(batch.x.shape[:-1])
             exists = exists if batch.present is None else exists & batch.present
             require(not batch.x[exists].isinf().any(), "x is infinite at a present cell")
             require(
                 task.description.missing_inputs or not batch.x[exists].isnan().any(),
                 "x is NaN at a present cell: mark the cell absent, or set missing_inputs in the description",
             )
-            if not task.description.pooled:
+            if not task.description.pooled and not exists.all():
                 require(
                     not _loss_gradient(task, batch)[~exists].nan_to_num().any(),
                     "an absent cell is scored: its target must be NaN, or -1 for classes",
@@ -137,7 +139,7 @@ def _trainability(task: Task) -> None:
     """Descend the loss with the output itself as the weights: the metric must follow."""
     objective, batch = task.objective, task.train_batch(DRAW)
     start, scaling = _output(task, batch), task.description.output_scaling
-    unit = 1 if scaling is None else torch.tensor(scaling.std)
+    unit = 1 if scaling is None else torch.tensor(scaling.std).repeat(start.shape[-1] // len(scaling.std))
     change = torch.zeros_like(start, requires_grad=True)
     optimiser = torch.optim.Adam([change], lr=0.1)
     for _ in range(TRAINING_STEPS):
@@ -164,14 +166,18 @@ def _batches(task: Task) -> Iterator[tuple[Split, Batch]]:
 
 
 def _first(task: Task, split: Split) -> Tensor:
-    return torch.arange(min(task.size(split), DRAW.size))
+    return torch.arange(min(task.size(split), 1 if task.mixed_sizes else DRAW.size))
 
 
 def _output(task: Task, batch: Batch) -> Tensor:
     """What an untrained model might give, in the user's units."""
     description, scaling = task.description, task.description.output_scaling
-    noise = torch.randn(*batch.x.shape[: 1 if description.pooled else -1], description.d_output)
-    return noise if scaling is None else noise * torch.tensor(scaling.std) + torch.tensor(scaling.mean)
+
+    def untrained(x: Tensor, present: Tensor | None) -> Tensor:
+        noise = torch.randn(*x.shape[: 1 if description.pooled else -1], description.d_output)
+        return noise if scaling is None else noise * torch.tensor(scaling.std) + torch.tensor(scaling.mean)
+
+    return task.objective.output(untrained, batch)
 
 
 def _loss_gradient(task: Task, batch: Batch) -> Tensor:

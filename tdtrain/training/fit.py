@@ -25,7 +25,7 @@ from tdtrain.distributed import DistInfo
 from tdtrain.errors import Interrupted, UsageError
 from tdtrain.figures.curves import curves_figure
 from tdtrain.figures.style import save_figure
-from tdtrain.files import write_csv, write_json
+from tdtrain.files import write_bytes, write_csv, write_json
 from tdtrain.processes import SignalFlag
 from tdtrain.runs.folder import RESULT_FORMAT, RunFolder, locked, write_arrays
 from tdtrain.runs.provenance import environment
@@ -144,6 +144,8 @@ def test_and_save(
         "test": scores["test"]["model"].metrics | findings.test_metrics,
         "baselines": {name: {split: scores[split][name].metrics for split in scores} for name in baselines},
     }
+    for name, metrics in findings.baseline_metrics.items():
+        result["baselines"][name]["test"] |= metrics
     sizes = {split: (len(scores[split]["model"].per_sample.n), task.size(split)) for split in scores}
     if partial := {
         split: {"scored": scored, "samples": n} for split, (scored, n) in sizes.items() if scored < n
@@ -160,6 +162,8 @@ def test_and_save(
     images = {name: folder.figures / f"{name}.png" for name in figures}
     for name, figure in figures.items():
         save_figure(figure, images[name])
+    for name, gif in findings.animations.items():
+        write_bytes(folder.figures / f"{name}.gif", gif)
     for name, table in findings.tables.items():
         write_csv(folder.tables / f"{name}.csv", table)
     for logger in trainer.loggers[:-1]:
@@ -195,11 +199,10 @@ def _starting_model(
     model = starting_model(config, description, architecture, resumed)
     if config.trainer.precision == "64-true":
         model.double()
-    if architecture.model is not None:
+    if not architecture.is_built_in:
         if not model.model.training:
             model.train()
-        batch = task.batch("val", torch.arange(min(task.size("val"), 2)))
-        model.infer(batch.x, batch.present)  # gives lazy layers their sizes
+        task.objective.output(model.infer, SplitBatches(task, "val", 2)[0])  # gives lazy layers their sizes
     say_facts(task.summary())
     advise(config, architecture, model)
     return architecture, model

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -16,6 +17,7 @@ from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import build_each, build_loss, with_task_defaults
 from tdtrain.config.request import Request
 from tdtrain.config.schema import Config
+from tdtrain.data.batch import Batch
 from tdtrain.data.datamodule import MASK_INDEX, LatticeDataModule
 from tdtrain.data.evaluator import Evaluator, Score
 from tdtrain.data.objectives import Objective
@@ -163,7 +165,9 @@ class LatticeModule(LightningModule):
         if self.config.compile and not self._compiled:
             compile_in_place(self.model, varying_mask=batch.present is not None)
             self._compiled = True
-        output = self._caller(self.model, batch.x, (batch.extra or {}).get(MASK_INDEX, batch.present))
+        output = self._output(
+            self.model, batch._replace(present=(batch.extra or {}).get(MASK_INDEX, batch.present))
+        )
         total, count = loss_sum(self.loss, self.objective, output, batch)
         self._pending.append((total.detach(), count))
         return total / count.clamp(min=1)
@@ -225,7 +229,7 @@ class LatticeModule(LightningModule):
         """Scores use the weights' own precision, never half, and are added up on the CPU."""
         batch = as_batch(batch)
         with torch.autocast(self.device.type, enabled=False), torch.compiler.set_stance("force_eager"):
-            output = self._caller(self.evaluated, batch.x, batch.present)
+            output = self._output(self.evaluated, batch)
             loss = loss_sum(self.loss, self.objective, output, batch)
             output, batch = output.cpu(), batch.to(torch.device("cpu"))
             objective = self.objective
@@ -256,8 +260,9 @@ class LatticeModule(LightningModule):
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Values in the task's units, or the logits of classes. A batch may also be `x` alone."""
         batch = as_batch(batch, needs_y=False)
-        output = self._caller(self.evaluated, batch.x, batch.present)
-        return self.objective.predict(output, batch) if self.objective and batch.y is not None else output
+        if self.objective and batch.y is not None:
+            return self.objective.predict(self._output(self.evaluated, batch), batch)
+        return self._caller(self.evaluated, batch.x, batch.present)
 
     def mask_indexer(self) -> Callable[[Tensor], Any] | None:
         """With it, a loader's workers build the index tables of each batch's mask."""
@@ -279,6 +284,10 @@ class LatticeModule(LightningModule):
         """DDP reads this, and would broadcast any other buffer at each step."""
         stored = self.state_dict().keys()
         return [name for name, _ in self.named_buffers() if name not in stored]
+
+    def _output(self, model: nn.Module, batch: Batch) -> Tensor:
+        forward = partial(self._caller, model)
+        return self.objective.output(forward, batch) if self.objective else forward(batch.x, batch.present)
 
     def _log_scores(self, split: str) -> None:
         for index, evaluator in sorted(self._evaluators.items(), reverse=True):
