@@ -11,6 +11,7 @@ task:
   channels_first: null
   rank: null
   names: null
+  periodic: []
   time: false
   kind: auto
   loss: mse

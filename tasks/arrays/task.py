@@ -15,6 +15,7 @@ from tdtrain.data.baselines import constant_baseline, majority_baseline
 from tdtrain.data.draws import Draw
 from tdtrain.data.task import Findings, Forward, Predict, Split
 from tdtrain.errors import UsageError
+from tdtrain.lattice.geometry import Lattice
 
 from ..arguments import checked, require_as_trained
 from ..class_scores import class_scores
@@ -45,7 +46,8 @@ class Arrays(Task):
         kind: by default booleans, strings and one integer for each sample are classes.
         loss: `rel_l2` is the mean over samples of ‖error‖/‖y‖.
         split: train, validation and test, as shares or counts, after a shuffle by `seed`.
-        symmetries: augment with any of `flip`, `reflect` and `transpose`.
+        symmetries: augment with any of `flip`, `reflect`, `transpose` and `shift`.
+        periodic: the names of the axes that wrap round.
     """
 
     @checked
@@ -66,6 +68,7 @@ class Arrays(Task):
         present: str | Array | None = None,
         missing: list[FiniteFloat | str] | None = None,
         channels_first: bool | None = None,
+        periodic: Sequence[str] = (),
         _trained: Description | None = None,
     ) -> None:
         self.symmetries = symmetries
@@ -99,7 +102,9 @@ class Arrays(Task):
             self._set_up_splits(main, test, split, seed)
             sources = [main, test] if test else [main]
             described = describe(sources, self.indices["train"].numpy(), names, time, kind)
-            check_symmetries(symmetries, described.lattice)
+            found = described.lattice
+            lattice = Lattice(found.shape, found.names, found.valid, found.time, periodic)
+            check_symmetries(symmetries, lattice)
             if loss != "mse" and "classes" in described.facts:
                 raise UsageError(f"task.loss={loss} is for numbers, and y is read as classes. Set task.kind.")
             facts: dict[str, Any] = {
@@ -110,7 +115,9 @@ class Arrays(Task):
             facts["n_samples"] = None if test else len(main.x)
             self.description = replace(
                 described,
-                missing_inputs=described.missing_inputs or "reflect" in symmetries,
+                lattice=lattice,
+                missing_inputs=described.missing_inputs
+                or ("reflect" in symmetries and not all(lattice.wraps)),
                 facts=described.facts | facts,
                 arrays=described.arrays | self._remember_samples(),
             )
@@ -167,8 +174,7 @@ class Arrays(Task):
             return batch
         fields = {"x": batch.x, "y": None if self.description.pooled else batch.y, "present": batch.present}
         fields = {name: field for name, field in fields.items() if field is not None}
-        axes = range(1 + lattice.time, 1 + lattice.time + lattice.rank)
-        moved = randomly_moved(list(fields.values()), axes, self.symmetries, draw)  # type: ignore[arg-type]
+        moved = randomly_moved(list(fields.values()), lattice, self.symmetries, draw)  # type: ignore[arg-type]
         return batch._replace(**dict(zip(fields, moved, strict=True)))  # type: ignore[arg-type]
 
     def baselines(self) -> dict[str, Predict]:
@@ -271,7 +277,9 @@ def _require_same_model(trained: Description, options: dict[str, Any]) -> None:
         "names": list(lattice.names),
         "time": lattice.time,
         "kind": kind,
+        "periodic": sorted(lattice.periodic),
     }
+    options = options | {"periodic": sorted(options.get("periodic", ())) or None}
     require_as_trained(
         {key: value for key, value in options.items() if key != "kind" or value != "auto"}, fixed
     )

@@ -70,3 +70,15 @@ def test_new_arrays_are_all_tested():
     trained = Arrays(x=X, y=-X).description
     task = Arrays.for_evaluation(trained, path=None, x=X[:7] + 1, y=X[:7], present="<ndarray>")
     assert np.array_equal(task.batch("test", torch.arange(task.size("test"))).y[..., 0], X[:7])
+
+
+def test_a_periodic_axis_is_shifted_and_reflected_with_no_cell_lost():
+    x = torch.arange(5.0).view(1, 5, 1).expand(20, 5, 3) + 10 * torch.arange(3.0)
+    task = Arrays(x=x, y=-x, names=["ring", "line"], periodic=["ring"], symmetries=["shift"])
+    batch = task.train_batch(Draw(0, 0, 64))
+    assert task.description.lattice.periodic == ("ring",) and torch.equal(batch.y, -batch.x)
+    assert {tuple(each.flatten().tolist()) for each in batch.x} == {
+        tuple(x[0].roll(step, 0).flatten().tolist()) for step in range(5)
+    }
+    on_a_torus = Arrays(x=x, y=x, names=["a", "b"], periodic=["a", "b"], symmetries=["reflect"])
+    assert not on_a_torus.train_batch(Draw(0, 0, 16)).x.isnan().any()
