@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from .forecast.grid import Grid
     from .forecast.table import Table
     from .images import Images
+    from .segmentation import Segmentation
     from .synthetic.cumsum import Cumsum
     from .synthetic.diffusion import Diffusion
     from .synthetic.gather import Gather
     from .synthetic.occupancy import Occupancy
     from .synthetic.recall import Recall
     from .synthetic.transpose import Transpose
+    from .trajectories import Trajectories
 
 __all__ = [
     "Arrays",
@@ -26,7 +28,9 @@ __all__ = [
     "Images",
     "Occupancy",
     "Recall",
+    "Segmentation",
     "Table",
+    "Trajectories",
     "Transpose",
 ]
 
@@ -40,7 +44,9 @@ _HOMES = {
     "Images": "images",
     "Occupancy": "synthetic.occupancy",
     "Recall": "synthetic.recall",
+    "Segmentation": "segmentation",
     "Table": "forecast.table",
+    "Trajectories": "trajectories",
     "Transpose": "synthetic.transpose",
 }
 

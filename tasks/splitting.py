@@ -1,7 +1,7 @@
 """Shuffled splits of independent samples."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import torch
 from pydantic import Field
@@ -12,6 +12,8 @@ from tdtrain.errors import UsageError, note
 
 Shares = Annotated[Sequence[Annotated[float, Field(ge=0)]], Field(min_length=3, max_length=3)]
 """Train, validation and test: fractions that add up to 1, or numbers of samples."""
+SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+Item = TypeVar("Item")
 
 
 def shuffled_splits(n: int, shares: Shares, seed: int, given: dict[str, int]) -> dict[str, Tensor]:
@@ -38,3 +40,15 @@ def shuffled_splits(n: int, shares: Shares, seed: int, given: dict[str, int]) ->
     if unused := n + sum(given.values()) - sum(map(len, splits.values())):
         note(f"task.split={[int(share) for share in shares]} leaves {unused:,} samples unused.")
     return splits
+
+
+def split_groups(groups: dict[str, list[Item]], shares: Shares, seed: int) -> dict[str, list[Item]]:
+    """From the items of each split that has a folder. The other splits are drawn from those of `train`."""
+    if "train" not in groups:
+        raise UsageError(f"There are folders for {' and '.join(groups)}, but no train folder.")
+    given = {split: len(items) for split, items in groups.items() if split != "train"}
+    chosen = shuffled_splits(len(groups["train"]), shares, seed, given)
+    return {
+        split: [groups.get(split, groups["train"])[i] for i in chosen[split].tolist()]
+        for split in ("train", "val", "test")
+    }

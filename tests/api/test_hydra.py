@@ -47,6 +47,8 @@ def test_python_merges_the_presets_as_hydra_does(choice):
     merged = presets.defaults(dict([choice]))
     if choice[0] == "experiment":  # OmegaConf lets null stand in for its ???
         composed["task"]["path"] = merged["task"]["path"]
+    if choice[1] in ("fno", "unet"):  # Hydra cannot take a composition's keys away again
+        composed["model"] = {key: composed["model"][key] for key in merged["model"]}
     assert merged == composed
 
 

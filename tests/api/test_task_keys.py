@@ -33,6 +33,7 @@ OTHER = {
         "kind": "classification",
         "loss": "rel_l2",
         "symmetries": ["flip"],
+        "periodic": ["axis0"],
     },
     **{"train": samples(9, 3), "val": samples(9, 4), "test": samples(9, 5), "n_classes": 3},
     **{"image": "a", "label": "a", "config": "a", "revision": "a", "split_names": {"a": "val"}, "size": 4},
@@ -57,6 +58,21 @@ BASES = {
     "table": {"path": "table.csv", "time": "day", "axes": ["shop"], "target": "sold", "context": 4},
     "grid": {"path": "grid.nc", "target": "sold", "context": 4},
 }
+OF_ONE_TASK = {
+    "trajectories": {
+        **{"context": ({}, 2), "unroll": ({}, 2), "start": ({}, 6), "periodic": ({}, ["x"]), "rank": ({}, 1)},
+        "ignore": ({}, ["diffusivity"]),
+        "vectors": ({"symmetries": ["flip"]}, ["density"]),
+        "pseudo": ({"symmetries": ["flip"]}, ["density"]),
+    },
+    "segmentation": {
+        **{"images": ({}, [0]), "masks": ({}, [0]), "ignore": ({}, 2), "window": ({}, [16, 16])},
+        **{"overlap": ({"window": [16, 16]}, 0.8), "spacing": ({}, [1, 1]), "normalize": ({}, "dataset")},
+        **{"foreground": ({"window": [16, 16]}, 1), "augment": ({}, 0), "flip": ({}, ["width"])},
+        "split": ({}, [4, 2, 2]),
+    },
+}
+BASES |= {"trajectories": {"rollout": 3}, "segmentation": {"split": [4, 1, 1]}}
 PANELS = ("table", "grid", "impute")
 
 
@@ -104,6 +120,10 @@ def digest(name, task):
     findings = (
         task.findings(lambda batch: batch.x.nan_to_num(), 8).test_metrics if name == "diffusion" else {}
     )
+    if name == "trajectories":
+        findings = task.start, task.rollout
+    if name == "segmentation":
+        findings = task.objective.windows
     text = repr([values, objective, sizes, findings, task.summary(), sorted(task.baselines())])
     return hashlib.sha256(pickle.dumps([text, [each.tobytes() for each in tensors]])).digest()
 
@@ -116,7 +136,7 @@ def test_each_key_of_a_task_has_an_effect(name, files, monkeypatch, caplog):
     assert isinstance(usual, bytes), usual
     assert outcome(name, base) == usual
     for key in presets.preset("task", name)["task"].keys() - {"name"}:
-        beside, other = WITH_OTHER_KEYS.get(key) or ({}, OTHER[key])
+        beside, other = OF_ONE_TASK.get(name, {}).get(key) or WITH_OTHER_KEYS.get(key) or ({}, OTHER[key])
         if beside.get("path") == "coded":
             beside = {"path": "coded.nc" if name == "grid" else "coded.csv"}
         if name in PANELS:

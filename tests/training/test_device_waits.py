@@ -11,7 +11,7 @@ import tdtrain
 from tdtrain import LatticeDataModule, LatticeModule
 from tdtrain.comparison import session
 from tdtrain.data.datamodule import MASK_INDEX
-from tdtrain.tasks import Cumsum, Diffusion, Recall, Table
+from tdtrain.tasks import Cumsum, Diffusion, Recall, Segmentation, Table, Trajectories
 from tdtrain.testing.emulation import OperatorLog
 
 META = torch.device("meta")
@@ -36,8 +36,10 @@ def loader_on(device, task, module):
         lambda: Recall(occupancy=0.8, mask="fixed", **SMALL),
         lambda: Diffusion(**SMALL),
         lambda: Table(quantiles=[0.1, 0.9]),
+        lambda: Trajectories(unroll=2),
+        lambda: Segmentation(split=[4, 1, 1]),
     ],
-    ids=["a mask per sample", "classes", "time", "a forecast"],
+    ids=["a mask per sample", "classes", "time", "a forecast", "a rollout", "crops"],
 )
 def test_from_the_loader_to_the_gradient_nothing_is_read_back(make):
     """On `meta`, reading a value raises."""

@@ -1,0 +1,36 @@
+# @package _global_
+# A class for each pixel of images, or voxel of NIfTI volumes. With no path, a generated example.
+defaults:
+  - override /optim: muon
+  - override /mixer: longconv
+  - override /model: axial
+
+task:
+  name: segmentation
+  path: null
+  test_path: null
+  images: null
+  masks: null
+  ignore: null
+  window: null
+  overlap: 0.25
+  spacing: null
+  normalize: sample
+  foreground: 0.5
+  augment: 0.5
+  flip: []
+  split: [0.8, 0.1, 0.1]
+  seed: 0
+
+batch_size: 2
+model:
+  d_model: 64
+  overlap: 1
+  position_scale: 0.1
+optim:
+  lr: 0.005
+  weight_decay: 0.05
+trainer:
+  max_steps: 1600
+  val_check_interval: 400
+  log_every_n_steps: 20

@@ -1,0 +1,154 @@
+"""Finding images, and pairing them with their masks by name."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tdtrain.errors import UsageError, note
+
+from ..splitting import SPLIT_FOLDERS
+
+NIFTI = (".nii.gz", ".nii")
+SUFFIXES = (*NIFTI, ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm")
+LAYOUTS = (("images", "masks"), ("imagesTr", "labelsTr"), ("images", "labels"))
+MASK_ENDING = re.compile(r"[_-](mask|seg|label|gt)$", re.IGNORECASE)
+CHANNEL_ENDING = re.compile(r"_000\d$")  # nnU-Net keeps each channel in a file of its own
+CLUTTER = ("thumbs.db", "desktop.ini")
+NAMED = 3
+
+
+class Case(NamedTuple):
+    name: str
+    images: tuple[Path, ...]
+    """One file, or one for each channel."""
+    mask: Path | None = None
+
+
+def suffix_of(file: Path) -> str:
+    """As it is written, or empty if it is not that of an image."""
+    return next((file.name[-len(each) :] for each in SUFFIXES if file.name.lower().endswith(each)), "")
+
+
+def stem_of(file: Path) -> str:
+    return file.name.removesuffix(suffix_of(file))
+
+
+def is_nifti(file: Path) -> bool:
+    return suffix_of(file).lower() in NIFTI
+
+
+def labelled_cases(root: Path, key: str) -> dict[str, list[Case]]:
+    """By the split whose folder they lie in. Without such folders, all are under `train`."""
+    if not root.is_dir():
+        raise UsageError(f"{key}={root}: there is no such folder.")
+    if not (pairs := folder_pairs(root)):
+        raise UsageError(f"{key}={root} needs the folders images/ and masks/, or imagesTr/ and labelsTr/.")
+    used = {
+        root / part
+        for pair in pairs.values()
+        for folder in pair
+        for part in folder.relative_to(root).parts[:1]
+    }
+    if others := [each.name for each in _visible(root) if each not in used and each.name != "dataset.json"]:
+        note(f"Not read in {root}: {_some(others)}.")
+    return {split: _paired(*pair) for split, pair in pairs.items()}
+
+
+def folder_pairs(root: Path) -> dict[str, tuple[Path, Path]]:
+    """Each split's folders of images and of masks."""
+    if pair := _pair_in(root, LAYOUTS):
+        inner = {split: (folder, pair[1] / folder.name) for split, folder in _split_folders(pair[0]).items()}
+        tested = _pair_in(root, [("imagesTs", "labelsTs")])
+        return (inner or {"train": pair}) | ({"test": tested} if tested else {})
+    return {
+        split: pair for split, folder in _split_folders(root).items() if (pair := _pair_in(folder, LAYOUTS))
+    }
+
+
+def unlabelled_cases(source: Path, channels: int) -> list[Case]:
+    """Of a file, a folder of images, or a data set's folder."""
+    if not source.exists():
+        raise UsageError(f"input={source}: there is no such file or folder.")
+    if source.is_file() and not suffix_of(source):
+        raise UsageError(f"input={source} is not an image. It must end in one of {', '.join(SUFFIXES)}.")
+    if source.is_dir() and not any(map(suffix_of, _visible(source))):
+        folders = {each.name.lower(): each for each in _visible(source)}
+        source = next(
+            (folders[name] for name in ("images", "imagests", "imagestr") if name in folders), source
+        )
+    files = [source] if source.is_file() else _images_in(source)
+    by_name = defaultdict(list)
+    for file in files:
+        by_name[CHANNEL_ENDING.sub("", stem_of(file))].append(file)
+    if channels > 1 and all(len(each) == channels for each in by_name.values()):
+        return [Case(name, tuple(each)) for name, each in by_name.items()]
+    return [Case(stem_of(file), (file,)) for file in files]
+
+
+def class_names(root: Path) -> dict[int, str]:
+    """From the `dataset.json` of the Medical Segmentation Decathlon or of nnU-Net, if there is one."""
+    if not (file := root / "dataset.json").is_file():
+        return {}
+    try:
+        labels = json.loads(file.read_bytes()).get("labels", {}).items()
+        pairs = [(key, value) if isinstance(value, str) else (value, key) for key, value in labels]
+        return {int(label): name for label, name in pairs if not isinstance(label, list)}
+    except (ValueError, AttributeError, TypeError) as error:
+        raise UsageError(f"Cannot read the labels in {file}: {error}. Mend or remove it.") from None
+
+
+def _paired(images: Path, masks: Path) -> list[Case]:
+    pictures, labels = (_by_stem(_images_in(folder)) for folder in (images, masks))
+    labels = _by_stem(
+        list(labels.values()), lambda stem: stem if stem in pictures else MASK_ENDING.sub("", stem)
+    )
+    channels = defaultdict(list)
+    for stem, file in pictures.items():
+        channels[stem if stem in labels else CHANNEL_ENDING.sub("", stem)].append(file)
+    if lone := [files[0].name for name, files in channels.items() if name not in labels]:
+        raise UsageError(f"{masks} has no mask for {_some(lone)}. Files are paired by name.")
+    if lone := [file.name for name, file in labels.items() if name not in channels]:
+        raise UsageError(f"{images} has no image for {_some(lone)}. Files are paired by name.")
+    return [Case(name, tuple(channels[name]), labels[name]) for name in sorted(labels)]
+
+
+def _by_stem(files: list[Path], rename: Callable[[str], str] = str) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for file in files:
+        if (other := found.setdefault(rename(stem_of(file)), file)) != file:
+            raise UsageError(
+                f"{other} and {file.name} have the same name, so they cannot be paired. Keep one."
+            )
+    return found
+
+
+def _images_in(folder: Path) -> list[Path]:
+    found = _visible(folder)
+    if not (images := [each for each in found if suffix_of(each) and not each.is_dir()]):
+        raise UsageError(f"{folder} holds no image. Names must end in one of {', '.join(SUFFIXES)}.")
+    if others := sorted(each.name for each in set(found) - set(images)):
+        note(f"{len(others):,} item(s) in {folder} are not images, and are not read: {_some(others)}.")
+    return images
+
+
+def _visible(folder: Path) -> list[Path]:
+    children = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [each for each in children if not each.name.startswith(".") and each.name.lower() not in CLUTTER]
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    folders = (each for each in _visible(root) if each.is_dir())
+    return {SPLIT_FOLDERS[each.name.lower()]: each for each in folders if each.name.lower() in SPLIT_FOLDERS}
+
+
+def _pair_in(root: Path, layouts: Sequence[tuple[str, str]]) -> tuple[Path, Path] | None:
+    folders = {each.name.lower(): each for each in _visible(root) if each.is_dir()}
+    pairs = ((folders.get(images.lower()), folders.get(masks.lower())) for images, masks in layouts)
+    return next(((images, masks) for images, masks in pairs if images and masks), None)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:NAMED]) + f" and {len(names) - NAMED:,} more" * (len(names) > NAMED)

@@ -1,0 +1,73 @@
+"""VRMSE, as The Well defines it (Ohana et al., 2024), and training through a rollout."""
+
+import torch
+from torch import Tensor
+
+from tdtrain.data import Batch, Description
+from tdtrain.data.objectives import Objective, Tally, require_shape
+from tdtrain.data.task import Forward
+
+from .features import Features
+
+EPSILON = 1e-7  # The Well's, added to the variance
+FLAT = 1e-3  # in the loss, a frame counts as having at least this share of the data's variance
+
+
+def vrmse(prediction: Tensor, y: Tensor, floor: float | Tensor = EPSILON) -> Tensor:
+    """`(B, C)`: the root of the squared error over the true frame's variance. NaN in `y` is left out."""
+    scored = ~y.isnan()
+
+    def total(values: Tensor) -> Tensor:
+        return torch.where(scored, values, 0).flatten(1, -2).sum(1)
+
+    count = scored.flatten(1, -2).sum(1).clamp(min=1)
+    mean = (total(y) / count).view(len(y), *[1] * (y.ndim - 2), -1)
+    variance = total((y - mean).square()) / (count - 1).clamp(min=1)
+    error = torch.where(scored, prediction - y, 0)  # before squaring, or NaN reaches the gradient
+    # A norm, since the gradient of a square root is infinite at 0.
+    return torch.linalg.vector_norm(error.flatten(1, -2), dim=1) / (count * (variance + floor)).sqrt()
+
+
+class NextFrames(Objective):
+    """`y` is one frame, or several side by side as channels. The model's output is the change to each."""
+
+    names = ("vrmse", "mse")
+    metric = "vrmse"
+
+    def __init__(self, description: Description) -> None:
+        assert description.input_scaling
+        self.features = Features(**description.facts["features"])
+        self.floor = FLAT * torch.tensor(description.input_scaling.std[: description.d_output]).square()
+
+    def output(self, forward: Forward, batch: Batch) -> Tensor:
+        x, changes = batch.x, [forward(batch.x, None)]
+        require_shape(changes[0], self.features.last_frame(x).shape)
+        for _ in range(self._steps(batch) - 1):
+            x = self.features.advanced(x, self.features.last_frame(x) + changes[-1])
+            changes.append(forward(x, None))
+        return torch.cat(changes, -1)
+
+    def predict(self, output: Tensor, batch: Batch) -> Tensor:
+        frames = [self.features.last_frame(batch.x)]
+        for change in output.split(self.features.n_channels, -1):
+            frames.append(frames[-1] + change)
+        return torch.cat(frames[1:], -1)
+
+    def loss(self, output: Tensor, batch: Batch) -> Tally:
+        self.floor = self.floor.to(output.device)
+        errors = vrmse(self.predict(output, batch), batch.y, self.floor.repeat(self._steps(batch)))
+        return Tally.per_sample(errors, _scored_channels(batch.y))
+
+    def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
+        prediction, y = prediction.double(), batch.y.double()
+        return {
+            "vrmse": Tally.per_sample(vrmse(prediction, y), _scored_channels(y)),
+            "mse": Tally.per_sample((prediction - y).square(), ~y.isnan()),
+        }
+
+    def _steps(self, batch: Batch) -> int:
+        return batch.y.shape[-1] // self.features.n_channels
+
+
+def _scored_channels(y: Tensor) -> Tensor:
+    return (~y.isnan()).flatten(1, -2).any(1)

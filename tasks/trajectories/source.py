@@ -1,0 +1,132 @@
+"""One file of trajectories, read a few frames at a time."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tdtrain.errors import UsageError
+
+
+class Variable(NamedTuple):
+    """A named quantity, and where a file keeps it."""
+
+    name: str
+    keys: tuple[str, ...]
+    """Its datasets, whose channels lie side by side. `{}` stands for the trajectory's own group."""
+    channels: int = 1
+    order: int = 0
+    """0 for scalars, 1 for a vector with a component along each axis, and 2 for a tensor."""
+    by_trajectory: bool = True
+    """Whether the first dimension counts trajectories."""
+    varies: tuple[bool, ...] | None = None
+    """For each axis, whether values are stored along it. By default, along all."""
+
+    def channel_names(self, axes: tuple[str, ...]) -> list[str]:
+        if self.order:
+            return [f"{self.name}_{''.join(each)}" for each in itertools.product(axes, repeat=self.order)]
+        return [self.name] if self.channels == 1 else [f"{self.name}_{i}" for i in range(self.channels)]
+
+
+class Window(NamedTuple):
+    frames: np.ndarray
+    """`(frames, *shape, channels)`."""
+    constants: np.ndarray
+    """`(*shape, channels)`."""
+
+
+@dataclass
+class Source:
+    """Holds no open file, so that each worker and process reads through a handle of its own."""
+
+    path: Path | None
+    count: int
+    length: int
+    """The frames of each trajectory."""
+    shape: tuple[int, ...]
+    axes: tuple[str, ...]
+    fields: list[Variable]
+    constants: list[Variable] = field(default_factory=list)
+    parameters: dict[str, np.ndarray] = field(default_factory=dict)
+    """A number for each trajectory."""
+    periodic: tuple[str, ...] | None = None
+    """None if the file does not say."""
+    groups: list[str] = field(default_factory=list)
+    """The group of each trajectory, where each has one."""
+    clocks: list[str] = field(default_factory=list)
+    """The datasets of times, which lie along their last dimension."""
+    unused: list[str] = field(default_factory=list)
+    arrays: Mapping[str, Any] | None = None
+    """In place of an HDF5 file."""
+
+    def __str__(self) -> str:
+        return str(self.path or "the array")
+
+    def read(self, trajectory: int, start: int, stop: int) -> Window:
+        with self.opened() as store:
+            frames = [self._values(store, each, trajectory, slice(start, stop)) for each in self.fields]
+            constants = [self._values(store, each, trajectory, None)[0] for each in self.constants]
+        nothing = np.empty((*self.shape, 0), np.float32)
+        return Window(np.concatenate(frames, -1), np.concatenate([nothing, *constants], -1))
+
+    def key(self, pattern: str, trajectory: int) -> str:
+        return pattern.replace("{}", self.groups[trajectory]) if self.groups else pattern
+
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        if self.arrays is not None:
+            yield self.arrays
+        else:
+            assert self.path
+            with open_hdf5(self.path) as file:
+                yield file
+
+    def _values(self, store: Any, variable: Variable, trajectory: int, frames: slice | None) -> np.ndarray:
+        index = (*[trajectory] * variable.by_trajectory, *([frames] if frames else []), ...)
+        count = frames.stop - frames.start if frames else 1
+        stored = (count, *self.stored_shape(variable), variable.channels // len(variable.keys))
+        parts = [np.asarray(store[self.key(key, trajectory)][index], np.float32) for key in variable.keys]
+        if any(part.size != math.prod(stored) for part in parts):
+            raise UsageError(
+                f"{variable.name} of trajectory {trajectory} in {self} does not have {self.length} frames "
+                f"on {self.shape}, as the rest of the file has."
+            )
+        values = np.concatenate([part.reshape(stored) for part in parts], -1)
+        return np.broadcast_to(values, (count, *self.shape, variable.channels))
+
+    def stored_shape(self, variable: Variable) -> tuple[int, ...]:
+        varies = variable.varies or (True,) * len(self.shape)
+        return tuple(length if each else 1 for length, each in zip(self.shape, varies, strict=True))
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[Any]:
+    try:
+        import h5py
+    except ImportError:
+        raise UsageError(f"Reading {path} needs h5py: pip install 'tdtrain[hdf5]'.") from None
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except (OSError, KeyError) as error:
+        raise UsageError(f"Cannot read {path}, which may be cut short or lack a part: {error}") from None
+
+
+def texts(values: Any) -> list[str]:
+    """An attribute's names. HDF5 keeps them as bytes or as text, and one name may stand alone."""
+    return [each.decode() if isinstance(each, bytes) else str(each) for each in np.atleast_1d(values)]
+
+
+def numbers(attributes: Mapping[str, Any], count: int) -> dict[str, np.ndarray]:
+    """Those attributes that are a single number, repeated for each trajectory."""
+    values = {name: np.asarray(value) for name, value in attributes.items()}
+    return {
+        name: np.full(count, value.item(), np.float64)
+        for name, value in values.items()
+        if value.size == 1 and value.dtype.kind in "biuf"
+    }
