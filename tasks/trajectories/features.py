@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from tdtrain.data import Description, Scaling
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
 from tdtrain.lattice.geometry import Lattice
 
-from .reading import Trajectory
+from .reading import Trajectory, sources_of
 from .source import Source, Variable
 
 SCALED_FROM = 2**25, 512  # the most values, and the most pairs of frames, that the scaling is measured on
 WIDE_RANGE = 10  # a positive parameter that spans more than this factor is given as its logarithm
+SAME_INTERVAL = 0.02
 TOKENS = 1024  # the most that `model.patch=auto` leaves, unless the patch would be wider than WIDEST_PATCH
 WIDEST_PATCH = 8
 
@@ -30,13 +31,22 @@ class Features(NamedTuple):
     constants: list[list[Any]]
     parameters: list[str]
     logarithms: list[str]
+    intervals: Sequence[float] = ()
+    """The times between frames, in the training files that give them."""
 
     @classmethod
     def fit(cls, trajectories: Sequence[Trajectory], context: int) -> "Features":
         first = trajectories[0].source
         plain = cls(context, _listed(first.fields), _listed(first.constants), sorted(first.parameters), [])
-        for source in {id(each.source): each.source for each in trajectories}.values():
-            plain.align(source, str(first))
+        for source in (sources := sources_of(trajectories)):
+            plain.align(source, first)
+        intervals = sorted({float(f"{each:.3g}") for each in map(Source.interval, sources) if each})
+        if intervals and intervals[-1] > (1 + SAME_INTERVAL) * intervals[0]:
+            note(
+                f"The files' frames lie from {intervals[0]:g} to {intervals[-1]:g} apart in time. "
+                "The model is not told, unless a parameter says so."
+            )
+        plain = plain._replace(intervals=intervals)
         values = np.array([plain.parameter_values(each) for each in trajectories]).T
         wide = [0 < WIDE_RANGE * each.min() < each.max() for each in values]
         return plain._replace(
@@ -47,9 +57,9 @@ class Features(NamedTuple):
     def n_channels(self) -> int:
         return sum(channels for _, channels, _ in self.fields)
 
-    def align(self, source: Source, other: str = "the run") -> None:
+    def align(self, source: Source, first: Source | None = None) -> None:
         """Put a file's variables in this order, or say how it differs. A lone field may have any name."""
-        if len(source.fields) == len(self.fields) == 1 and (source.arrays is not None or other == "the run"):
+        if len(source.fields) == len(self.fields) == 1 and (source.arrays is not None or not first):
             source.fields = [source.fields[0]._replace(name=self.fields[0][0])]
         found = _sizes(_listed(source.fields), _listed(source.constants), source.parameters)
         wanted = _sizes(self.fields, self.constants, self.parameters)
@@ -58,12 +68,20 @@ class Features(NamedTuple):
                 ", ".join(sorted(a - b)) or "nothing" for a, b in ((found, wanted), (wanted - found, set()))
             )
             raise UsageError(
-                f"Beside {other}, {source} lacks {lacks}, and adds {has}. "
+                f"Beside {first or 'the run'}, {source} lacks {lacks}, and adds {has}. "
                 "All data needs the same variables; task.ignore leaves some out."
             )
         for variables, listed in ((source.fields, self.fields), (source.constants, self.constants)):
             names = [name for name, *_ in listed]
             variables[:] = [{each.name: each for each in variables}[name] for name in names]
+
+    def note_other_interval(self, source: Source) -> None:
+        own = source.interval()
+        if own and self.intervals and all(abs(own / each - 1) > SAME_INTERVAL for each in self.intervals):
+            note(
+                f"The frames of {source} lie {own:.3g} apart in time, but the model steps by "
+                f"{self.intervals[0]:g}."
+            )
 
     def parameter_values(self, trajectory: Trajectory) -> list[float]:
         values = {
@@ -150,7 +168,7 @@ def valid_cells(trajectory: Trajectory) -> np.ndarray | None:
 
 
 def _patch(lattice: Lattice) -> int:
-    patch = 2 if lattice.rank > 1 and max(lattice.shape) >= 32 else 1
+    patch = 2 if lattice.rank > 1 and max(lattice.shape) >= 20 else 1
     while patch < WIDEST_PATCH and math.prod(-(-length // patch) for length in lattice.shape) > TOKENS:
         patch *= 2
     return patch

@@ -40,7 +40,8 @@ class Rollout:
         """By the name of each dataset."""
         self._require_room(IN_MEMORY, "in memory. Write it to an HDF5 or .npy file")
         with self.source.opened() as store:
-            arrays = {key: np.empty(*form) for key, form in self._forms(store).items()}
+            forms = self._forms(store, self.source.fields)
+        arrays = {key: np.empty(*form) for key, form in forms.items()}
         self._fill(arrays)
         return arrays
 
@@ -57,7 +58,7 @@ class Rollout:
             {".npy": self._write_npy, ".npz": self._write_npz}.get(suffix, self._write_hdf5)(partial)
 
     def _write_npy(self, path: Path) -> None:
-        ((key, (shape, dtype)),) = self._forms(self.source.arrays).items()
+        ((key, (shape, dtype)),) = self._forms(self.source.arrays, self.source.fields).items()
         self._fill({key: (array := np.lib.format.open_memmap(path, "w+", dtype, shape))})
         array.flush()
 
@@ -66,6 +67,8 @@ class Rollout:
         arrays: dict[str, Any] = (
             given | {key: self._times(given[key]) for key in self.source.clocks} | self.arrays()
         )
+        for key, (shape, dtype) in self._forms(given, self.source.ignored).items():
+            arrays[key] = np.full(shape, np.nan, dtype)
         with path.open("wb") as stream:
             np.savez(stream, **arrays)
 
@@ -73,13 +76,13 @@ class Rollout:
         import h5py
 
         with h5py.File(self.source.path, "r") as old, h5py.File(path, "w") as new:
-            forms = self._forms(old)
+            forms = self._forms(old, self.source.fields + self.source.ignored)
 
             def copy(name: str, item: Any) -> None:
                 if isinstance(item, h5py.Group):
                     new.require_group(name)
                 elif name in forms:
-                    new.create_dataset(name, *forms[name])
+                    new.create_dataset(name, *forms[name], fillvalue=np.nan)
                 elif name in self.source.clocks:
                     new[name] = self._times(item[()])
                 elif item.attrs.get("time_varying", False):  # not predicted, so it is unknown
@@ -96,10 +99,10 @@ class Rollout:
             old.visititems(copy)
             self._fill(new)
 
-    def _forms(self, store: Any) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
-        """The shape and type of each predicted dataset. Its channels are laid out as they were."""
+    def _forms(self, store: Any, variables: list[Variable]) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+        """The shape and type of each of their datasets. Channels are laid out as they were."""
         source, forms = self.source, {}
-        for variable in source.fields:
+        for variable in variables:
             for key in {source.key(key, number) for key in variable.keys for number in range(source.count)}:
                 old = store[key]
                 lead = (self.steps,) if source.groups else (source.count, self.steps)

@@ -80,6 +80,7 @@ class Reader(NamedTuple):
             require_choice("name in task.ignore", name, sorted(known))
         for each in sources:
             each.constants = [variable for variable in each.constants if variable.name not in self.ignore]
+            each.ignored = [variable for variable in each.fields if variable.name in self.ignore]
             each.fields = [variable for variable in each.fields if variable.name not in self.ignore]
             each.parameters = {
                 name: values for name, values in each.parameters.items() if name not in self.ignore

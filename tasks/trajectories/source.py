@@ -61,6 +61,8 @@ class Source:
     clocks: list[str] = field(default_factory=list)
     """The datasets of times, which lie along their last dimension."""
     unused: list[str] = field(default_factory=list)
+    ignored: list[Variable] = field(default_factory=list)
+    """Fields that vary in time, and that the user has left out."""
     arrays: Mapping[str, Any] | None = None
     """In place of an HDF5 file."""
 
@@ -73,6 +75,12 @@ class Source:
             constants = [self._values(store, each, trajectory, None)[0] for each in self.constants]
         nothing = np.empty((*self.shape, 0), np.float32)
         return Window(np.concatenate(frames, -1), np.concatenate([nothing, *constants], -1))
+
+    def interval(self) -> float | None:
+        """The time from one frame to the next, if the file says."""
+        with self.opened() as store:
+            times = np.atleast_2d(store[self.clocks[0]][()])[0] if self.clocks else np.empty(0)
+        return float((times[-1] - times[0]) / (len(times) - 1)) if len(times) > 1 else None
 
     def key(self, pattern: str, trajectory: int) -> str:
         return pattern.replace("{}", self.groups[trajectory]) if self.groups else pattern

@@ -95,12 +95,13 @@ class Trajectories(Task):
         else:
             self.features = Features.fit(self.splits["train"], context)
         for source in sources:
-            self.features.align(source, "the run" if _trained else str(sources[0]))
+            self.features.align(source, None if _trained else sources[0])
             _require_alike(source, sources[0], check_ends=periodic is None and not _trained)
         self.ahead = {"train": unroll, "val": 1, "test": 1}
         self.windows = {name: self._windows(name) for name in self.splits}
         self.start, self.rollout = _rollout_span(self.splits["test"], context, start, rollout)
 
+        self.features.note_other_interval(self.splits["test"][0].source)
         tested = _digests(self.splits["test"])
         if _trained:
             self.description = replace(_trained, lattice=_lattice_for(_trained, sources[0]))
@@ -264,6 +265,7 @@ def _rollout(trained: Description, options: dict[str, Any], forward: Forward, da
     source = reader.source(data)
     reader.narrow([source], check=False)
     features.align(source)
+    features.note_other_interval(source)
     start = options.get("start") or source.length
     if not features.context <= start <= source.length:
         raise UsageError(

@@ -136,11 +136,12 @@ class Composer:
             files = list(self._files(lines, listed.defaults))
             on_the_line = flatten({each.key_or_group: each.value() for each in listed.config_overrides})
             has_own_files = not all(file.is_shipped for file in files)
+            task = next((file.option for file in files if file.is_shipped and file.group == "task"), None)
             own: dict[str, Any] = {}
             chosen = {}
             for file in files:
                 is_chosen = file.group in typed or (
-                    has_own_files and file.option != presets.usual(file.group)
+                    has_own_files and file.option != presets.usual(file.group, task)
                 )
                 if not file.is_shipped or (is_chosen and file.group in ("logger", "callbacks")):
                     own |= file.keys

@@ -29,6 +29,7 @@ from tdtrain.comparison.plots import figures
 from tdtrain.comparison.report import Comparison, render_report
 from tdtrain.comparison.results import best_run, rows_and_verdict
 from tdtrain.comparison.schedule import Schedule
+from tdtrain.config import presets
 from tdtrain.config.build import build_task, with_task_defaults
 from tdtrain.config.candidates import line_up
 from tdtrain.config.devices import resolve_devices
@@ -255,7 +256,7 @@ class Session:
         parts = {
             key: each
             for key, each in parts.items()
-            if key in ("model", "task") or each != identity(key, Request({}).config().values()[key])
+            if key in ("model", "task") or each != presets.usual(key, parts["task"])
         }
         usual = flatten(with_task_defaults(Request(parts).config(allow_missing=True), task).values())
         keys = {

@@ -17,6 +17,7 @@ SIDES = ("model", "mixer")
 def line_up(candidates: Any, keywords: Mapping[str, Any], usual: Sequence[str]) -> dict[str, Request]:
     """By name. With `model` or `mixer` in place of `candidates`, the other one varies."""
     shared = Request(keywords)
+    task = identity("task", shared.given.get("task"))
     sections = {side: dict(shared.given.get(side, {})) for side in SIDES}
     model, mixer = (
         {key: sections[side].pop(key) for key in ("name", TARGET) if key in sections[side]} for side in SIDES
@@ -36,7 +37,9 @@ def line_up(candidates: Any, keywords: Mapping[str, Any], usual: Sequence[str]) 
             for other in mixers
         ]
     else:
-        chosen = _listed(usual)
+        own_choice = "/".join(presets.usual(side, task) for side in SIDES)
+        is_new = "/" in usual[0] and own_choice not in usual  # what `train` would use on this task
+        chosen = _listed([*[own_choice] * is_new, *usual])
     own: dict[str, dict[str, Any]] = {}
     for name, keys in chosen:
         given = Request(keys).given
@@ -44,7 +47,7 @@ def line_up(candidates: Any, keywords: Mapping[str, Any], usual: Sequence[str]) 
             not is_whole_model(given.setdefault("model", {}))
             and identity("mixer", given.get("mixer")) is None
         ):
-            given["mixer"] = (mixer or {"name": _usual_mixer(shared)}) | given.get("mixer", {})
+            given["mixer"] = (mixer or {"name": presets.usual("mixer", task)}) | given.get("mixer", {})
         name = name or "/".join(
             _label(identity(side, given[side]) or "flatten") for side in SIDES if side in given
         )
@@ -59,11 +62,6 @@ def line_up(candidates: Any, keywords: Mapping[str, Any], usual: Sequence[str]) 
                 own[name][side] = merge({key: value}, own[name].get(side, {}))
     rest = {key: each for key, each in keywords.items() if key not in SIDES}
     return {name: Request(rest | keys) for name, keys in own.items()}
-
-
-def _usual_mixer(shared: Request) -> str:
-    task = identity("task", shared.given.get("task"))
-    return presets.defaults({"task": task if task in presets.choices("task") else None})["mixer"]["name"]
 
 
 def _listed(candidates: Any) -> list[tuple[str | None, dict[str, Any]]]:

@@ -30,16 +30,10 @@ def preset(group: str, name: Any) -> dict[str, Any]:
     return _read(FOLDER / group / f"{name}.yaml")
 
 
-def usual(group: str) -> Any:
-    """The preset that `train.yaml` chooses."""
-    return next(
-        (
-            each[group]
-            for each in _read(FOLDER / "train.yaml")["defaults"]
-            if each != "_self_" and group in each
-        ),
-        None,
-    )
+def usual(group: str, task: Any = None) -> Any:
+    """The preset that `train.yaml` chooses, unless that of a built-in `task` chooses another."""
+    own = _listed_by("task", task if task in choices("task") else None)
+    return (_listed(_read(FOLDER / "train.yaml")) | own).get(group)
 
 
 def defaults(chosen: dict[str, str | None]) -> dict[str, Any]:

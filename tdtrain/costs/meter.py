@@ -67,7 +67,9 @@ class Meter(TorchDispatchMode):
             if kind.__name__ in FORMULAS:
                 self.flops[kind.__name__] += int(FORMULAS[kind.__name__](*args))
             elif kind in flop_registry:
-                self.flops[kind.__name__] += flop_registry[kind](*args, **kwargs or {}, out_val=output)
+                count = flop_registry[kind](*args, **kwargs or {}, out_val=output)
+                is_complex = isinstance(output, Tensor) and output.is_complex()
+                self.flops[kind.__name__] += count * (4 if is_complex else 1)
         return output
 
     def _add(self, size: int) -> None:

@@ -96,7 +96,7 @@ def _cases(builds: Sequence[Build]) -> Iterator[Case]:
     for lattice, per_sample in [
         (Lattice([5], time=True), False),
         (Lattice([3, 4], valid=holes), False),
-        (Lattice([3, 4], valid=holes, time=True), True),
+        (Lattice([3, 4], valid=holes, time=True, periodic=["axis1"]), True),
         (Lattice([2, 3, 2]), True),
     ]:
         dims = (BATCH, *[STEPS] * lattice.time, *lattice.shape)

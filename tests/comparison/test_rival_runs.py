@@ -7,7 +7,11 @@ import torch
 from runs import command, weight_bytes
 
 import tdtrain
-from tdtrain.tasks import Cumsum
+from tdtrain.cli.overrides import Composer, parse
+from tdtrain.comparison.planning import USUAL
+from tdtrain.config.candidates import line_up
+from tdtrain.config.request import Request
+from tdtrain.tasks import Cumsum, Segmentation
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 SHORT = {"name": "cpu", "max_steps": 3}
@@ -32,10 +36,26 @@ def test_a_rival_refuses_the_keys_of_a_composition(key, cause, refused, tmp_path
 
 
 def test_rivals_are_matched_in_size_and_costed(tmp_path):
-    task, names = Cumsum(n_val=4, n_test=4), ["axial/longconv", "fno", "unet"]
-    rows = tdtrain.compare(task, names, seeds=1, lrs=0.01, jobs=1, trainer=SHORT, out=tmp_path).rows
+    task, names = Segmentation(window=[16, 16], split=[4, 2, 2]), ["unet", "fno"]
+    comparison = tdtrain.compare(task, names, seeds=1, lrs=0.01, jobs=1, trainer=SHORT, out=tmp_path)
     trained = [json.loads(file.read_text())["parameters"] for file in tmp_path.glob("runs/*/*/result.json")]
-    assert sorted(trained) == sorted(row["parameters"] for row in rows if row["name"] in names)
-    assert len(trained) == 3 and max(trained) < 1.11 * min(trained)
-    costs = tdtrain.cost(task, names[1:], batch_size=1)
-    assert list(costs["name"]) == names[1:] and (costs["flops"] > 0).all()
+    assert sorted(trained) == sorted(row["parameters"] for row in comparison.rows if row["name"] in names)
+    assert len(trained) == 2 and max(trained) < 1.06 * min(trained)
+    assert (
+        "task=segmentation" in comparison.verdict["command"] and "mixer" not in comparison.verdict["command"]
+    )
+    costs = tdtrain.cost(task, names, batch_size=1)
+    assert list(costs["name"]) == names and (costs["flops"] > 0).all()
+
+
+def test_a_tasks_own_model_and_mixer_yield_to_any_that_the_user_chooses(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text(
+        "# @package _global_\ndefaults:\n  - override /mixer: attention\n"
+    )
+    composer = Composer(str(tmp_path))
+    lines = composer.for_hydra(parse(["task=trajectories", "experiment=mine"]))
+    config = Request(composer.keywords(lines, composer.compose(lines))).config()
+    assert (config.model.spec, config.mixer.spec) == ("axial", "attention")
+    assert [*line_up(None, {"task": "trajectories"}, USUAL)] == ["axial/longconv", *USUAL]
+    assert [*line_up(None, {"task": "cumsum"}, USUAL)] == [*USUAL]

@@ -110,3 +110,15 @@ def test_resuming_workers_and_a_second_process_leave_the_weights_as_they_are(tmp
     assert weight_bytes(tmp_path / "resumed") == weight_bytes(tmp_path / "whole") and whole["best_step"]
     train(tmp_path / "two", *keys, "trainer.devices=2")
     assert weight_gap(tmp_path / "two", tmp_path / "whole") < 1e-4
+
+
+@pytest.mark.usefixtures("quick")
+def test_what_was_left_out_is_not_passed_off_as_a_prediction(tmp_path, caplog):
+    np.savez(path := tmp_path / "a.npz", u=noise(N, T, 9), v=noise(N, T, 9, seed=1), t=np.arange(T) / 2)
+    run = tdtrain.train(Trajectories(path, ignore=["v"]), out=tmp_path / "run", **SMALL)
+    assert "apart in time" not in caplog.text
+    np.savez(other := tmp_path / "b.npz", **dict(np.load(path), t=np.arange(T)))
+    written = np.load(run.predict(other, tmp_path / "c.npz", rollout=2))
+    assert "lie 1 apart in time, but the model steps by 0.5" in caplog.text
+    assert written["t"].tolist() == [T, T + 1] and written["u"].shape == written["v"].shape == (N, 2, 9)
+    assert np.isnan(written["v"]).all() and np.isfinite(written["u"]).all()
