@@ -50,7 +50,7 @@ model:
   directions: null
   mixers: null
   freeze: false
-  checkpoint: false
+  checkpoint: null
   chunk: null
 
 trainer:

@@ -34,12 +34,14 @@ class Bench(NamedTuple):
         parser.add_argument("--device", default="cpu")
         parser.add_argument("--precision", default="float32", choices=["float32", "bf16"])
         parser.add_argument("--repeats", default=5, type=int)
+        parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
         arguments = parser.parse_args()
+        clock = time.process_time if arguments.cpu_time else time.perf_counter
         keep_freed_memory()  # as `tdtrain train` does; it holds for every model in this process
         torch.manual_seed(0)
         print(f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads")
         for name in arguments.only:
-            by_name[name](cls(torch.device(arguments.device), arguments.precision, arguments.repeats))
+            by_name[name](cls(torch.device(arguments.device), arguments.precision, arguments.repeats, clock))
 
     def one_pass(self, model: nn.Module, shape: Sequence[int], present: Tensor | None = None) -> Pass:
         """On inputs of `shape` with one channel."""

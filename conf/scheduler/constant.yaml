@@ -2,3 +2,4 @@
 # A linear warm-up, then optim.lr throughout.
 scheduler:
   name: constant
+  fit_time: true

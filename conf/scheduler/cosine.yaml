@@ -2,3 +2,4 @@
 # A linear warm-up, then half a cosine down to 0.
 scheduler:
   name: cosine
+  fit_time: true

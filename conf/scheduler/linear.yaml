@@ -2,3 +2,4 @@
 # A linear warm-up, then a straight line down to 0.
 scheduler:
   name: linear
+  fit_time: true

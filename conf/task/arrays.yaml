@@ -1,5 +1,9 @@
 # @package _global_
 # Your own x and y, from an .npz file or a folder of .npy files. Python may give arrays instead of a path.
+defaults:
+  - override /optim: muon
+  - override /scheduler: trapezoid
+
 task:
   name: arrays
   path: null
@@ -17,6 +21,8 @@ task:
   loss: mse
   split: [0.8, 0.1, 0.1]
   symmetries: []
+  flip: false
+  crop: 0
   seed: 0
 
 batch_size: 16

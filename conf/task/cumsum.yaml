@@ -1,5 +1,9 @@
 # @package _global_
 # The running sum along one axis.
+defaults:
+  - override /optim: muon
+  - override /scheduler: trapezoid
+
 task:
   name: cumsum
   shape: [8, 8]

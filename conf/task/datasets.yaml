@@ -1,5 +1,9 @@
 # @package _global_
 # Your own torch Datasets of (x, y) or (x, y, present), each given by a _target_.
+defaults:
+  - override /optim: muon
+  - override /scheduler: trapezoid
+
 task:
   name: datasets
   train: ???

@@ -1,5 +1,9 @@
 # @package _global_
 # The next frame of a field that spreads and drifts round absent cells.
+defaults:
+  - override /optim: muon
+  - override /scheduler: trapezoid
+
 task:
   name: diffusion
   shape: [6, 6]

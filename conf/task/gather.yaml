@@ -1,5 +1,9 @@
 # @package _global_
 # Each cell is told which cell of its line to copy.
+defaults:
+  - override /optim: muon
+  - override /scheduler: trapezoid
+
 task:
   name: gather
   shape: [6, 6]

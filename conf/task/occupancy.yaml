@@ -1,5 +1,9 @@
 # @package _global_
 # The mean of the present cells on each line, with a new mask for each sample.
+defaults:
+  - override /optim: muon
+  - override /scheduler: trapezoid
+
 task:
   name: occupancy
   shape: [8, 8]

@@ -1,5 +1,9 @@
 # @package _global_
 # Keys, values and queries scattered over the lattice; scored by accuracy.
+defaults:
+  - override /optim: muon
+  - override /scheduler: trapezoid
+
 task:
   name: recall
   shape: [6, 6]

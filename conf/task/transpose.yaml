@@ -1,5 +1,9 @@
 # @package _global_
 # y[i, j] = x[j, i]: the source shares neither row nor column.
+defaults:
+  - override /optim: muon
+  - override /scheduler: trapezoid
+
 task:
   name: transpose
   shape: [6, 6]

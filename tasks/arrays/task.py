@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import FiniteFloat, PositiveInt
+from pydantic import FiniteFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from tdtrain.data import Batch, Classification, Description, Regression, Task
@@ -18,8 +19,11 @@ from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
 from ..arguments import checked, require_as_trained
+from ..augmentation import augmented, is_pictures
 from ..class_scores import class_scores
 from ..overlap import array_digests, check_unseen, is_own_test, remember
+from ..simple_models import simple_models
+from ..sizing import sample_defaults
 from ..splitting import Shares, shuffled_splits
 from .describing import describe
 from .files import portable
@@ -48,6 +52,7 @@ class Arrays(Task):
         split: train, validation and test, as shares or counts, after a shuffle by `seed`.
         symmetries: augment with any of `flip`, `reflect`, `transpose` and `shift`.
         periodic: the names of the axes that wrap round.
+        flip, crop: for pictures with one target each, as in `Images`.
     """
 
     @checked
@@ -69,9 +74,11 @@ class Arrays(Task):
         missing: list[FiniteFloat | str] | None = None,
         channels_first: bool | None = None,
         periodic: Sequence[str] = (),
+        flip: bool = False,
+        crop: NonNegativeInt = 0,
         _trained: Description | None = None,
     ) -> None:
-        self.symmetries = symmetries
+        self.symmetries, self.flip, self.crop = symmetries, flip, crop
         keys = {"x": x, "y": y, "present": present, "missing": missing, "channels_first": channels_first}
         reading = _reading(keys | {"rank": rank or (len(names) + time if names else None)}, _trained)
         in_memory = any(isinstance(each, Array) for each in (x, y, present))
@@ -105,6 +112,11 @@ class Arrays(Task):
             found = described.lattice
             lattice = Lattice(found.shape, found.names, found.valid, found.time, periodic)
             check_symmetries(symmetries, lattice)
+            if (flip or crop) and not (is_pictures(described) and crop <= max(described.lattice.shape)):
+                raise UsageError(
+                    "task.flip and task.crop are for whole 2-D samples with one target each, and shift by at "
+                    "most their side. For fields, use task.symmetries."
+                )
             if loss != "mse" and "classes" in described.facts:
                 raise UsageError(f"task.loss={loss} is for numbers, and y is read as classes. Set task.kind.")
             facts: dict[str, Any] = {
@@ -170,6 +182,8 @@ class Arrays(Task):
 
     def train_batch(self, draw: Draw) -> Batch:
         batch, lattice = super().train_batch(draw), self.description.lattice
+        if self.flip or self.crop:
+            batch = batch._replace(x=augmented(batch.x, draw, self.flip, self.crop, self._background))
         if not self.symmetries:
             return batch
         fields = {"x": batch.x, "y": None if self.description.pooled else batch.y, "present": batch.present}
@@ -177,10 +191,14 @@ class Arrays(Task):
         moved = randomly_moved(list(fields.values()), lattice, self.symmetries, draw)  # type: ignore[arg-type]
         return batch._replace(**dict(zip(fields, moved, strict=True)))  # type: ignore[arg-type]
 
+    def defaults(self) -> dict[str, Any]:
+        moves = is_pictures(self.description) and not self.symmetries
+        return sample_defaults(self, self._background if moves else None)
+
     def baselines(self) -> dict[str, Predict]:
-        described = self.description
+        described, fitted = self.description, simple_models(self) if "train" in self.indices else {}
         if self.classes:
-            return {"chance": majority_baseline(described.facts["class_counts"])}
+            return {"chance": majority_baseline(described.facts["class_counts"])} | fitted
         assert described.output_scaling
         baselines = {
             "chance": constant_baseline(torch.tensor(described.output_scaling.mean, dtype=torch.float64))
@@ -188,7 +206,7 @@ class Arrays(Task):
         field = described.arrays.get("mean_field")
         if field is not None and field.shape[:-1] == self.samples["test"].x.shape[1:-1]:
             baselines["mean_field"] = constant_baseline(torch.from_numpy(field))
-        return baselines
+        return baselines | fitted
 
     def summary(self) -> dict[str, str]:
         described = self.description
@@ -204,6 +222,12 @@ class Arrays(Task):
         if self.classes:
             findings.tables["classes"] = class_scores(self, predict, batch_size, self.classes)
         return findings
+
+    @cached_property
+    def _background(self) -> float:
+        """What a shift brings into view: the usual value on the first row."""
+        x = self.batch("train", torch.arange(min(self.size("train"), 64))).x
+        return float(x[:, 0].nanmedian().nan_to_num())
 
     def _set_up_splits(self, main: Samples, test: Samples | None, split: Shares, seed: int) -> None:
         self.indices = shuffled_splits(len(main.x), split, seed, {"test": len(test.x)} if test else {})

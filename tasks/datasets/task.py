@@ -20,6 +20,8 @@ from ..arguments import checked, require_as_trained
 from ..arrays.labels import MAX_CLASSES
 from ..class_scores import class_scores
 from ..overlap import array_digests, check_unseen, remember
+from ..simple_models import simple_models
+from ..sizing import sample_defaults
 from .objectives import ShapedClassification, ShapedRegression, logits, shaped
 from .reading import Reader, surveyed
 
@@ -112,11 +114,15 @@ class Datasets(Task):
         rows = draw.samples(self.size("train")).tolist()
         return self._batch(self.readers["train"].read(rows, self.shapes, seeds))
 
+    def defaults(self) -> dict[str, Any]:
+        return sample_defaults(self, fill=None)  # a Dataset augments itself
+
     def baselines(self) -> dict[str, Predict]:
-        facts = self.description.facts
+        facts, fitted = self.description.facts, simple_models(self) if "train" in self.readers else {}
         if self.n_classes:
-            return {"chance": majority_baseline(facts["class_counts"])}
-        return {"chance": constant_baseline(torch.tensor(facts["target_scaling"][0], dtype=torch.float64))}
+            return {"chance": majority_baseline(facts["class_counts"])} | fitted
+        mean = torch.tensor(facts["target_scaling"][0], dtype=torch.float64)
+        return {"chance": constant_baseline(mean)} | fitted
 
     def summary(self) -> dict[str, str]:
         described = self.description

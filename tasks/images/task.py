@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from pydantic import FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.nn import functional as F
 
 from tdtrain.data import Batch, Classification, Description, Task
 from tdtrain.data.baselines import majority_baseline
@@ -20,8 +19,11 @@ from tdtrain.figures.pictures import pictures_figure
 from tdtrain.files import write_csv
 
 from ..arguments import checked
+from ..augmentation import augmented
 from ..class_scores import class_scores
 from ..overlap import check_unseen, remember
+from ..simple_models import simple_models
+from ..sizing import sample_defaults
 from ..splitting import Shares
 from .inspection import inspect_all
 from .listing import users_files
@@ -49,7 +51,8 @@ class Images(Task):
         channels: 1 or 3; by default 1 if the images are grey.
         mean, std: of pixels in [0, 1], for each channel; by default fitted on training images.
         resample: the filter that resizes; by default bilinear.
-        flip, crop: mirror half of the training images; shift each by up to this many pixels.
+        flip, crop: mirror half of the training images; shift each by up to this many pixels. Unless they are
+            given, `tdtrain.train` chooses them from the data.
         split: train, validation and test, as shares or counts, for the splits that the data lacks.
         seed: shuffles the images before they are split.
     """
@@ -145,17 +148,14 @@ class Images(Task):
 
     def train_batch(self, draw: Draw) -> Batch:
         batch = super().train_batch(draw)
-        x, (mirror, down, across) = batch.x, draw.uniform(3).T
-        if self.flip:
-            x = torch.where(mirror.view(-1, 1, 1, 1) < 0.5, x.flip(2), x)
-        if self.crop:
-            crops = F.pad(x, (0, 0, *[self.crop] * 4)).unfold(1, x.shape[1], 1).unfold(2, x.shape[2], 1)
-            top, left = ((share * (2 * self.crop + 1)).long() for share in (down, across))
-            x = crops[torch.arange(len(x)), top, left].permute(0, 2, 3, 1)
-        return batch._replace(x=x)
+        return batch._replace(x=augmented(batch.x, draw, self.flip, self.crop))
+
+    def defaults(self) -> dict[str, Any]:
+        return sample_defaults(self, fill=0.0)
 
     def baselines(self) -> dict[str, Predict]:
-        return {"chance": majority_baseline(self.description.facts["class_counts"])}
+        chance = {"chance": majority_baseline(self.description.facts["class_counts"])}
+        return chance | (simple_models(self) if "train" in self.pictures else {})
 
     def summary(self) -> dict[str, str]:
         facts = self.description.facts

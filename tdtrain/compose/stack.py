@@ -20,8 +20,16 @@ from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import ENCODINGS, Encoding
 
+KEPT_BYTES = 24  # about what a block keeps for the backward pass, for each value that it is given
+
 MixerSource = nn.Module | Callable[[], nn.Module]
 """A built module, shared by all layers, or a factory that is called once per layer."""
+
+
+def is_worth_recomputing(values: float, device: torch.device) -> bool:
+    """`values` is the residual stream's size times the number of blocks."""
+    room = torch.cuda.get_device_properties(device).total_memory // 2 if device.type == "cuda" else 2**31
+    return values * KEPT_BYTES > room
 
 
 class MLP(nn.Module):
@@ -53,7 +61,8 @@ class Composition(nn.Module):
 
     `mixer` may also map each axis name to its own source. `chunk` caps the rows per mixer call.
     `mlp_ratio` adds an MLP to each layer. `causal=False` makes time two-way. `encoding` is `rotary` or
-    `relative`. `checkpoint` recomputes activations in the backward pass. `trained_shape` is the shape
+    `relative`. `checkpoint` recomputes activations in the backward pass; by default, if they are large.
+    `trained_shape` is the shape
     that the weights belong to, if the lattice is a finer or coarser grid over the same domain.
     """
 
@@ -75,7 +84,7 @@ class Composition(nn.Module):
         causal: bool = True,
         encoding: str | None = None,
         n_heads: int = 4,
-        checkpoint: bool = False,
+        checkpoint: bool | None = None,
         trained_shape: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
@@ -128,8 +137,14 @@ class Composition(nn.Module):
         layout = sample_layout(self.lattice, present, self.groupings, bucketed=not x.is_cpu)
         return Packing(self.lattice, MaskIndex(present, [layout]).to(x.device).layouts[0], x.shape[:-1])
 
+    def recomputes(self, values: int, device: torch.device) -> bool:
+        """Whether a residual stream of this many values is checkpointed."""
+        if self.checkpoint is None and self.training:
+            return is_worth_recomputing(values * len(self.branches), device)
+        return bool(self.checkpoint) and self.training
+
     def run_packed(self, h: Tensor, packing: Packing) -> Tensor:
-        recompute = self.checkpoint and self.training
+        recompute = self.recomputes(h.numel(), h.device)
         for block in self.branches:
             h = checkpoint(block, h, packing, use_reentrant=False) if recompute else block(h, packing)
         return h

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from tdtrain.compose import COMPOSITIONS, Composition
+from tdtrain.compose.stack import is_worth_recomputing
 from tdtrain.config.keys import TARGET
 from tdtrain.config.schema import Config, ModelConfig
 from tdtrain.config.targets import (
@@ -75,6 +77,14 @@ class Architecture:
             while model.name == "vit" and math.prod(-(-size // patch) for size in lattice.shape) > VIT_TOKENS:
                 patch *= 2
             options["patch"] = patch
+        if model.checkpoint is None and config.trainer.accelerator in ("cpu", "cuda"):  # so that `cost` knows
+            patch = options["patch"]
+            volume = patch**lattice.rank if isinstance(patch, int) else math.prod(patch)
+            cells = config.batch_size * description.steps * description.occupancy * lattice.n_valid
+            values = cells / volume * model.d_model * options["n_layers"] * (1 + bool(model.mlp_ratio))
+            options["checkpoint"] = (
+                is_worth_recomputing(values, torch.device(config.trainer.accelerator)) or None
+            )
         mixer, scaled = config.mixer, config.standardize is not False
         return cls(model.composition, mixer.spec, mixer.options, model.mixers or {}, options, None, scaled)
 

@@ -68,10 +68,12 @@ def build_task(config: Config) -> Task:
 
 def with_task_defaults(config: Config, task: Task) -> Config:
     """A new run's config, with the keys that follow the data. A stored run's is left as it is."""
-    if not config._open:
+    if not config._open or getattr(config.model, "pretrained", None):  # the presets are tuned for that
         return config
     chosen = {key: each for key, each in flatten(simplified(task.defaults())).items() if key in config._open}
     settled = Config.check(merge(config.values(), unflatten(chosen)))
+    for key, value in unflatten(chosen).get("task", {}).items():
+        setattr(task, key, value)
     settled._task, settled._given = config._task, config._given
     return settled
 

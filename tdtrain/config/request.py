@@ -43,8 +43,8 @@ class Request:
         stated = self._over(inherited or {})
         config = self._checked(merge(_defaults(stated), stated), allow_missing)
         tuned = presets.preset("experiment", config.experiment) if config.experiment else {}
-        settled = flatten(merge(tuned, stated) | {"task": {}}).keys() | _implied(stated).keys()
-        config._open = frozenset(flatten(config.values() | {"task": {}}).keys() - settled)
+        settled = flatten(merge(tuned, stated)).keys() | _implied(stated).keys()
+        config._open = frozenset(flatten(config.values()).keys() - settled)
         return config
 
     def continuing(self, stored: Mapping[str, Any]) -> Config:
@@ -231,7 +231,10 @@ def _implied(stated: Mapping[str, Any]) -> dict[str, Any]:
     trainer = stated.get("trainer", {})
     if trainer.get("max_epochs") not in (None, -1):
         return {"trainer.max_steps": -1, "trainer.val_check_interval": 1.0}
-    return {"trainer.val_check_interval": 1.0} if trainer.get("check_val_every_n_epoch") else {}
+    if trainer.get("check_val_every_n_epoch"):
+        return {"trainer.val_check_interval": 1.0}
+    is_share = isinstance(trainer.get("val_check_interval"), float)  # of a number of steps
+    return {"trainer.max_steps": -1} if trainer.get("max_time") and not is_share else {}
 
 
 def takes(target: Any, name: str) -> bool:

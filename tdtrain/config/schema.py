@@ -88,7 +88,7 @@ class ModelConfig(_Open):
     order: list[str] | None
     directions: str | dict[str, str] | None
     mixers: dict[str, Any] | None
-    checkpoint: bool
+    checkpoint: bool | None
     chunk: PositiveInt | None
     pretrained: str | None = None
     freeze: bool = False

@@ -8,6 +8,8 @@ import numpy as np
 
 from tdtrain.lattice.geometry import Lattice
 
+BATCH_CELLS = 2**18
+
 
 class Scaling(NamedTuple):
     """The mean and standard deviation of each channel."""
@@ -86,3 +88,8 @@ class Description:
             return {}
         labels = [*(each for _, each in self.facts.get("axes", ())), self.facts["targets"]]
         return dict(zip(self.lattice.names, labels, strict=False))  # a lone target is no axis
+
+
+def fitting_batch(description: Description, usual: int = 16) -> int:
+    """Fewer samples than usual, where each has so many cells that a step would take gigabytes."""
+    return min(max(BATCH_CELLS // (description.lattice.n_cells * description.steps), 1), usual)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tdtrain.data.baselines import constant_baseline, majority_baseline
 from tdtrain.data.batch import Batch
-from tdtrain.data.description import Description, Scaling
+from tdtrain.data.description import Description, Scaling, fitting_batch
 from tdtrain.data.draws import Draw, generator
 from tdtrain.data.objectives import Classification, Regression
 from tdtrain.data.task import Forward, Predict, Split, Task
@@ -105,6 +105,10 @@ class SyntheticTask(Task):
 
     def train_batch(self, draw: Draw) -> Batch:
         return self._draw(draw.size, generator("train", self.seed, draw.seed, draw.step)).take(draw.share)
+
+    def defaults(self) -> dict[str, Any]:
+        size = fitting_batch(self.description)
+        return {"batch_size": size} if size < 16 else {}
 
     def baselines(self) -> dict[str, Predict]:
         return {"chance": self._chance}

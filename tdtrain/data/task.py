@@ -91,7 +91,8 @@ class Task(ABC):
         """Config keys that suit this data, such as `{"trainer": {"max_steps": 3000}}`, for new runs.
 
         They replace the presets' values, and yield to an experiment and to the user's own keys. A key that
-        the chosen model or optimiser does not have is passed over.
+        the chosen model or optimiser does not have is passed over. One of the task's own keys is also set
+        as its attribute of that name.
         """
         return {}
 

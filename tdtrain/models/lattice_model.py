@@ -1,5 +1,6 @@
 """Embedding, positions, a composition and a head."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -144,7 +145,9 @@ class LatticeModel(nn.Module):
         """`present` is best left on the CPU, wherever `x` is: on a device it has to be read back."""
         check_input(self.lattice, x, present, self.d_input)
         # A recomputed block runs outside this call, so it has to cast its own weights.
-        with cast_together(() if self.stack.checkpoint else self._linears, x):
+        frames = math.prod(x.shape[: 1 + self.lattice.time])
+        recomputes = self.stack.recomputes(frames * self.stack.lattice.n_cells * self.stack.d_model, x.device)
+        with cast_together(() if recomputes else self._linears, x):
             return self._predict(x, present)
 
     def _predict(self, x: Tensor, present: Tensor | MaskIndex | None) -> Tensor:

@@ -7,6 +7,11 @@ from typing import Any
 
 from tdtrain.terminal import number, table_text
 
+TRENDS = {
+    "improving": "It was still improving. To go on, give the same out= and trainer.max_steps={longer}.",
+    "overfitted": "It overfitted after step {best}. Raise optim.weight_decay or model.dropout, or add data.",
+}
+
 
 def score_rows(result: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     names = [name for name in result["test"] if name != "count"]
@@ -36,6 +41,8 @@ def doubts(result: dict[str, Any]) -> list[str]:
             remarks.append(f"The model {verb} a baseline on test {metric} ({number(own)}): {listed}.")
     if result["steps"] and not result["best_step"]:
         remarks.append("Training never improved on the starting weights in validation, so those were tested.")
+    if advice := TRENDS.get(result.get("trend", "")):
+        remarks.append(advice.format(best=result["best_step"], longer=2 * result["steps"]))
     for split, part in result.get("partial", {}).items():
         remarks.append(f"Only {part['scored']:,} of the {part['samples']:,} {split} samples were scored.")
     return remarks

@@ -1,4 +1,6 @@
-"""What a user should hear about their model before it trains."""
+"""What a user should hear about their model before it trains, and about its curve afterwards."""
+
+import statistics
 
 import torch
 
@@ -13,6 +15,8 @@ from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.terminal import say, warn
 
 FAR_FROM_STANDARD = 30  # times
+GAIN, LOSS = 0.15, 0.05  # changes of the validation error that are worth a remark
+SOLVED = 0.002  # of the untrained model's error
 
 
 def advise(config: Config, architecture: Architecture, scaled: ScaledModel) -> None:
@@ -57,6 +61,27 @@ def advise(config: Config, architecture: Architecture, scaled: ScaledModel) -> N
         )
     if architecture.targets and lattice.time and config.model.causal:
         _require_causal(model)
+
+
+def trend(rows: list[dict[str, float]], metric: str, higher_is_better: bool) -> str | None:
+    """`improving`, `overfitted` or None, from the rows of `metrics.csv`. A score that rises is at most 1."""
+    key = f"val/{metric}"
+    errors = {row["step"]: 1 - row[key] if higher_is_better else row[key] for row in rows if key in row}
+    if len(errors) < 4 or min(errors.values()) < 0:
+        return None
+    end, best = max(errors), min(errors, key=errors.__getitem__)
+    if errors[best] <= SOLVED * errors[min(errors)]:
+        return None
+    if best == end:
+        halfway = min(error for step, error in errors.items() if step <= 0.6 * end)
+        return "improving" if errors[end] < (1 - GAIN) * halfway else None
+    losses = [(row["step"], row["train/loss"]) for row in rows if "train/loss" in row]
+    then, now = ([loss for step, loss in losses if 0.8 * at < step <= at] for at in (best, end))
+    fits_better = then and now and statistics.fmean(now) < statistics.fmean(then)
+    stays_worse = (
+        min(error for step, error in errors.items() if step >= 0.8 * end) > (1 + LOSS) * errors[best]
+    )
+    return "overfitted" if fits_better and stays_worse else None
 
 
 def _require_causal(model: LatticeModel) -> None:

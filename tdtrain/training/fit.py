@@ -32,7 +32,7 @@ from tdtrain.runs.provenance import environment
 from tdtrain.runs.resume import keep_result, run_status
 from tdtrain.runs.transfer import choose_architecture, starting_model
 from tdtrain.terminal import say, say_facts
-from tdtrain.training.advice import advise
+from tdtrain.training.advice import advise, trend
 from tdtrain.training.callbacks import ExactResume, GlobalLossCount, StopOnSignal
 from tdtrain.training.loggers import SafeWandbLogger, build_loggers
 from tdtrain.training.module import LatticeModule
@@ -146,6 +146,8 @@ def test_and_save(
     }
     for name, metrics in findings.baseline_metrics.items():
         result["baselines"][name]["test"] |= metrics
+    if found := trend(history.rows, objective.metric, objective.higher_is_better):
+        result["trend"] = found
     sizes = {split: (len(scores[split]["model"].per_sample.n), task.size(split)) for split in scores}
     if partial := {
         split: {"scored": scored, "samples": n} for split, (scored, n) in sizes.items() if scored < n

@@ -19,6 +19,7 @@ from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError
 
 KEYS = ("optim", "scheduler", "loss", "metrics")
+WITHOUT_A_TASK = {"optim": {"name": "adamw"}, "scheduler": {"name": "cosine"}}
 
 
 def stored_model(architecture: Architecture, description: Description) -> dict[str, Any]:
@@ -76,7 +77,7 @@ def restored_config(
         has_objects = any(map(is_placeholder, flatten(section or {}).values()))
         return not has_objects and (trust_code or not targets_in(section))
 
-    keys, lacking = dict(stored.get("keys", {})), []
+    keys, lacking = dict(stored.get("keys", WITHOUT_A_TASK)), []
     keys["metrics"] = {name: each for name, each in keys.get("metrics", {}).items() if usable(each)}
     for key, section in list(keys.items()):
         if not usable(section) or identity(key, request.given.get(key)) is not None:

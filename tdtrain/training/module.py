@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch.callbacks import Timer
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -28,7 +29,7 @@ from tdtrain.mixers.base import Mixer
 from tdtrain.runs.transfer import choose_architecture, new_config, starting_model
 from tdtrain.training import hyperparameters
 from tdtrain.training.losses import as_batch, inferred_objective, loss_sum
-from tdtrain.training.optim import WarmupSchedule, build_optimizer, build_scheduler
+from tdtrain.training.optim import Clock, WarmupSchedule, build_optimizer, build_scheduler
 
 TASK_KEYS = (
     *hyperparameters.KEYS,
@@ -152,7 +153,9 @@ class LatticeModule(LightningModule):
             (i for i, group in enumerate(optimizer.param_groups) if group.get("lr") == self.lr), 0
         )
         self.total_steps = self._total_steps()
-        scheduler = build_scheduler(optimizer, config.scheduler, config.optim.warmup, self.total_steps)
+        scheduler = build_scheduler(
+            optimizer, config.scheduler, config.optim.warmup, self.total_steps, self._clock()
+        )
         return {"optimizer": optimizer, "lr_scheduler": scheduler}
 
     def on_train_start(self) -> None:
@@ -296,6 +299,14 @@ class LatticeModule(LightningModule):
             values = {"loss": self.scores.loss} | self.scores.metrics
             logged = {f"{split}/{name}{suffix}": float(each) for name, each in values.items()}
             self.log_dict(logged, sync_dist=True, reduce_fx="max")  # all processes have the same values
+
+    def _clock(self) -> Clock | None:
+        """That of `max_time`, as the first process reads it, so that all use one rate."""
+        trainer: Any = self.trainer
+        for timer in trainer.callbacks:
+            if isinstance(timer, Timer) and (limit := timer._duration):
+                return lambda timer=timer: trainer.strategy.broadcast(timer.time_elapsed() / limit)  # type: ignore[misc]
+        return None
 
     def _total_steps(self) -> float:
         trainer = self.trainer

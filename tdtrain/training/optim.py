@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -22,9 +22,13 @@ from tdtrain.training.muon import Muon
 DECAYS = {
     "cosine": lambda done: 0.5 * (1 + math.cos(math.pi * done)),
     "linear": lambda done: 1 - done,
+    "trapezoid": lambda done: min(2 * (1 - done), 1),
     "constant": lambda done: 1.0,
 }
 NEVER = 2**62
+CLOCK_SLACK = 0.05  # a run that keeps this close to its time limit's pace is not shaped by the clock
+Clock = Callable[[], float]
+"""The share of the time limit that is spent."""
 NARROWEST = 8  # a thinner matrix, such as a depthwise kernel, is not a map between features
 
 
@@ -87,12 +91,15 @@ def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
 
 
 def build_scheduler(
-    optimizer: Optimizer, config: ComponentConfig, warmup: float, total_steps: float
+    optimizer: Optimizer, config: ComponentConfig, warmup: float, total_steps: float, clock: Clock | None
 ) -> dict[str, Any]:
     """As Lightning's `configure_optimizers` returns it."""
     if TARGET not in (options := config.values()):
-        require_keys("scheduler", config.options, ())
-        return {"scheduler": WarmupSchedule(optimizer, config.spec, warmup, total_steps), "interval": "step"}
+        require_keys("scheduler", config.options, ["fit_time"])
+        if not isinstance(fits := options.get("fit_time", False), bool):
+            raise UsageError(f"scheduler.fit_time is true or false, not {fits!r}.")
+        schedule = WarmupSchedule(optimizer, config.spec, warmup, total_steps, clock if fits else None)
+        return {"scheduler": schedule, "interval": "step"}
     interval, monitor = options.pop("interval", "step"), options.pop("monitor", None)
     if interval not in ("step", "epoch"):
         raise UsageError(f"scheduler.interval is step or epoch, not {interval!r}.")
@@ -120,25 +127,35 @@ def build_scheduler(
 
 
 class WarmupSchedule(LambdaLR):
-    """A linear rise and then a decay, as a function of the step alone. An endless run keeps its peak rate."""
+    """A linear rise and then a decay, by the step, or by the `clock` if time would run out first.
 
-    def __init__(self, optimizer: Optimizer, decay: str, warmup: float, total_steps: float) -> None:
-        rise = round(warmup * total_steps) if math.isfinite(total_steps) else 0
+    An endless run with no clock keeps its peak rate.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, decay: str, warmup: float, total_steps: float, clock: Clock | None = None
+    ) -> None:
+        counted = math.isfinite(total_steps)
+        rise, slack = (round(warmup * total_steps), CLOCK_SLACK) if counted else (0, 0)
 
         def share(step: int) -> float:
-            return (
-                (step + 1) / rise
-                if step < rise
-                else DECAYS[decay](min((step - rise) / max(total_steps - rise, 1), 1))
-            )
+            spent = (clock() - slack) / (1 - slack) if clock else -math.inf
+            if spent > step / total_steps or (clock and not counted):
+                done = min((spent - warmup) / (1 - warmup + 1e-9), 1)
+                return spent / warmup if done < 0 else DECAYS[decay](done)
+            if step < rise:
+                return (step + 1) / rise
+            return DECAYS[decay](min((step - rise) / max(total_steps - rise, 1), 1))
 
         super().__init__(optimizer, share)
+
+    def get_lr(self) -> list[Any]:
+        share = self.lr_lambdas[0](self.last_epoch)  # once, so that all groups get one reading of the clock
+        return [base * share for base in self.base_lrs]
 
     def move_to(self, step: int) -> None:
         """A checkpoint has the rates of its own schedule, which is shorter if the run is extended."""
         self.last_epoch = step
-        self._last_lr = [
-            base * share(step) for base, share in zip(self.base_lrs, self.lr_lambdas, strict=True)
-        ]
+        self._last_lr = self.get_lr()
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = rate

@@ -245,7 +245,8 @@ class StepBar(ProgressBar):
         if self.progress:
             self.progress.update(self.task, description=self._text())
         elif self.enabled:
-            say(f"step {trainer.global_step}/{self.total}  {self._text()}")
+            total = f"/{self.total}" if math.isfinite(self.total) else ""
+            say(f"step {trainer.global_step}{total}  {self._text()}")
 
     def on_train_end(self, *arguments: Any) -> None:
         if self.progress:

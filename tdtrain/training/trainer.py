@@ -70,6 +70,8 @@ def build_trainer(config: Config, callbacks: list[Callback], loggers: list[Logge
         raise UsageError("trainer.max_steps=-1 needs another end: trainer.max_epochs or trainer.max_time.")
     if keys.in_epochs and isinstance(keys.val_check_interval, float):
         options["val_check_interval"] = keys.val_check_interval
+    elif keys.max_steps < 0 and isinstance(keys.val_check_interval, float):
+        raise UsageError("A run that is not counted in steps needs a whole trainer.val_check_interval.")
     else:
         options = {"check_val_every_n_epoch": None} | options
         options["val_check_interval"] = keys.validate_every * keys.accumulate_grad_batches

@@ -104,6 +104,7 @@ def test_a_broken_image_and_a_missing_folder_are_named(folder, tmp_path, refused
 
 
 def test_a_pretrained_vit_brings_its_preprocessing_and_is_not_needed_again(folder, tmp_path):
+    pytest.importorskip("transformers")
     from transformers import ViTConfig, ViTForImageClassification
 
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

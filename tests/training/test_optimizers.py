@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import Timer
 from runs import SMALL_LATTICE, TINY, TINY_KEYS, finish, start, train, weight_bytes, weight_gap
 from torch import nn
 
@@ -115,3 +116,36 @@ def test_a_tasks_defaults_yield_to_given_keys_and_leave_a_stored_run_alone(tmp_p
     assert tdtrain.LatticeModule.for_task(task).config.model.d_model == 12
     assert tdtrain.cost(task, ["flatten"], **TINY_KEYS).attrs["batch_size"] == 6
     assert tdtrain.cost(task, ["flatten"]).attrs["batch_size"] == 5
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Each step takes one second of Lightning's timer."""
+    seconds, original = [0], tdtrain.LatticeModule.training_step
+
+    def training_step(module, *arguments):
+        seconds[0] = module.global_step + 1
+        return original(module, *arguments)
+
+    monkeypatch.setattr(tdtrain.LatticeModule, "training_step", training_step)
+    monkeypatch.setattr(Timer, "time_elapsed", lambda *arguments: seconds[0])
+    return seconds
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_the_schedule_is_fitted_to_a_time_limit(tmp_path, clock):
+    def rates(name, fits=True, **trainer):
+        clock[0] = 0
+        run = tdtrain.train(
+            Cumsum(shape=[2, 2], n_val=4, n_test=4),
+            **{"model": TINY_KEYS["model"], "optim": {"lr": 1e-3, "warmup": 0.1}, "out": tmp_path / name},
+            scheduler={"name": "linear", "fit_time": fits},
+            trainer={"log_every_n_steps": 1} | trainer,
+        )
+        return (run.history["lr"].dropna() * 1e3).tolist()
+
+    assert rates("alone", max_time=20) == pytest.approx([0, 0.5, *((20 - i) / 18 for i in range(2, 20))])
+    hurried = rates("hurried", max_time=20, max_steps=10_000)
+    assert len(hurried) == 20 and max(hurried) > 0.95 and hurried[-1] < 0.06
+    assert max(rates("cut", fits=False, max_time=20, max_steps=10_000)) < 0.03
+    assert rates("at ease", max_time=30, max_steps=20) == rates("unlimited", max_steps=20)

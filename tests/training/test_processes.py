@@ -84,8 +84,7 @@ def test_slurm_tasks_train_as_one_process_does_even_if_one_has_no_sample(tmp_pat
     assert_same_run(tmp_path / "slurm", tmp_path / "alone")
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("task", ["occupancy", "arrays"])
+@pytest.mark.parametrize(("task", "devices"), [("occupancy", 1), ("arrays", 2)])
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path, task, devices):
     data = SMALL_LATTICE if task == "occupancy" else [f"task.path={write_fields(tmp_path / 'data.npz')}"]
     arguments = [

@@ -24,7 +24,9 @@ def occupancy_task():
 def test_training_equals_a_plain_pytorch_loop(tmp_path):
     train(tmp_path / "start", *EXACT, "trainer.max_steps=0")
     rules = ["optim.lr=0.01", "optim.weight_decay=0", "optim.warmup=0.25", "optim.betas=[0.9,0.98]"]
-    train(tmp_path / "end", *EXACT, *rules, "trainer.gradient_clip_val=0.5")
+    train(
+        tmp_path / "end", *EXACT, *rules, "optim=adamw", "scheduler=cosine", "trainer.gradient_clip_val=0.5"
+    )
     model, task = tdtrain.load(tmp_path / "start"), occupancy_task()
     optimiser = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98))
     for step in range(12):

@@ -1,0 +1,72 @@
+"""What tdtrain is timed against: torch-dimensions at its best settings, and plain PyTorch."""
+
+import os
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+CHUNKS = (8, 16, 32, 64, 128, 256)  # of Mamba2's scan; its own default is the largest
+
+
+def peer_stacks(
+    composition: str, mixer: str, shape: tuple[int, ...], valid: Tensor | None, width: int, layers: int
+) -> list[nn.Module]:
+    """Each setting of the peer that may be its fastest for this model. Needs the `bench` extra."""
+    os.environ["TD_NO_AUTO_INSTALL"] = "1"
+    import torch_dimensions as td
+
+    lattice = td.Lattice(shape, valid=valid)
+    if composition == "kernel":
+        plan = td.ScanPlan.cyclic(lattice.axis_names, layers)
+        return [td.AxialKernel(None, plan, lattice, width, per_line=mixer == "per_line")]
+    row = lattice.n_cells if composition == "flatten" else max(shape)
+    chunked = [partial(td.Mamba2, d_state=16, mixer_kwargs={"chunk_size": n}) for n in CHUNKS if n <= row]
+    kinds: list[Any] = {
+        "attention": [td.Transformer],
+        "mamba": [td.Mamba, *chunked],
+        "s4d": [td.S4D],
+        "lstm": [td.LSTM],
+        "gru": [td.GRU],
+        "conv": [td.TCN],
+    }[mixer]
+    method = td.flatten if composition == "flatten" else td.axial_scan
+    return [kind(width, layers, lattice, nd_method=method) for kind in kinds]
+
+
+class PlainBlock(nn.Module):
+    def __init__(self, width: int, heads: int = 4) -> None:
+        super().__init__()
+        self.heads, self.norm = heads, nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, rows: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(rows)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        rows = rows + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return rows + self.mlp(rows)
+
+
+class PlainTransformer(nn.Module):
+    """tdtrain's attention model on a dense lattice, as a user would write it with fused attention."""
+
+    def __init__(self, shape: tuple[int, ...], axial: bool, width: int, layers: int) -> None:
+        super().__init__()
+        self.axial, self.positions = axial, nn.Parameter(torch.randn(*shape, width))
+        self.embed, self.blocks = nn.Linear(1, width), nn.ModuleList(PlainBlock(width) for _ in range(layers))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.embed(x) + self.positions
+        for index, block in enumerate(self.blocks):
+            if self.axial:
+                axis = 1 + index % (h.ndim - 2)
+                lines = h.movedim(axis, -2)
+                h = block(lines.flatten(0, -3)).view(lines.shape).movedim(-2, axis)
+            else:
+                h = block(h.flatten(1, -2)).view(h.shape)
+        return self.head(h)

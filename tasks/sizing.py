@@ -1,0 +1,61 @@
+"""Defaults that follow the size and kind of the data, the same for arrays, images and Datasets."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdtrain.data import Task
+from tdtrain.data.description import fitting_batch
+
+from .augmentation import mirrored, shifted
+from .simple_models import QUERIES, Examples
+
+SMALL = 32  # the longest side that is cut into about 16 tokens, rather than 64
+KEPT_HITS = 0.6  # of each class's, for a move to count as harmless
+
+
+def sample_defaults(task: Task, fill: float | None) -> dict[str, Any]:
+    """`fill` is the background of a task that has the keys `crop` and `flip`, or else None."""
+    described, n = task.description, task.size("train")
+    shape = [size for size in described.lattice.shape if size > 1]
+    steps = min(100 * max(round(math.sqrt(n) / 4), 5), 6000)
+    if not described.pooled or math.prod(shape) <= SMALL:
+        steps = max(steps, 1000)
+        return {"batch_size": fitting_batch(described)} | {
+            "trainer": {"max_steps": steps, "val_check_interval": steps // 10}
+        }
+    patch = math.ceil(max(shape) / round((16 if max(shape) <= SMALL else 64) ** (1 / len(shape))))
+    return {
+        "task": {} if fill is None else _harmless_moves(task, fill),
+        "batch_size": min(64, max(n // 8, 8)),
+        "model": {"patch": patch, "d_model": 64},
+        "optim": {"name": "muon", "lr": 0.003, "weight_decay": 0.3, "ema": 0.995},
+        "scheduler": {"name": "trapezoid"},
+        "trainer": {"max_steps": steps, "val_check_interval": steps // 5},
+    }
+
+
+def _harmless_moves(task: Task, fill: float) -> dict[str, Any]:
+    """A shift or a mirror is used if nearest neighbours still know the class afterwards.
+
+    So digits are not mirrored, and nothing is shifted where the class is a position.
+    """
+    lattice, examples = task.description.lattice, Examples.of(task)
+    if not examples or not examples.n_classes:
+        return {}
+    usual, reach = examples.hits_after(lambda x: x), round(min(lattice.shape) / 28)
+    if (
+        usual.sum() / min(len(examples.y), QUERIES) < examples.mean.max() + 0.1
+    ):  # they know too little to tell
+        return {}
+
+    def is_harmless(move: Callable[[Tensor], Tensor]) -> bool:
+        return bool((examples.hits_after(move) >= (KEPT_HITS * usual).floor()).all())
+
+    aside = torch.tensor([[0.0, 0.5]]), torch.tensor([[0.5, 0.0]])
+    shifts = all(is_harmless(partial(shifted, reach=reach, luck=luck, fill=fill)) for luck in aside)
+    return {"crop": reach * shifts, "flip": is_harmless(partial(mirrored, luck=torch.zeros(1)))}

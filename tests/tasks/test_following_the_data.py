@@ -1,0 +1,135 @@
+"""Defaults, baselines and advice that follow the data."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import TensorDataset
+
+import tdtrain
+from tdtrain.config.architecture import Architecture
+from tdtrain.config.build import with_task_defaults
+from tdtrain.config.request import Request
+from tdtrain.runs.scores import doubts
+from tdtrain.tasks import Arrays, Cumsum, Datasets, Images, simple_models
+from tdtrain.training.advice import trend
+
+
+def blobs(centres, n=240, width=4.0):
+    """Noisy grey pictures of 28², whose class is where a blob lies."""
+    random, y = np.random.default_rng(0), np.arange(n) % len(centres)
+    rows, columns = np.array(centres)[y].T[..., None, None]
+    grid = np.arange(28)
+    x = np.exp(-((grid[:, None] - rows) ** 2 + (grid - columns) ** 2) / (2 * width**2))
+    return (200 * x + 50 * random.random(x.shape)).astype(np.uint8), y
+
+
+def settled(task, **keys):
+    return with_task_defaults(Request({"task": task, "model": "vit"} | keys).config(), task).plain()
+
+
+def test_the_same_pictures_get_the_same_defaults_as_arrays_as_images_and_as_a_dataset(tmp_path):
+    x, y = blobs([(7, 13.5), (20, 13.5)])
+    for i, (pixels, label) in enumerate(zip(x, y, strict=True)):
+        (tmp_path / str(label)).mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / str(label) / f"{i}.png")
+    parts = [
+        TensorDataset(*(torch.from_numpy(each[rows]) for each in (x[..., None], y)))
+        for rows in np.split(np.arange(240), [192, 216])
+    ]
+    arrays, images, dataset = map(settled, (Arrays(x=x, y=y), Images(tmp_path), Datasets(*parts)))
+    assert arrays["model"]["patch"] == 7
+    for key in ("model", "optim", "scheduler", "batch_size"):
+        assert arrays[key] == images[key] == dataset[key]
+    assert arrays["trainer"] == images["trainer"] == dataset["trainer"]
+    assert [(each["task"]["flip"], each["task"]["crop"]) for each in (arrays, images)] == [(True, 1)] * 2
+
+
+@pytest.mark.parametrize(
+    ("centres", "width", "flip", "crop"),
+    [
+        ([(13.5, 7), (13.5, 20), (5, 13.5), (22, 13.5)], 4, False, 1),  # a mirror swaps two of the classes
+        ([(13, 13.5), (14, 13.5)], 1, True, 0),  # a shift makes one the other
+    ],
+)
+def test_a_move_that_changes_a_class_is_not_used(centres, width, flip, crop):
+    x, y = blobs(centres, width=width)
+    task = Arrays(x=x, y=y)
+    keys = settled(task)["task"]
+    assert (keys["flip"], keys["crop"]) == (task.flip, task.crop) == (flip, crop)
+    assert settled(Arrays(x=x, y=y, flip=not flip))["task"]["flip"] != flip
+
+
+def test_a_large_lattice_gets_a_small_batch_and_recomputes_its_activations():
+    def choices(side):
+        task = Cumsum(shape=[side] * 3, n_val=1, n_test=1)
+        keys = {"task": task, "model": {"d_model": 64}, "trainer": "cpu"}
+        config = with_task_defaults(Request(keys).config(), task)
+        return config.batch_size, Architecture.choose(config, task.description).options["checkpoint"]
+
+    assert (choices(8), choices(64)) == ((16, None), (1, True))
+
+
+def test_the_baselines_equal_their_definitions():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(100, 3, 4, 1))
+    y = x.cumsum(2) + 0.3 * random.normal(size=x.shape)
+    task = Arrays(x=x, y=y)
+    train, test = (task.batch(split, torch.arange(task.size(split))) for split in ("train", "test"))
+    inputs, targets, queries = (each.flatten(1).double().numpy() for each in (train.x, train.y, test.x))
+    centred, n = inputs - inputs.mean(0), len(inputs)
+
+    def ridge(penalty):
+        solver = np.linalg.solve(
+            centred.T @ centred + penalty * (centred**2).sum() / 12 * np.eye(12), centred.T
+        )
+        hat = centred @ solver + 1 / n
+        error = ((targets - hat @ targets) ** 2).sum() / (n - hat.trace()) ** 2
+        return error, (queries - inputs.mean(0)) @ solver @ targets + targets.mean(0)
+
+    _, expected = min(map(ridge, simple_models.PENALTIES.tolist()), key=lambda each: each[0])
+    baselines = task.baselines()
+    np.testing.assert_allclose(baselines["linear"](test).flatten(1), expected, atol=1e-4)
+    order = ((queries[:, None] - inputs) ** 2).sum(-1).argsort(1)
+    means = [targets[order[:, :k]].mean(1) for k in simple_models.NEIGHBOURS]
+    found = baselines["nearest_neighbours"](test).flatten(1).numpy()
+    assert sum(np.allclose(found, each, atol=0.02) for each in means) == 1
+
+
+def test_the_baselines_are_capped_and_never_see_a_later_step(monkeypatch):
+    x, y = blobs([(7, 7), (20, 20)])
+    monkeypatch.setattr(simple_models, "MAX_SAMPLES", 50)
+    monkeypatch.setattr(simple_models, "MAX_FEATURES", 100)
+    task = Arrays(x=x, y=y)
+    assert simple_models.Examples.of(task).x.shape == (50, 98)
+    batch = task.batch("test", torch.arange(24))
+    for name in ("linear", "nearest_neighbours"):
+        assert task.baselines()[name](batch).argmax(-1).equal(batch.y)
+    assert Arrays(x=x / 255, y=x / 255, time=True).baselines().keys() == {"chance", "mean_field"}
+
+
+@pytest.mark.parametrize(
+    ("errors", "losses", "expected"),
+    [
+        ([1, 0.5, 0.4, 0.3, 0.2], [1, 0.5, 0.4, 0.3, 0.2], "improving"),
+        ([1, 0.5, 0.21, 0.205, 0.2], [1, 0.5, 0.4, 0.3, 0.2], None),
+        ([1, 0.1, 0.01, 0.003, 0.001], [1, 0.5, 0.4, 0.3, 0.2], None),  # as good as solved
+        ([1, 0.3, 0.35, 0.4, 0.45], [1, 0.5, 0.4, 0.3, 0.2], "overfitted"),
+        ([1, 0.3, 0.35, 0.4, 0.45], [1, 0.5, 0.6, 0.7, 0.8], None),  # training itself got worse
+    ],
+)
+def test_the_end_of_a_curve_is_read(errors, losses, expected):
+    rows = [
+        {"step": 10 * i, "val/e": e, "val/a": 1 - e, "train/loss": loss}
+        for i, (e, loss) in enumerate(zip(errors, losses, strict=True))
+    ]
+    assert trend(rows, "e", False) == trend(rows, "a", True) == expected
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_run_that_memorises_noise_says_so(tmp_path):
+    x, noise = np.random.default_rng(0).normal(size=(2, 60, 2, 2))
+    trainer = {"max_steps": 150, "val_check_interval": 10}
+    task = Arrays(x=x, y=x + noise, split=(12, 40, 8))
+    run = tdtrain.train(task, model={"n_layers": 1}, trainer=trainer, out=tmp_path)
+    assert any("overfitted" in each and "optim.weight_decay" in each for each in doubts(run.result))
