@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tdtrain.api import cost as cost
     from tdtrain.api import train as train
     from tdtrain.comparison.report import Comparison as Comparison
+    from tdtrain.comparison.study_report import Study as Study
     from tdtrain.compose.axial import AxialScan as AxialScan
     from tdtrain.compose.flatten import Flatten as Flatten
     from tdtrain.compose.kernel import AxialKernel as AxialKernel
@@ -37,6 +38,7 @@ __version__ = "0.2.0"
 _EXPORTS = {
     "api": ["compare", "cost", "train"],
     "comparison.report": ["Comparison"],
+    "comparison.study_report": ["Study"],
     "compose": ["AxialKernel", "AxialScan", "Flatten"],
     "data.datamodule": ["LatticeDataModule"],
     "errors": ["Diverged", "Interrupted", "UsageError"],

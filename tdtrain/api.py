@@ -6,7 +6,7 @@ import secrets
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from tdtrain.config.candidates import COMPOSITIONS, line_up
 from tdtrain.config.devices import process_count, resolve_devices
-from tdtrain.config.keys import plain, simplified
+from tdtrain.config.keys import plain
 from tdtrain.config.request import Request
 from tdtrain.config.schema import Config
 from tdtrain.distributed import DistInfo
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tdtrain.comparison.report import Comparison
     from tdtrain.runs.run import Run
 
-COMPARE_KEYS = ("candidates", "seeds", "lrs", "match", "jobs", "launcher", "slurm")
+COMPARE_KEYS = ("candidates", "seeds", "lrs", "match", "budget", "sweep", "jobs", "launcher", "slurm")
 LIBRARY_VARIABLES = re.compile(
     "(TORCH|TRITON|CUBLAS|CUDA|KMP|PL|WANDB|HF|TF|MASTER|GLOO)|(NODE_|LOCAL_)?RANK|WORLD_SIZE"
 )
@@ -91,12 +91,16 @@ def compare(
     seeds: int | None = None,
     lrs: float | list[float] | None = None,
     match: str | None = None,
+    budget: dict[str, float] | None = None,
+    sweep: Mapping[str, Iterable[Any]] | list[dict[str, Any]] | None = None,
     jobs: int | None = None,
     launcher: str | None = None,
     slurm: dict[str, Any] | None = None,
     **keys: Any,
-) -> "Comparison":
-    """Train several models on one task. Say which is best, which are tied, and if any beats a baseline.
+) -> Any:
+    """Train several models on one task. Say which is best, which are tied, and which to use.
+
+    It returns a `Comparison`, or with `sweep` a `Study`.
 
     Args:
         candidates: a list of `"composition/mixer"` names, classes or modules, or a dict that names them.
@@ -104,6 +108,8 @@ def compare(
         seeds: runs of each candidate at its best learning rate; 3 by default.
         lrs: the rates to search; by default `optim.lr` times 1/3, 1 and 3.
         match: what is made equal: `parameters` (the default), `flops`, `time` or `none`.
+        budget: `{"parameters": N}` sizes every candidate to N; `{"seconds": S}` trains each run for S.
+        sweep: a comparison for each value or combination, as in `{"task.occupancy": [1, 0.5, 0.1]}`.
         jobs: runs side by side; by default one for each GPU or core.
         launcher: `local`, or `slurm` with submitit's parameters in `slurm`.
         keys: those of `train`, for every candidate. If `out` holds a comparison, it goes on.
@@ -111,23 +117,25 @@ def compare(
     for key in keys.keys() - Config.model_fields.keys():
         if hint := suggestion(key, COMPARE_KEYS):
             raise UsageError(f"There is no key {key}.{hint}")
-    own = {"seeds": seeds, "lrs": lrs, "match": match, "jobs": jobs, "launcher": launcher, "slurm": slurm}
+    own = {"candidates": candidates, "seeds": seeds, "lrs": lrs, "match": match, "budget": budget}
     keywords = {"task": task} | keys
     with _as_found():
-        config = Request(
-            {key: each for key, each in keywords.items() if key not in ("model", "mixer")}
-        ).config(allow_missing=True)
+        shared = {key: each for key, each in keywords.items() if key not in ("model", "mixer")}
+        config = Request(shared).config(allow_missing=True)
 
-        from tdtrain.comparison.session import Session
+        from tdtrain.comparison.session import Session, run_sessions
+        from tdtrain.comparison.study import STUDY_FILE, run_study
 
-        given = {key: simplified(each) for key, each in own.items() if each is not None}
-        out = Path(config.out or new_folder("compare", config.task.spec))
-        comparison = Session(out, candidates, given, keywords).run()
-    if comparison.verdict["best"] is None:
-        lost = [f"  {row['name']}: {note}" for row in comparison.rows for note in row["notes"]]
-        raise UsageError(
-            "\n".join([f"No candidate finished. Each run's log.txt is under {out / 'runs'}.", *lost[:5]])
-        )
+        keywords |= own | {"jobs": jobs, "launcher": launcher, "slurm": slurm}
+        out = Path(
+            config.out or new_folder("compare" if sweep is None else "study", config.task.spec)
+        ).expanduser()
+        if sweep is not None or (out / STUDY_FILE).exists():
+            study = run_study(out, sweep, keywords)
+            _require_a_verdict(study.comparisons)
+            return study
+        (comparison,) = run_sessions([Session(out, keywords)], out)
+    _require_a_verdict([comparison])
     return comparison
 
 
@@ -154,6 +162,14 @@ def new_folder(*parts: Any, parent: str = "outputs") -> Path:
     """Named after the time and the parts, which may be targets or objects."""
     names = (re.findall(r"\w+", str(plain(each)).removesuffix(".py"))[-1] for each in parts)
     return Path(parent, "_".join([time.strftime("%Y-%m-%d_%H-%M-%S"), *names, secrets.token_hex(2)]))
+
+
+def _require_a_verdict(comparisons: list["Comparison"]) -> None:
+    if all(each.verdict["best"] is None for each in comparisons):
+        first = comparisons[0]
+        lost = [f"  {row['name']}: {note}" for row in first.rows for note in row["notes"]]
+        logs = f"No candidate finished. Each run's log.txt is under {first.path / 'runs'}."
+        raise UsageError("\n".join([logs, *lost[:5]]))
 
 
 def _fit(config: Config, digests: dict[str, str]) -> Path:

@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tdtrain import api
-from tdtrain.cli.overrides import Composer, own_keys, parse
-from tdtrain.cli.train import hydra_flags
-from tdtrain.errors import UsageError, require_count
+from tdtrain.cli.keywords import keywords_of
+from tdtrain.cli.overrides import own_keys
+from tdtrain.errors import require_count
 from tdtrain.files import output_file, write_json
 from tdtrain.terminal import duration, markdown_table, say, say_facts, table_text, warn
 
 if TYPE_CHECKING:
+    from tdtrain.comparison.report import Comparison
     from tdtrain.runs.run import Run
 
 OF_RUNS = {"trust_code": False, "overwrite": False}
@@ -45,23 +46,25 @@ def receptive_field(arguments: list[str]) -> None:
 
 
 def compare(arguments: list[str]) -> None:
-    comparison = api.compare(**_keywords("compare", arguments))
+    found = api.compare(**keywords_of("compare", arguments))
 
     from tdtrain.comparison import tables
+    from tdtrain.comparison.study_report import Study, label
 
-    result, verdict = comparison.result, comparison.verdict
-    say(table_text(tables.header(result), [tables.cells(result, row) for row in comparison.rows]))
-    say(tables.method(result))
-    for names, note in tables.notes(result):
-        warn(f"{names}: {note}")
-    say(f"\n{verdict['sentence']}\n")
-    if verdict["command"]:
-        say(f"To train {verdict['best']} as in {verdict['run']}:\n  {verdict['command']}")
-    say(f"Report: {comparison.path / 'report.html'}")
+    if isinstance(found, Study):
+        for setting, comparison in zip(found.settings, found.comparisons, strict=True):
+            say(f"\n{label(setting)}")
+            _say_comparison(comparison)
+        say("\n".join(found.lead_changes) or "The lead does not change hands.")
+    else:
+        _say_comparison(found)
+        for name, run, command in tables.commands(found.result):
+            say(f"To train {name} as in {run}:\n  {command}")
+    say(f"Report: {found.path / 'report.html'}")
 
 
 def cost(arguments: list[str]) -> None:
-    keywords = _keywords("cost", arguments)
+    keywords = keywords_of("cost", arguments)
     output, overwrite = keywords.pop("output", None), keywords.pop("overwrite", False)
     table = api.cost(**keywords)
 
@@ -122,36 +125,17 @@ def doctor(arguments: list[str]) -> int:
     return int(bool(failed))
 
 
+def _say_comparison(comparison: "Comparison") -> None:
+    from tdtrain.comparison import tables
+
+    say(table_text(*tables.grid(comparison.result)))
+    say(tables.method(comparison.result))
+    for names, note in tables.notes(comparison.result):
+        warn(f"{names}: {note}")
+    say(f"\n{comparison.verdict['sentence']}\n{comparison.verdict['recommendation']}\n")
+
+
 def _run(keys: dict[str, Any]) -> "Run":
     from tdtrain.runs.run import Run
 
     return Run(keys["run"], device=str(keys.get("device", "cpu")), trust_code=keys["trust_code"])
-
-
-def _keywords(command: str, arguments: list[str]) -> dict[str, Any]:
-    """Those of `train`, with the command's own among them. Hydra composes them, and runs no job."""
-    if taken := {"-m", "--multirun", "--cfg", "-c", "--info", "-i", "--resolve", "--package", "-sc"} & set(
-        arguments
-    ):
-        raise UsageError(f"{command} does not take {taken.pop()}. Name the models with candidates=[...].")
-    flags = hydra_flags(arguments)
-    overrides, composer = (
-        parse(flags.overrides),
-        Composer(flags.config_dir, flags.config_name, flags.config_path),
-    )
-    typed = {each.key_or_group for each in overrides}
-    for key in {key for key in typed if key.startswith("hydra")} - {
-        "hydra.searchpath",
-        *["hydra.run.dir"] * (command == "compare"),
-    }:
-        raise UsageError(
-            f"{command} starts no Hydra job, so {key} has no effect. For a cluster, use launcher=slurm."
-        )
-    lines = composer.for_hydra(overrides)
-    keywords = composer.keywords(lines, config := composer.compose(lines))
-    if "hydra.run.dir" in typed and not keywords.get("out"):
-        keywords["out"] = config.hydra.run.dir
-    for side in {"model", "mixer"} - typed:  # the candidates take the place of an experiment's choice
-        if f"{side}.name" not in typed:
-            keywords.get(side, {}).pop("name", None)
-    return keywords

@@ -43,7 +43,7 @@ def parse(arguments: Sequence[str], sweeps: bool = False) -> list[Override]:
         if override.is_sweep_override() and not sweeps:
             raise UsageError(
                 f"{argument} has several values. For a list write {override.key_or_group}=[a,b]; "
-                "to train once with each, add -m."
+                "to run once with each, add -m."
             )
     return overrides
 
@@ -70,6 +70,8 @@ class _File(NamedTuple):
     option: str
     is_shipped: bool
     keys: dict[str, Any]
+    chooses: list[str]
+    """The groups in its defaults list."""
 
 
 class Composer:
@@ -135,14 +137,11 @@ class Composer:
             listed = self.loader.compute_defaults_list(self.name, lines, RunMode.RUN)
             files = list(self._files(lines, listed.defaults))
             on_the_line = flatten({each.key_or_group: each.value() for each in listed.config_overrides})
-            has_own_files = not all(file.is_shipped for file in files)
-            task = next((file.option for file in files if file.is_shipped and file.group == "task"), None)
+            in_own_files = {group for file in files if not file.is_shipped for group in file.chooses}
             own: dict[str, Any] = {}
             chosen = {}
             for file in files:
-                is_chosen = file.group in typed or (
-                    has_own_files and file.option != presets.usual(file.group, task)
-                )
+                is_chosen = file.group in typed | in_own_files
                 if not file.is_shipped or (is_chosen and file.group in ("logger", "callbacks")):
                     own |= file.keys
                 elif is_chosen and file.group:
@@ -174,6 +173,11 @@ class Composer:
                     option,
                     file.path == SHIPPED,
                     flatten(values, f"{each.package}." * bool(each.package)),
+                    [
+                        entry.group.lstrip("/")
+                        for entry in file.defaults_list or ()
+                        if hasattr(entry, "group")
+                    ],
                 )
 
     def _has(self, group: str, option: str) -> bool:

@@ -31,6 +31,8 @@ COMMANDS = {
         "  The same command with the same out= resumes. Keys of train apply to every candidate.\n"
         "  lrs=[A,B,C]       the learning rates to search; by default optim.lr times 1/3, 1 and 3\n"
         "  match=parameters  what is made equal: parameters, flops, time or none\n"
+        "  budget.parameters=N, budget.seconds=S   the size of each candidate; the time of each run\n"
+        "  -m KEY=a,b,c      a study: a comparison for each value, and a report over all\n"
         "  jobs=N            runs side by side; by default one for each GPU or core\n"
         "  launcher=slurm    submit each run, with slurm.partition=..., slurm.time=MINUTES, ...",
     ),

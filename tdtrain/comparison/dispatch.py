@@ -1,7 +1,10 @@
-"""Keeping an executor busy until a comparison's runs are done, and showing how far it is."""
+"""Keeping an executor busy until the runs of one or more comparisons are done, and showing how far it is."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
@@ -15,24 +18,58 @@ from tdtrain.terminal import console, duration, number, say
 POLL_SECONDS, REDRAW_SECONDS = 0.05, 1.0
 
 
+@dataclass(eq=False)
+class Backlog:
+    """One comparison's runs."""
+
+    label: str
+    """Tells it from the others of a study."""
+    schedule: Schedule
+    sizings: dict[str, Sizing]
+    steps: int
+    metric: str
+    job_of: Callable[[Trial], Callable[[], None]]
+
+    @property
+    def runs(self) -> int:
+        return len(self.sizings) * (len(self.schedule.search("")) + self.schedule.n_seeds)
+
+    @property
+    def runs_left(self) -> int:
+        return sum(map(self.schedule.runs_left, self.sizings))
+
+    @property
+    def seconds_left(self) -> float:
+        return sum(self.schedule.runs_left(name) * each.run_seconds for name, each in self.sizings.items())
+
+    def seconds_done(self, run: Trial) -> float:
+        logged = self.schedule.folder.curve(run, "step")
+        return (
+            min(logged[-1][0] / max(self.steps, 1), 1) * self.sizings[run.candidate].run_seconds
+            if logged
+            else 0
+        )
+
+
+Job = tuple[Backlog, Trial]
+
+
 class Dispatcher:
-    def __init__(
-        self, schedule: Schedule, sizings: dict[str, Sizing], executor: Executor, steps: int
-    ) -> None:
-        self.schedule, self.sizings, self.executor, self.steps = schedule, sizings, executor, steps
-        self.started: dict[Trial, tuple[float, float]] = {}
+    def __init__(self, backlogs: Sequence[Backlog], executor: Executor, out: Path) -> None:
+        self.backlogs, self.executor, self.out = backlogs, executor, out
+        self.total = sum(each.runs for each in backlogs)
+        self.started: dict[Job, tuple[float, float]] = {}
         """For each live run, when it was started, and how much of it had been done by then."""
         self.expected = self.taken = 0.0
         """The seconds of the runs that have finished, by the estimate and by the clock."""
 
     @property
     def runs_left(self) -> int:
-        return sum(map(self.schedule.runs_left, self.sizings))
+        return sum(each.runs_left for each in self.backlogs)
 
-    def run(self, job_of: Callable[[Trial], Callable[[], None]], metric: str) -> None:
+    def run(self) -> None:
         work = self._work_left()
-        total = len(self.sizings) * (len(self.schedule.search("")) + self.schedule.n_seeds)
-        done = f" ({total - self.runs_left} more are done)" if self.runs_left < total else ""
+        done = f" ({self.total - self.runs_left} more are done)" if self.runs_left < self.total else ""
         say(f"{self.runs_left} runs{done}, {self._lanes} at a time: about {self._time_left()}.")
         columns = BarColumn(30), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
         terminal = console()
@@ -43,48 +80,46 @@ class Dispatcher:
         ):
             task, drawn = bar.add_task("", total=work), 0.0
             try:
-                while (due := self.schedule.due()) and not flag.signal:
-                    for run in [run for run in due if run not in self.started][
-                        : self.executor.slots - len(self.started)
-                    ]:
-                        self.started[run] = time.monotonic(), self._share_done(run)
-                        self.executor.start(run, job_of(run))
+                while (due := self._due()) and not flag.signal:
+                    waiting = [job for job in due if job not in self.started]
+                    for backlog, run in waiting[: self.executor.slots - len(self.started)]:
+                        self.started[backlog, run] = time.monotonic(), backlog.seconds_done(run)
+                        self.executor.start((backlog, run), backlog.job_of(run))
                     time.sleep(POLL_SECONDS)
-                    for run, error in self.executor.ended().items():
+                    for job, error in self.executor.ended().items():
                         if not flag.signal:
-                            say(self._ended(run, error, metric, total))
+                            say(self._ended(job, error))
                     if shown and time.monotonic() > drawn + REDRAW_SECONDS:
                         drawn, left = time.monotonic(), f"about {self._time_left()} left"
                         bar.update(task, completed=work - self._work_left(), description=left)
             finally:
                 self.executor.stop()
         if flag.signal:
-            raise Interrupted(
-                flag.signal, f"Stopped. To continue, run it again with out={self.schedule.folder.path}"
-            )
+            raise Interrupted(flag.signal, f"Stopped. To continue, run it again with out={self.out}")
 
-    def _ended(self, run: Trial, error: BaseException | None, metric: str, total: int) -> str:
-        outcome = self.schedule.outcomes[run] = self.schedule.folder.record_end(run, error)
-        since, share = self.started.pop(run)
+    def _due(self) -> list[Job]:
+        """Comparisons take turns, so that each soon has work, which binds it to its settings."""
+        lists = ([(each, run) for run in each.schedule.due()] for each in self.backlogs)
+        return list(filter(None, chain.from_iterable(zip_longest(*lists))))
+
+    def _ended(self, job: Job, error: BaseException | None) -> str:
+        (backlog, run), (since, done_before) = job, self.started.pop(job)
+        schedule = backlog.schedule
+        outcome = schedule.outcomes[run] = schedule.folder.record_end(run, error)
         text = f"{outcome.status}: {outcome.reason}"
         if outcome.status == "finished":
-            self.expected += (1 - share) * self.sizings[run.candidate].run_seconds
+            self.expected += backlog.sizings[run.candidate].run_seconds - done_before
             self.taken += time.monotonic() - since
-            text = f"val {metric} {number(outcome.val)}"
-        stage = "search" if run.seed == self.schedule.search_seed else f"seed {run.seed}"
+            text = f"val {backlog.metric} {number(outcome.val)}"
+        stage = "search" if run.seed == schedule.search_seed else f"seed {run.seed}"
+        name = ", ".join(filter(None, [backlog.label, run.candidate, stage]))
         left = f"  (about {self._time_left()} left)" if self.runs_left else ""
-        return f"[{total - self.runs_left}/{total}] {run.candidate}, {stage}, lr {run.lr:g}: {text}{left}"
-
-    def _share_done(self, run: Trial) -> float:
-        logged = self.schedule.folder.curve(run, "step")
-        return logged[-1][0] / max(self.steps, 1) if logged else 0
+        return f"[{self.total - self.runs_left}/{self.total}] {name}, lr {run.lr:g}: {text}{left}"
 
     def _work_left(self) -> float:
         """In estimated seconds."""
-        whole = sum(self.schedule.runs_left(name) * each.run_seconds for name, each in self.sizings.items())
-        return whole - sum(
-            self._share_done(run) * self.sizings[run.candidate].run_seconds for run in self.started
-        )
+        whole = sum(each.seconds_left for each in self.backlogs)
+        return whole - sum(backlog.seconds_done(run) for backlog, run in self.started)
 
     def _time_left(self) -> str:
         pace = self.taken / self.expected if self.expected else 1
@@ -93,4 +128,4 @@ class Dispatcher:
     @property
     def _lanes(self) -> int:
         """However many slots there are, seeds wait for their search."""
-        return max(min(self.executor.slots, len(self.schedule.due())), 1)
+        return max(min(self.executor.slots, len(self._due())), 1)

@@ -5,14 +5,14 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
-from tdtrain.comparison.folder import LOG, THREADS, Trial
+from tdtrain.comparison.folder import LOG, THREADS
 from tdtrain.config.devices import resolve_devices
 from tdtrain.config.schema import Config
 from tdtrain.distributed import DistInfo
@@ -28,9 +28,9 @@ from tdtrain.training.fit import fit
 class Executor(Protocol):
     slots: int
 
-    def start(self, run: Trial, job: Callable[[], None]) -> None: ...
+    def start(self, run: Hashable, job: Callable[[], None]) -> None: ...
 
-    def ended(self) -> dict[Trial, BaseException | None]:
+    def ended(self) -> dict[Any, BaseException | None]:
         """What went wrong, if anything, with each run that has ended since the last call."""
 
     def stop(self) -> None:
@@ -60,20 +60,20 @@ class LocalExecutor:
     def __init__(self, slots: int, threads: int, gpus: list[str]) -> None:
         self.slots, self.threads, self.gpus = slots, threads, gpus
         self.workers: dict[int, Worker] = {}
-        self.running: dict[int, Trial] = {}
+        self.running: dict[int, Any] = {}
 
     def call(self, function: Callable[[], Any]) -> Any:
         """In a process of its own, so that this one holds no context on a GPU."""
         return call_in_workers(function, [self._environment(0)])
 
-    def start(self, run: Trial, job: Callable[[], None]) -> None:
+    def start(self, run: Hashable, job: Callable[[], None]) -> None:
         slot, message = min(set(range(self.slots)) - self.running.keys()), pack(job)
         if slot not in self.workers:
             self.workers[slot] = Worker(self._environment(slot))
         self.workers[slot].submit(message)
         self.running[slot] = run
 
-    def ended(self) -> dict[Trial, BaseException | None]:
+    def ended(self) -> dict[Any, BaseException | None]:
         errors = {}
         for slot in [slot for slot in self.running if self.workers[slot].done()]:
             errors[self.running.pop(slot)] = error = self.workers[slot].result()

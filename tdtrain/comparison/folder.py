@@ -64,7 +64,7 @@ class Sizing:
 @dataclass
 class Plan:
     settings: dict[str, Any]
-    """`match`, `seeds`, `lrs`, `candidates`, `seed` and `optim.lr`. Format 1 kept only `match` of these."""
+    """`match`, `budget`, `seeds`, `lrs`, `candidates`, `seed` and `optim.lr`. Format 1 kept only `match`."""
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     target: float | None = None
     entrants: dict[str, Sizing] = field(default_factory=dict)
@@ -80,7 +80,7 @@ class ComparisonFolder:
         ours = (
             self.result_file,
             self.report_file,
-            *(self.path / name for name in ("runs", "figures", "run.json")),
+            *(self.path / name for name in ("runs", "figures", "tables", "run.json", "study.json")),
         )
         if not self.plan_file.exists() and (taken := [path for path in ours if path.exists()]):
             raise UsageError(

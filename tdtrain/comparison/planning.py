@@ -1,6 +1,7 @@
 """Which candidates take part, with which settings, and at what size."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -13,7 +14,7 @@ from tdtrain.config import presets
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.devices import PRECISIONS
 from tdtrain.config.keys import TARGET, merge, unflatten
-from tdtrain.config.request import Request
+from tdtrain.config.request import Request, section_of
 from tdtrain.config.schema import Config, ModelConfig
 from tdtrain.costs.estimate import Cost, count_flops, estimate
 from tdtrain.costs.memory import in_bytes
@@ -35,6 +36,15 @@ FORWARD_SHARE = 1 / 3  # of a training step
 Rates = Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=False)]], Field(min_length=1)]
 
 
+class Budget(BaseModel):
+    """What each candidate gets, in place of the first one's size and of a number of steps."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    parameters: PositiveInt | None = None
+    seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+
+
 class Options(BaseModel):
     """The keys of `compare` that `train` does not have."""
 
@@ -46,9 +56,21 @@ class Options(BaseModel):
         | None
     ) = None
     match: Literal["parameters", "flops", "time", "none"] = "parameters"
+    budget: Budget = Budget()
     jobs: PositiveInt | None = None
     launcher: Literal["local", "slurm"] = "local"
     slurm: dict[str, Any] = Field(default_factory=dict)
+
+    def within_budget(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """The keywords of `train`, with a budget of seconds as each run's time limit."""
+        if self.budget.parameters and self.match != "parameters":
+            raise UsageError(f"budget.parameters cannot be met with match={self.match}. Leave one out.")
+        if not self.budget.seconds:
+            return keywords
+        trainer = section_of(keywords.get("trainer") or {})
+        for key in trainer.keys() & {"max_time", "max_steps", "max_epochs"}:
+            raise UsageError(f"budget.seconds decides how long a run is. Leave out trainer.{key}.")
+        return keywords | {"trainer": trainer | {"max_time": self.budget.seconds, "max_steps": -1}}
 
     def rates(self, usual: float) -> list[float]:
         return sorted(
@@ -57,9 +79,9 @@ class Options(BaseModel):
 
 
 def stored_options(folder: ComparisonFolder, plan: Plan) -> dict[str, Any]:
-    """`match`, `seeds` and `lrs`. Format 1 shows its rates only in the names of its runs' folders."""
+    """Those that bind a comparison. Format 1 shows its rates only in the names of its runs' folders."""
     stored: dict[str, Any] = {
-        key: plan.settings[key] for key in ("match", "seeds", "lrs") if key in plan.settings
+        key: plan.settings[key] for key in ("match", "budget", "seeds", "lrs") if key in plan.settings
     }
     if "lrs" not in stored:
         runs = [run.config() for name in plan.entrants for run in folder.work_of(name)]
@@ -72,7 +94,7 @@ def stored_options(folder: ComparisonFolder, plan: Plan) -> dict[str, Any]:
 
 
 def candidate_configs(
-    folder: ComparisonFolder, plan: Plan | None, requests: dict[str, Request]
+    folder: ComparisonFolder, plan: Plan | None, requests: Mapping[str, Request]
 ) -> dict[str, Config]:
     """A candidate that has left work keeps its own settings, and a new one takes those that all share."""
     if plan is None:
@@ -151,6 +173,8 @@ class Planner:
     precision: str
     room: float
     """The memory that one run's tensors may take."""
+    fixed: frozenset[str] = frozenset()
+    """The candidates that have a width of their own, which they keep."""
 
     def admit(self, plan: Plan, candidates: dict[str, Config]) -> dict[str, str]:
         """Add those that `plan` lacks; the first sets the target. Returns why the others are left out."""
@@ -161,14 +185,14 @@ class Planner:
                     name, self.task.description.lattice, plan.entrants.keys() & candidates.keys()
                 )
                 if name not in plan.entrants:
-                    plan.entrants[name] = self._sizing(plan, config)
+                    plan.entrants[name] = self._sizing(plan, config, name not in self.fixed)
             except UsageError as error:
                 left_out[name] = str(error)
             except Exception as error:  # a user's part may raise anything, and the others can go on
                 left_out[name] = f"Sizing it failed with {type(error).__name__}: {error}"
         return left_out
 
-    def _sizing(self, plan: Plan, config: Config) -> Sizing:
+    def _sizing(self, plan: Plan, config: Config, resizes: bool) -> Sizing:
         """A user's whole model is matched by its `d_model`, if it has one."""
         keys = {
             key: each
@@ -193,9 +217,9 @@ class Planner:
                 measured[at] = self._size(probe_of(sizes, *value), config.batch_size)
             return measured[at]
 
-        if plan.target and fine:
+        if resizes and plan.target and fine:
             sizes, trimmed[fine] = match_rival(measure, plan.target, sizes, fine, trimmed[fine])
-        elif plan.target and keys:
+        elif resizes and plan.target and keys:
             sizes = match_sizes(measure, plan.target, sizes, getattr(config.model, "n_heads", 1))
         d_model, mlp_ratio = (getattr(sizes, key) if key in keys else None for key in SIZE_KEYS)
         sizing = Sizing(
@@ -229,6 +253,10 @@ class Planner:
         return estimate(probe, batch_size).seconds if self.match == "time" else count_flops(probe)
 
     def _run_seconds(self, config: Config, cost: Cost) -> float:
+        if config.trainer.max_steps < 0 and isinstance(
+            limit := config.trainer.options.get("max_time"), int | float
+        ):
+            return float(START_SECONDS + limit)
         trainer, steps = config.trainer, planned_steps(config, self.task)
         val, test = (math.ceil(self.task.size(split) / config.batch_size) for split in ("val", "test"))
         validations = 2 + (trainer.options.get("max_epochs") or math.ceil(steps / trainer.validate_every))

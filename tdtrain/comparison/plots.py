@@ -42,10 +42,10 @@ def intervals_figure(comparison: Result) -> Figure:
     gaps.axvline(0, color="black", linewidth=1)
     for axes in (scores, gaps):
         axes.locator_params("x", nbins=4)
-    scores.set_yticks(range(len(rows)), [_label(row["name"]) for row in rows])
+    scores.set_yticks(range(len(rows)), [short_label(row["name"]) for row in rows])
     scores.set(xlabel=literal(f"test {comparison['metric']}"), ylim=(len(rows) - 0.5, -0.5))
-    gaps.set_xlabel(f"worse than {_label(best)} by" if best else "no candidate finished")
-    return _tidied(figure)
+    gaps.set_xlabel(f"worse than {short_label(best)} by" if best else "no candidate finished")
+    return tidied(figure)
 
 
 def curves_figure(comparison: Result) -> Figure:
@@ -61,7 +61,7 @@ def curves_figure(comparison: Result) -> Figure:
     axes.set(xlabel="step", ylabel=literal(f"validation {comparison['metric']}"))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _finish(figure, comparison, "val", values)
-    return _tidied(figure)
+    return tidied(figure)
 
 
 def cost_figure(comparison: Result) -> Figure:
@@ -77,7 +77,7 @@ def cost_figure(comparison: Result) -> Figure:
     figure.axes[1].xaxis.set_major_formatter(EngFormatter())
     figure.axes[0].set_ylabel(literal(f"test {comparison['metric']}"))
     _finish(figure, comparison, "test", [row["test"]["mean"] for row in rows])
-    return _tidied(figure)
+    return tidied(figure)
 
 
 def _finish(figure: Figure, comparison: Result, split: str, values: list[float]) -> None:
@@ -91,17 +91,17 @@ def _finish(figure: Figure, comparison: Result, split: str, values: list[float])
                 style = DASHES[index % len(DASHES)]
                 lines[row["name"]] = axes.axhline(level, color=GREY, linestyle=style, linewidth=1)
     if 0 < 20 * min(values) < max(values):
-        _logarithmic(figure.axes[0])
-    figure.legend(lines.values(), map(_label, lines), loc="outside right upper", frameon=False)
+        logarithmic(figure.axes[0])
+    figure.legend(lines.values(), map(short_label, lines), loc="outside right upper", frameon=False)
 
 
-def _logarithmic(axes: Axes) -> None:
+def logarithmic(axes: Axes) -> None:
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(0, 0)))
 
 
-def _tidied(figure: Figure) -> Figure:
+def tidied(figure: Figure) -> Figure:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(color="0.92")
@@ -119,6 +119,6 @@ def _colour(comparison: Result, row: dict[str, Any]) -> str:
     return f"C{candidates.index(row['name'])}" if row["kind"] == "candidate" else GREY
 
 
-def _label(name: str) -> str:
+def short_label(name: str) -> str:
     """A long path loses its middle."""
     return literal(name if len(name) <= LONGEST_LABEL else f"{name[:10]}…{name[11 - LONGEST_LABEL :]}")

@@ -1,23 +1,17 @@
-"""A finished comparison, and its `report.html`: one file with no script and no outside link."""
+"""A finished comparison, and its report."""
 
-import base64
-import io
 import os
-import warnings
-from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jinja2
-import matplotlib
 from matplotlib.figure import Figure
 
-from tdtrain.comparison import tables
+from tdtrain.comparison import plots, tables
 from tdtrain.comparison.folder import FORMAT, ComparisonFolder
-from tdtrain.comparison.plots import figures
+from tdtrain.comparison.pages import body, render
 from tdtrain.errors import UsageError
 from tdtrain.runs.folder import read_versioned
-from tdtrain.terminal import number
+from tdtrain.terminal import markdown_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,7 +32,7 @@ class Comparison:
 
     @property
     def verdict(self) -> dict[str, Any]:
-        """`best`, `tied`, `behind`, `ahead`, `beats_baseline`, `sentence`, `command` and `run`."""
+        """`recommended`, `best`, `tied`, `behind`, `ahead`, `beats_baseline`, and these in words."""
         return self.result["verdict"]
 
     @property
@@ -52,34 +46,37 @@ class Comparison:
         import pandas as pd
 
         return pd.DataFrame(
-            {"name": row["name"], "standing": tables.standing(self.result, row), "val": row["val"]["mean"]}
+            {
+                "name": row["name"],
+                "kind": row["kind"],
+                "standing": tables.standing(self.result, row),
+                "val": row["val"]["mean"],
+            }
             | {"test": row["test"]["mean"], "low": row["test"]["low"], "high": row["test"]["high"]}
             | {key: row[key] for key in ("parameters", "lr", "seconds")}
+            | {key: row.get(key) for key in ("flops", "memory")}
+            | {"recommended": row["name"] == self.verdict.get("recommended")}
             for row in self.rows
         )
+
+    def figures(self) -> dict[str, Figure]:
+        """Intervals, learning curves, and score against cost."""
+        return plots.figures(self.result)
+
+    def to_markdown(self) -> str:
+        """The table that the command prints."""
+        return markdown_table(*tables.grid(self.result))
+
+    def to_latex(self) -> str:
+        """The same, as a `tabular` that needs the booktabs package."""
+        return tables.latex(*tables.grid(self.result))
 
     def __repr__(self) -> str:
         return f"Comparison({str(self.path)!r}): {self.verdict['sentence']}"
 
     def _repr_html_(self) -> str:
-        """The report's body alone: its styles would change the whole notebook."""
-        return render_report(self.result).partition("<body>")[2].partition("</body>")[0]
+        return body(render_report(self.result))
 
 
-def render_report(comparison: tables.Result) -> str:
-    source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    images = {name: _embedded(figure) for name, figure in figures(comparison).items()}
-    return template.render(comparison=comparison, images=images, tables=tables, number=number)
-
-
-def _embedded(figure: Figure) -> str:
-    """Text stays text, so the browser's fonts draw the letters that matplotlib's lacks."""
-    drawing = io.BytesIO()
-    with (
-        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tdtrain"}),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(drawing, format="svg", metadata={"Date": None, "Creator": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"
+def render_report(comparison: tables.Result, figures: dict[str, Figure] | None = None) -> str:
+    return render("comparison.html", figures or plots.figures(comparison), comparison=comparison)

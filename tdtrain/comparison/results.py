@@ -7,6 +7,7 @@ import numpy as np
 
 from tdtrain.comparison.folder import Sizing, Trial
 from tdtrain.comparison.matching import TOLERANCE
+from tdtrain.comparison.recommendation import recommend
 from tdtrain.comparison.schedule import Schedule
 from tdtrain.comparison.statistics import Scores
 from tdtrain.comparison.verdict import CandidateScores, Ranking
@@ -15,7 +16,7 @@ Row = dict[str, Any]
 
 
 def rows_and_verdict(
-    schedule: Schedule, sizings: dict[str, Sizing], metric: str, block: int
+    schedule: Schedule, sizings: dict[str, Sizing], metric: str, block: int, timed: bool = False
 ) -> tuple[list[Row], dict[str, Any]]:
     """Rows are in the order of validation. A candidate that lost a seed is shown, but cannot win."""
     finished = {
@@ -40,6 +41,11 @@ def rows_and_verdict(
     rows.sort(
         key=lambda row: ranking.error(everyone[row["name"]].val) if row["name"] in everyone else math.inf
     )
+    # Under a budget of seconds all take as long, and the cheaper one has done more steps.
+    paces = {name: _pace(schedule, name) for name in complete}
+    steps = max((steps for _, steps in paces.values()), default=0) if timed else 0
+    seconds = {name: taken * (steps / max(done, 1) if timed else 1) for name, (taken, done) in paces.items()}
+    verdict["recommended"], verdict["recommendation"] = recommend(ranking, verdict, seconds)
     if lost := [name for name in sizings if name not in complete and complete]:
         verdict["sentence"] += f" Not judged, as runs diverged or failed: {', '.join(lost)}."
     return rows, verdict
@@ -49,6 +55,13 @@ def best_run(schedule: Schedule, candidate: str) -> Trial:
     """The seed with the best validation score."""
     scores = {run: each.val or 0 for run in schedule.finals(candidate) if (each := schedule.outcome(run))}
     return (max if schedule.higher_is_better else min)(scores, key=scores.__getitem__)
+
+
+def _pace(schedule: Schedule, candidate: str) -> tuple[float, float]:
+    """The median seconds and steps of its seeds."""
+    results = [schedule.folder.run_folder(run).result() for run in schedule.finals(candidate)]
+    seconds, steps = (float(np.median([each[key] for each in results])) for key in ("seconds", "steps"))
+    return seconds, steps
 
 
 def _finished(schedule: Schedule, run: Trial) -> bool:
@@ -89,6 +102,7 @@ def _candidate_row(schedule: Schedule, name: str, sizing: Sizing, metric: str) -
         "kind": "candidate",
         "status": next(status for status in ("failed", "diverged", "finished") if status in statuses),
         **{key: getattr(sizing, key) for key in ("parameters", "flops", "d_model", "mlp_ratio", "matched")},
+        "memory": round(sizing.memory) or None,
         "lr": schedule.chosen_lr(name),
         "seconds": round(float(np.mean(seconds)), 2) if seconds else None,
         "search": search,
@@ -119,7 +133,7 @@ def _notes(row: Row, lrs: list[float]) -> list[str]:
                     f"{len(lost)} of {len(runs)} {stage} {status}. {lost[0]['folder']}: {lost[0]['reason']}"
                 )
     if row["matched"] is not None and abs(row["matched"] - 1) > TOLERANCE:
-        notes.append(f"It is not matched: the nearest size is {row['matched']:.0%} of the target.")
+        notes.append(f"It is not matched: its size is {row['matched']:.0%} of the target.")
     if row["runs"] and all(run.get("best_step") == 0 for run in row["runs"]):
         notes.append("Training never improved on the starting weights.")
     elif len(lrs) > 2 and row["lr"] in (lrs[0], lrs[-1]):

@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 import cloudpickle
 import submitit
 
-from tdtrain.comparison.folder import Trial
 from tdtrain.errors import Interrupted, UsageError, require_choice
 from tdtrain.processes import keep_freed_memory
 from tdtrain.slurm import QUEUE_SECONDS, REQUEUES, QueueWatcher, submitting
@@ -33,15 +32,15 @@ class SlurmExecutor:
             usual["gpus_per_node"] = 1
         self.slots, self.folder, self.options = slots, folder, usual | options
         self.queue = QueueWatcher(QUEUE_SECONDS)
-        self.jobs: dict[Trial, submitit.Job[Any]] = {}
+        self.jobs: dict[Any, submitit.Job[Any]] = {}
 
-    def start(self, run: Trial, job: Callable[[], None]) -> None:
+    def start(self, run: Hashable, job: Callable[[], None]) -> None:
         executor = submitit.SlurmExecutor(self.folder / "slurm", max_num_timeout=REQUEUES)
         executor.update_parameters(**self.options)
         with submitting():
             self.jobs[run] = executor.submit(_Job(cloudpickle.dumps(job), [*map(os.path.abspath, sys.path)]))
 
-    def ended(self) -> dict[Trial, BaseException | None]:
+    def ended(self) -> dict[Any, BaseException | None]:
         done = [
             run
             for run, job in self.jobs.items()

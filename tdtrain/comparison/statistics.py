@@ -102,6 +102,23 @@ def difference(first: Scores, second: Scores, block: int, critical: Critical) ->
     return Interval(gap, low, gap + reach)
 
 
+def to_separate(
+    first: Scores, second: Scores, block: int, critical: Critical, most_seeds: int
+) -> tuple[float, float]:
+    """The seeds, and the multiple of the test samples, with which a gap of this size would be clear."""
+    gap, seeds, has = (first.mean - second.mean) ** 2, _of_seeds(first, second), len(first.totals)
+    samples = _reach([_of_samples(first.influence - second.influence, first.counts, block)], critical) ** 2
+
+    def of_seeds(n: int) -> float:
+        return seeds.size * has / n * critical(seeds.freedom * (n - 1) / (has - 1)) ** 2
+
+    if not gap:
+        return math.inf, math.inf
+    room = gap - samples if samples < gap / 2 else gap / 2  # the seeds get at least half
+    needed = next((n for n in range(has, max(most_seeds, has) + 1) if of_seeds(n) < room), math.inf)
+    return needed, max(samples / (gap - of_seeds(int(needed))), 1) if math.isfinite(needed) else math.inf
+
+
 def _paired_reach(first: Scores, second: Scores, block: int, critical: Critical) -> float:
     paired = _of_samples(first.influence - second.influence, first.counts, block)
     return _reach([_of_seeds(first, second), paired], critical)

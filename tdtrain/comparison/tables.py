@@ -6,11 +6,58 @@ from tdtrain.terminal import number
 
 Result = dict[str, Any]
 """The contents of `comparison.json`."""
+_NAMED = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
+LATEX = str.maketrans(
+    {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"\\text{name}{{}}" for c, name in _NAMED.items()}
+)
 
 
 def header(comparison: Result) -> list[str]:
     metric = comparison["metric"]
     return ["", "standing", f"val {metric}", f"test {metric}", "95% interval", "parameters", "lr", "seconds"]
+
+
+def grid(comparison: Result) -> tuple[list[str], list[list[str]]]:
+    return header(comparison), [cells(comparison, row) for row in comparison["rows"]]
+
+
+def latex(titles: list[str], rows: list[list[str]]) -> str:
+    def line(cells: list[str]) -> str:
+        return " & ".join(f"{{{' '.join(each.split()).translate(LATEX)}}}" for each in cells) + r" \\"
+
+    begin = rf"\begin{{tabular}}{{l{'r' * (len(titles) - 1)}}}"
+    return "\n".join(
+        [
+            begin,
+            r"\toprule",
+            line(titles),
+            r"\midrule",
+            *map(line, rows),
+            r"\bottomrule",
+            r"\end{tabular}",
+            "",
+        ]
+    )
+
+
+def by_kind(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return sorted(rows, key=lambda row: (row["kind"] != "candidate", row["name"]))
+
+
+def with_span(interval: dict[str, float | None]) -> str:
+    return "-" if interval["mean"] is None else f"{number(interval['mean'])} ({span(interval)})"
+
+
+def commands(comparison: Result) -> list[tuple[str, str, str]]:
+    """The name, run and command of the recommended candidate, and of the best if that is another."""
+    verdict = comparison["verdict"]
+    recommended = (
+        verdict.get("recommended"),
+        verdict.get("recommended_run"),
+        verdict.get("recommended_command"),
+    )
+    both = [recommended, (verdict["best"], verdict["run"], verdict["command"])]
+    return [each for each in dict.fromkeys(both) if each[2]]
 
 
 def cells(comparison: Result, row: dict[str, Any]) -> list[str]:
@@ -57,6 +104,9 @@ def method(comparison: Result) -> str:
     covered = f"{seeds} seeds and" if seeds > 1 else "no variation between seeds, only"
     blocks = f" in blocks of {test['block']}" if test["block"] > 1 else ""
     sizes = "not matched" if comparison["match"] == "none" else f"matched in {comparison['match']}"
+    budget = comparison.get("budget", {})
+    sizes += f", at {budget['parameters']:,}" if budget.get("parameters") else ""
+    sizes += f", and each run has {budget['seconds']:g} seconds" if budget.get("seconds") else ""
     return (
         f"{'Higher' if comparison['higher_is_better'] else 'Lower'} is better. Sizes are {sizes}. Intervals "
         f"cover {covered} the {test['samples']:,} test samples{blocks}. Standings come from paired "

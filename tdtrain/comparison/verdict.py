@@ -102,11 +102,11 @@ class Ranking:
         if self._one_seed:
             return f"{leads}; one seed cannot tell candidates apart."
         if ahead:
-            return f"{leads}, clearly behind {_listed(ahead)}: validation and test disagree."
+            return f"{leads}, clearly behind {listed(ahead)}: validation and test disagree."
         if not tied:
-            return f"{best} is the best, clearly ahead of {_listed(behind)}."
-        rest = f" It is clearly ahead of {_listed(behind)}." if behind else ""
-        return f"These are tied: {_listed([best, *tied])}. {leads}.{rest}"
+            return f"{best} is the best, clearly ahead of {listed(behind)}."
+        rest = f" It is clearly ahead of {listed(behind)}." if behind else ""
+        return f"These are tied: {listed([best, *tied])}. {leads}.{rest}"
 
     def _on_baselines(self, best: str) -> str:
         if not self.baselines:
@@ -119,10 +119,10 @@ class Ranking:
         if best in winners:
             return f"{'Its one run' if self._one_seed else 'It'} beats {level}."
         if winners:
-            return f"{best} does not clearly beat {level}, unlike {_listed(winners)}."
+            return f"{best} does not clearly beat {level}, unlike {listed(winners)}."
         level = level if len(self.baselines) > 1 else strongest
         return f"Nothing beats the baseline: no candidate is clearly ahead of {level}."
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"

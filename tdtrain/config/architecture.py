@@ -77,14 +77,8 @@ class Architecture:
             while model.name == "vit" and math.prod(-(-size // patch) for size in lattice.shape) > VIT_TOKENS:
                 patch *= 2
             options["patch"] = patch
-        if model.checkpoint is None and config.trainer.accelerator in ("cpu", "cuda"):  # so that `cost` knows
-            patch = options["patch"]
-            volume = patch**lattice.rank if isinstance(patch, int) else math.prod(patch)
-            cells = config.batch_size * description.steps * description.occupancy * lattice.n_valid
-            values = cells / volume * model.d_model * options["n_layers"] * (1 + bool(model.mlp_ratio))
-            options["checkpoint"] = (
-                is_worth_recomputing(values, torch.device(config.trainer.accelerator)) or None
-            )
+        if model.checkpoint is None and config.trainer.accelerator in ("cpu", "cuda"):
+            options["checkpoint"] = _recomputes(config, description, options) or None  # so that `cost` knows
         mixer, scaled = config.mixer, config.standardize is not False
         return cls(model.composition, mixer.spec, mixer.options, model.mixers or {}, options, None, scaled)
 
@@ -157,6 +151,16 @@ class Architecture:
             return mixer
         require_keys("mixer", options.keys() & {"d_model"}, ())
         return bound(mixer, options, "mixer")
+
+
+def _recomputes(config: Config, description: Description, options: dict[str, Any]) -> bool:
+    lattice, patch = description.lattice, options["patch"]
+    cells = config.batch_size * description.steps * description.occupancy * lattice.n_valid
+    tokens = cells / (patch**lattice.rank if isinstance(patch, int) else math.prod(patch))
+    blocks = options["n_layers"] * (1 + bool(options["mlp_ratio"]))
+    return is_worth_recomputing(
+        tokens * options["d_model"] * blocks, torch.device(config.trainer.accelerator)
+    )
 
 
 def _find(what: str, spec: Any, built_in: dict[str, Any], base: type) -> Any:

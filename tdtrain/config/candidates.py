@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tdtrain.config import presets
-from tdtrain.config.keys import TARGET, is_whole_model, merge
+from tdtrain.config.keys import TARGET, is_whole_model, merge, unflatten
 from tdtrain.config.request import Request, identity, takes
 from tdtrain.config.targets import is_target
 from tdtrain.errors import UsageError
@@ -14,7 +14,13 @@ COMPOSITIONS = ("flatten", "axial", "kernel")
 SIDES = ("model", "mixer")
 
 
-def line_up(candidates: Any, keywords: Mapping[str, Any], usual: Sequence[str]) -> dict[str, Request]:
+class Candidate(Request):
+    def __init__(self, keywords: Mapping[str, Any], has_own_size: bool) -> None:
+        super().__init__(keywords)
+        self.has_own_size = has_own_size
+
+
+def line_up(candidates: Any, keywords: Mapping[str, Any], usual: Sequence[str]) -> dict[str, Candidate]:
     """By name. With `model` or `mixer` in place of `candidates`, the other one varies."""
     shared = Request(keywords)
     task = identity("task", shared.given.get("task"))
@@ -56,12 +62,13 @@ def line_up(candidates: Any, keywords: Mapping[str, Any], usual: Sequence[str]) 
                 f"Two candidates are called {name}. Name them: candidates={{'small': ..., 'large': ...}}."
             )
         own[name] = given
+    sized = {name for name, keys in own.items() if keys["model"].keys() & {"d_model", "mlp_ratio"}}
     for side, section in sections.items():
         for key, value in section.items():
             for name in _owners(own, side, key):
                 own[name][side] = merge({key: value}, own[name].get(side, {}))
     rest = {key: each for key, each in keywords.items() if key not in SIDES}
-    return {name: Request(rest | keys) for name, keys in own.items()}
+    return {name: Candidate(rest | keys, name in sized) for name, keys in own.items()}
 
 
 def _listed(candidates: Any) -> list[tuple[str | None, dict[str, Any]]]:
@@ -76,6 +83,12 @@ def _listed(candidates: Any) -> list[tuple[str | None, dict[str, Any]]]:
 def _keys(candidate: Any) -> dict[str, Any]:
     """From `composition/mixer`, either of which may be a path with slashes, from keys, or from a model."""
     if isinstance(candidate, Mapping):
+        if any("." in key for key in candidate):  # as in {"model": "axial", "model.n_layers": 2}
+            named = {
+                f"{key}.name" if key in SIDES and isinstance(each, str) else key: each
+                for key, each in candidate.items()
+            }
+            candidate = unflatten(named)
         if TARGET in candidate or not candidate.keys() & {*SIDES}:
             return {"model": dict(candidate)}
         for key in candidate.keys() - {*SIDES, "standardize"}:

@@ -137,7 +137,7 @@ def _expanded(key: str, value: Any) -> dict[str, Any]:
         return {key: value}
     if key == "logger" and isinstance(value, bool):
         value = "csv"
-    section = _section(value)
+    section = section_of(value)
     if key in presets.PARTS:
         return {key: _part(key, section)}
     name = None if TARGET in section else section.get("name")
@@ -154,7 +154,7 @@ def _expanded(key: str, value: Any) -> dict[str, Any]:
     return merge(presets.preset(key, name) if name else {}, {key: section})
 
 
-def _section(value: Any) -> dict[str, Any]:
+def section_of(value: Any) -> dict[str, Any]:
     if isinstance(value, partial):
         value = {TARGET: value.func, **simplified(value.keywords)} | (
             {"_args_": list(value.args)} if value.args else {}
@@ -165,13 +165,13 @@ def _section(value: Any) -> dict[str, Any]:
 
 def _named_parts(key: str, value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping) or hasattr(value, "items"):  # a MetricCollection too
-        return {name: None if each is None else _section(each) for name, each in value.items()}
+        return {name: None if each is None else section_of(each) for name, each in value.items()}
     parts: dict[str, Any] = {}
     for each in value if isinstance(value, list | tuple) else [] if value is None else [value]:
         if key == "callbacks" and isinstance(each, str) and not is_target(each):
             parts |= presets.preset(key, each)[key]
             continue
-        section = _section(each)
+        section = section_of(each)
         name = re.sub(
             r"(?<=[a-z0-9])(?=[A-Z])", "_", re.findall(r"\w+", str(plain(section.get(TARGET))))[-1]
         ).lower()

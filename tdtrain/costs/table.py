@@ -1,5 +1,6 @@
 """What each of several models would cost on one task."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def cost_table(candidates: dict[str, Request]) -> "pd.DataFrame":
+def cost_table(candidates: Mapping[str, Request]) -> "pd.DataFrame":
     import pandas as pd
 
     configs = {name: new_config(request) for name, request in candidates.items()}

@@ -13,6 +13,7 @@ from own_parts import small_task
 from runs import ROOT, SMALL_LATTICE, TINY, TINY_KEYS, command, config_of, result
 
 import tdtrain
+from tdtrain.cli.overrides import Composer, parse
 from tdtrain.config import presets
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -168,3 +169,16 @@ def test_optuna_finds_the_best_validation_score():
 def test_hydras_keys_are_obeyed_or_refused_by_compare(refused):
     assert "launcher=slurm" in refused("compare", "hydra/launcher=joblib")
     assert config_of("trainer=gpu").trainer.tf32 and not config_of().trainer.tf32
+
+
+def test_a_users_file_chooses_a_preset_that_the_task_would_not(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text(
+        "# @package _global_\ndefaults:\n  - override /optim: adamw\n"
+    )
+    composer = Composer(str(tmp_path))
+    lines = composer.for_hydra(parse(["experiment=mine"]))
+    keywords = composer.keywords(lines, composer.compose(lines))
+    assert keywords == {
+        "optim": {"name": "adamw"}
+    }  # and not the task's scheduler, which would bind a stored run

@@ -84,6 +84,7 @@ SHOWN_BY = {
     "trainer.strategy": "keys_that_leave_the_result_alone_do_their_job",
     "trainer.accelerator": "a_gpu_trains_as_the_cpu_does_and_the_run_loads_on_both",
     "trainer.devices": "several_processes_train_as_one_does",
+    "scheduler.fit_time": "the_schedule_is_fitted_to_a_time_limit",
     "trust_code": "a_stored_target_runs_only_if_it_is_given_again_or_trusted",
     **{
         f"logger.{key}": "config_curves_figures_scores_and_weights_are_logged"
@@ -174,7 +175,7 @@ def test_keys_that_leave_the_result_alone_do_their_job(monkeypatch, caplog):
     monkeypatch.setattr("tdtrain.training.fit.check_memory", lambda *arguments: seen.update(estimated=True))
     outcome(BASE | {"callbacks": [Watch()]})
     assert seen == {
-        "model": (False, None),
+        "model": (None, None),
         "loader": 0,
         "tf32": False,
         "bar": True,

@@ -1,0 +1,131 @@
+"""The figures of a study: score and cost against the swept key."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from tdtrain.comparison.plots import DASHES, FAR, GREY, logarithmic, short_label, tidied
+from tdtrain.comparison.tables import Result
+from tdtrain.figures.style import literal, new_figure
+
+COSTS = {"seconds": "seconds of training", "flops": "FLOPs per step", "memory": "bytes of tensors"}
+WIDE = 20  # the ratio of largest to smallest from which a scale is logarithmic
+MOST_PANELS = 12
+
+
+class Series(NamedTuple):
+    """Comparisons that differ in one key."""
+
+    key: str
+    title: str
+    """The other swept keys."""
+    values: list[Any]
+    ticks: list[str]
+    results: list[Result]
+
+    @property
+    def is_numeric(self) -> bool:
+        return all(type(each) in (int, float) for each in self.values)
+
+    @property
+    def places(self) -> list[float]:
+        return self.values if self.is_numeric else list(range(len(self.values)))
+
+    def points(self, name: str) -> list[tuple[float, dict[str, Any]]]:
+        pairs = zip(self.places, self.results, strict=True)
+        return [
+            (x, row) for x, each in pairs for row in each["rows"] if row["name"] == name and _is_scored(row)
+        ]
+
+
+def study_figures(all_series: list[Series]) -> dict[str, Figure]:
+    """With a row of panels for each series."""
+    rows = [
+        row for series in all_series for each in series.results for row in each["rows"] if _is_scored(row)
+    ]
+    names = sorted({row["name"] for row in rows if row["kind"] == "candidate"})
+    if not names:
+        return {}
+    colours, shown = {name: f"C{index}" for index, name in enumerate(names)}, all_series[:MOST_PANELS]
+    score, cost = new_figure(9, 0.6 + 3.4 * len(shown)), new_figure(9, 0.6 + 2.6 * len(shown))
+    for series, axes in zip(shown, score.subplots(len(shown), squeeze=False)[:, 0], strict=True):
+        _draw_scores(axes, series, colours)
+    for series, panels in zip(shown, cost.subplots(len(shown), len(COSTS), squeeze=False), strict=True):
+        for axes, key in zip(panels, COSTS, strict=True):
+            _draw_cost(axes, series, colours, key)
+    for figure in (score, cost):
+        lines = {str(line.get_gid()): line for axes in figure.axes for line in axes.lines if line.get_gid()}
+        figure.legend(
+            lines.values(), map(short_label, lines), loc="outside lower center", ncols=4, frameon=False
+        )
+        for line in (line for axes in figure.axes for line in axes.lines):
+            line.set_gid(None)  # it would become an id in the SVG
+    return {"score": tidied(score), "cost": tidied(cost)}
+
+
+def _draw_scores(axes: Axes, series: Series, colours: dict[str, str]) -> None:
+    means: list[float] = []
+    for name, colour in colours.items():
+        points = series.points(name)
+        means += (own := [row["test"]["mean"] for _, row in points])
+        axes.plot([x for x, _ in points], own, "o-", color=colour, gid=name)
+    baselines = {
+        row["name"]: None for each in series.results for row in each["rows"] if row["kind"] == "baseline"
+    }
+    for name, style in zip(baselines, itertools.cycle(DASHES)):
+        levels = {x: row["test"]["mean"] for x, row in series.points(name)}
+        if means and any(abs(level) <= FAR * max(map(abs, means)) for level in levels.values()):
+            axes.plot([*levels], [*levels.values()], color=GREY, linestyle=style, linewidth=1, gid=name)
+    if means and 0 < WIDE * min(means) < max(means):
+        logarithmic(axes)
+    axes.margins(y=0.12)
+    axes.set_ylim(axes.get_ylim())  # the wide interval of few seeds must not flatten the lines
+    for name, colour in colours.items():
+        for x, row in series.points(name):
+            axes.plot(
+                [x, x], [row["test"]["low"], row["test"]["high"]], color=colour, linewidth=1.2, alpha=0.6
+            )
+    leaders = [(x, each["verdict"]["best"]) for x, each in zip(series.places, series.results, strict=True)]
+    for x, name in leaders:
+        if name:
+            mean = dict(series.points(name))[x]["test"]["mean"]
+            axes.plot(x, mean, "o", markersize=13, fillstyle="none", color="black", gid="best on validation")
+    for (start, old), (end, new) in itertools.pairwise(leaders):
+        if old and new and old != new:
+            axes.axvspan(start, end, color="0.93", zorder=0)
+    axes.set_ylabel(literal(f"test {' or '.join(dict.fromkeys(each['metric'] for each in series.results))}"))
+    _label_key(axes, series)
+
+
+def _draw_cost(axes: Axes, series: Series, colours: dict[str, str], key: str) -> None:
+    costs: list[float] = []
+    for name, colour in colours.items():
+        points = [(x, row[key]) for x, row in series.points(name) if row.get(key)]
+        costs += (own := [cost for _, cost in points])
+        axes.plot([x for x, _ in points], own, "o-", color=colour, markersize=4, gid=name)
+    if costs and WIDE * min(costs) < max(costs):
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(0, 1.1 * max(costs, default=1))
+    axes.yaxis.set_major_formatter(EngFormatter(sep="") if key != "seconds" else "{x:g}")
+    axes.set_ylabel(COSTS[key])
+    _label_key(axes, series)
+
+
+def _label_key(axes: Axes, series: Series) -> None:
+    if series.is_numeric and 0 < WIDE / 4 * min(series.values) < max(series.values):
+        axes.set_xscale("log")
+        axes.xaxis.minorticks_off()
+    every, crowded = math.ceil(len(series.ticks) / 10), sum(map(len, series.ticks)) > 24
+    ticks = [short_label(each) for each in series.ticks[::every]]
+    axes.set_xticks(series.places[::every], ticks, rotation=30 * crowded)
+    axes.set(xlabel=literal(series.key))
+    axes.set_title(short_label(series.title), fontsize="medium")
+
+
+def _is_scored(row: dict[str, Any]) -> bool:
+    return row["test"]["mean"] is not None

@@ -1,0 +1,137 @@
+"""A finished study: its tidy table, where the lead changes hands, and its report."""
+
+import itertools
+import json
+import os
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from matplotlib.figure import Figure
+
+from tdtrain.comparison import tables
+from tdtrain.comparison.pages import body, render, save_figures, save_tables
+from tdtrain.comparison.report import Comparison
+from tdtrain.comparison.study_plots import Series, study_figures
+from tdtrain.errors import UsageError
+from tdtrain.files import write_csv, write_text
+from tdtrain.runs.folder import read_versioned, reading
+from tdtrain.terminal import markdown_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+STUDY_FILE, STUDY_FORMAT = "study.json", 1
+
+
+class Study:
+    """A study's folder, with a comparison for each setting. In Jupyter it shows its table and figures."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path: Path = Path(path).expanduser()
+        if not (self.path / STUDY_FILE).is_file():
+            raise UsageError(f"{self.path} has no {STUDY_FILE}, so it is not a study.")
+        stored = read_versioned(self.path / STUDY_FILE, STUDY_FORMAT)
+        with reading(self.path / STUDY_FILE):
+            self.settings: list[dict[str, Any]] = [stored["settings"][index] for index in stored["shown"]]
+            """The swept keys of each comparison."""
+        self.comparisons: list[Comparison] = [Comparison(self.path / str(index)) for index in stored["shown"]]
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """`study.csv`: a row for each setting and candidate or baseline."""
+        import pandas as pd
+
+        parts = []
+        for setting, comparison in zip(self.settings, self.comparisons, strict=True):
+            keys = {
+                key: _text(each) if isinstance(each, list | dict) else each for key, each in setting.items()
+            }
+            own = comparison.table.rename(columns={"name": "candidate", "test": "score"})
+            own = own.assign(metric=comparison.result["metric"])
+            lead = pd.DataFrame({"setting": int(comparison.path.name)} | keys, own.index)
+            parts.append(pd.concat([lead, own], axis=1))
+        return pd.concat(parts, ignore_index=True)
+
+    @property
+    def lead_changes(self) -> list[str]:
+        """A sentence for each place where another candidate becomes the best on validation."""
+        found = []
+        for series in self._series:
+            within = f"With {series.title}, the" if series.title else "The"
+            for (before, earlier), (after, later) in itertools.pairwise(
+                zip(series.ticks, series.results, strict=True)
+            ):
+                old, new = earlier["verdict"], later["verdict"]
+                if None not in (old["best"], new["best"]) and old["best"] != new["best"]:
+                    is_clear = new["best"] in old["behind"] and old["best"] in new["behind"]
+                    doubt = "" if is_clear else ", but they are not clearly apart on both sides"
+                    place = f"between {series.key}={before} and {after}"
+                    found.append(f"{within} lead passes from {old['best']} to {new['best']} {place}{doubt}.")
+        return found
+
+    def figures(self) -> dict[str, Figure]:
+        """Score and cost against the swept key."""
+        return study_figures(self._series)
+
+    def to_markdown(self) -> str:
+        """Each candidate's test score and interval, for each setting."""
+        return markdown_table(*self._grid())
+
+    def to_latex(self) -> str:
+        """The same, as a `tabular` that needs the booktabs package."""
+        return tables.latex(*self._grid())
+
+    def __repr__(self) -> str:
+        return f"Study({str(self.path)!r}): {len(self.settings)} settings of {', '.join(self.settings[0])}"
+
+    def _repr_html_(self) -> str:
+        return body(self._page(self.figures()))
+
+    def _page(self, figures: dict[str, Figure]) -> str:
+        parts = list(zip(map(label, self.settings), self.comparisons, strict=True))
+        return render("study.html", figures, study=self, parts=parts, grid=self._grid())
+
+    def _grid(self) -> tuple[list[str], list[list[str]]]:
+        names = list(
+            dict.fromkeys(row["name"] for each in self.comparisons for row in tables.by_kind(each.rows))
+        )
+        lines = []
+        for setting, comparison in zip(self.settings, self.comparisons, strict=True):
+            scores = {row["name"]: tables.with_span(row["test"]) for row in comparison.rows}
+            cells = [comparison.verdict.get("recommended") or "-", *(scores.get(name, "-") for name in names)]
+            lines.append([*map(_text, setting.values()), comparison.result["metric"], *cells])
+        return [*self.settings[0], "test", "recommended", *names], lines
+
+    @cached_property
+    def _series(self) -> list[Series]:
+        """The key with the most values runs along each; the other keys tell them apart."""
+        key = max(self.settings[0], key=lambda key: len({_text(each[key]) for each in self.settings}))
+        groups = defaultdict(list)
+        for setting, comparison in zip(self.settings, self.comparisons, strict=True):
+            others = label({name: each for name, each in setting.items() if name != key})
+            groups[others].append((setting[key], comparison.result))
+        series = []
+        for title, points in groups.items():
+            if all(type(value) in (int, float) for value, _ in points):
+                points.sort(key=lambda point: point[0])
+            values, results = map(list, zip(*points, strict=True))
+            series.append(Series(key, title, values, list(map(_text, values)), results))
+        return series
+
+
+def write_report(study: Study) -> None:
+    figures = study.figures()
+    write_csv(study.path / "study.csv", study.table)
+    save_figures(study.path, figures)
+    save_tables(study.path / "tables" / "study", study)
+    write_text(study.path / "report.html", study._page(figures))
+
+
+def label(setting: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={_text(each)}" for key, each in setting.items())
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
