@@ -29,7 +29,7 @@ TRIAL_STEPS = 40
 TASKS = {"flow": "trajectories", "volumes": "segmentation"}
 REPORTED = ("vrmse", "rollout_vrmse", "blown_up", "dice")
 RIVAL_KEYS: dict[tuple[str, str], dict[str, Any]] = {
-    ("volumes", "unet"): {"model": {"name": "unet", "d_model": 8}},
+    ("volumes", "unet"): {"model": {"name": "unet", "d_model": 8}, "optim": {"lr": 0.01}},
 }
 """Settings that beat a rival's defaults on validation."""
 

@@ -1,0 +1,14 @@
+# @package _global_
+# The hippocampus volumes of the Medical Segmentation Decathlon, in finer patches; give task.path.
+defaults:
+  - override /task: segmentation
+  - override /model: axial
+  - override /mixer: longconv
+  - override /optim: muon
+
+model:
+  d_model: 32
+  patch: 2
+trainer:
+  max_steps: 1600
+  val_check_interval: 400
