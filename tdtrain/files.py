@@ -107,13 +107,13 @@ def _finite(data: Any) -> Any:
     return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
-def write_csv(path: Path, table: "pd.DataFrame") -> None:
+def write_csv(path: Path, table: "pd.DataFrame", separator: str = ",") -> None:
     """A table for a spreadsheet, in which text that looks like a formula stays text."""
     table = table.rename(columns=_as_text)
     for name in table.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]):
         table[name] = table[name].map(_as_text)
     with replacing(path) as partial:
-        table.to_csv(partial, index=False)
+        table.to_csv(partial, index=False, sep=separator)
 
 
 def _as_text(value: Any) -> Any:

@@ -7,6 +7,8 @@ task:
   axes: null
   target: null
   covariates: null
+  future_covariates: null
+  static_covariates: null
   context: null
   horizon: 1
   split: [0.7, 0.1, 0.2]
@@ -15,9 +17,16 @@ task:
   season: null
   calendar_features: true
   time_tokens: 1
-  anchor: best
+  anchor: auto
+  mix: true
+  recency: 2.0
   loss: z_mae
-  metric: mae
+  metric: null
+  smoothing: true
+  fallback: true
+  refit: false
+  method: 2
+  max_forecasts: 500000
   max_values: 100000000
   missing: []
   not_missing: []

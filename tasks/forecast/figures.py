@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from tdtrain.figures.style import literal, new_figure
 
 from ..panels.calendars import Calendar
-from ..panels.panel import SeriesIndex
+from ..panels.series import SeriesIndex
 
 MOST_LABELS = 20
 MOST_LETTERS = 40
@@ -49,7 +49,9 @@ def horizon_figure(table: pd.DataFrame, forecasters: Sequence[str]) -> Figure:
     plot = figure.subplots()
     if len(table) == 1:
         plot.bar(
-            forecasters, [table[f"mae_{name}"].item() for name in forecasters], color=["C0"] + ["0.6"] * 4
+            forecasters,
+            [table[f"mae_{name}"].item() for name in forecasters],
+            color=["C0"] + ["0.6"] * (len(forecasters) - 1),
         )
         plot.set_xlabel("1 step ahead")
     else:
@@ -84,9 +86,9 @@ def label_figure(table: pd.DataFrame, baseline: str) -> Figure:
     return figure
 
 
-def error_map(index: SeriesIndex, totals: np.ndarray, counts: np.ndarray) -> Figure:
-    """The MAE over the last two axes, from each series' total error and number of targets."""
-    *_, down, across = index.axes
+def error_map(index: SeriesIndex, axes: list[str], totals: np.ndarray, counts: np.ndarray) -> Figure:
+    """The MAE over two axes, from each series' total error and number of targets."""
+    down, across = axes
     places = index.places()
     sums = np.zeros((2, index.sizes[down], index.sizes[across]))
     for cells, values in zip(sums, (totals, counts), strict=True):

@@ -1,29 +1,36 @@
 """Where the errors of a finished run lie: by horizon, by label and by quantile."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from tdtrain.data.batch import Batch
 from tdtrain.data.task import Findings, Predict
 
-from ..panels.panel import Panel, SeriesIndex
-from .baselines import BASELINES
+from ..panels.observations import chunks
+from ..panels.panel import Panel
+from ..panels.series import SeriesIndex
 from .figures import error_map, forecast_figure, horizon_figure, label_figure
 from .preprocessor import Preprocessor
 
-FORECASTERS = ("model", *BASELINES)
 SHOWN_STEPS = 48
 SHOWN_SERIES = 4
+MAPPED_CELLS = 2**22
 
 
 class Errors:
     """Sums over the test windows for each series and lead, `(series, horizon)`."""
 
-    def __init__(self) -> None:
+    def __init__(self, shape: tuple[int, int]) -> None:
         self.sums: dict[str, np.ndarray] = {}
+        self.shape = shape
 
-    def add(self, name: str, values: np.ndarray) -> None:
-        self.sums[name] = self.sums.get(name, 0) + np.nansum(values, 0)
+    def add(self, name: str, series: np.ndarray, values: np.ndarray) -> None:
+        if name not in self.sums:
+            self.sums[name] = np.zeros(self.shape)
+        np.add.at(self.sums[name], series, np.nan_to_num(values))
 
     def table(self, over: int, groups: np.ndarray) -> pd.DataFrame:
         """Means within each group of series (`over=1`) or of leads (`over=0`)."""
@@ -31,43 +38,53 @@ class Errors:
             pd.DataFrame({name: sums.sum(over) for name, sums in self.sums.items()}).groupby(groups).sum()
         )
         totals = totals[totals["count"] > 0]
-        return totals.div(totals["count"], axis=0).assign(count=totals["count"])
+        return totals.div(totals["count"], axis=0).assign(count=totals["count"].astype(int))
 
 
 def forecast_findings(
-    panel: Panel, preprocessor: Preprocessor, origins: np.ndarray, predict: Predict, batch_size: int
+    panel: Panel, fitted: Preprocessor, origins: np.ndarray, batches: Iterable[Batch], predict: Predict
 ) -> Findings:
-    horizon, index, quantiles = preprocessor.spec.horizon, panel.index, preprocessor.quantiles
-    errors, below = Errors(), np.zeros(len(quantiles))
-    for start in range(0, len(origins), batch_size):
-        batch = preprocessor.batch(panel, origins[start : start + batch_size])
+    (context, horizon, *_), index, quantiles = fitted.spec, panel.index, fitted.quantiles
+    errors, below = Errors((index.exists.size, horizon)), np.zeros(len(quantiles))
+    # The figure has the last test windows, end to end.
+    ends = np.intersect1d(origins[-1] - np.arange(0, SHOWN_STEPS, horizon), origins)
+    steps = np.arange(max(ends[0] - context, 0), ends[-1] + horizon)
+    shown = _well_observed(panel, steps)
+    latest = np.full((len(shown), len(steps), 1 + len(quantiles)), np.nan)
+    for batch in batches:
         assert batch.extra
         y, forecast = batch.y.numpy(), predict(batch).numpy()
-        errors.add("count", ~np.isnan(y[..., 0]))
-        for name in FORECASTERS:
+        series, starts = (batch.extra[name][..., 0, 0].numpy() for name in ("series", "origin"))
+        errors.add("count", series, ~np.isnan(y[..., 0]))
+        for name in ("model", *fitted.baselines):
             point = forecast if name == "model" else batch.extra[name].numpy()
-            errors.add(f"mae_{name}", np.abs(y - point[..., :1])[..., 0])
+            errors.add(f"mae_{name}", series, np.abs(y - point[..., :1])[..., 0])
         if len(quantiles) > 1:
-            errors.add("coverage", (forecast[..., 1] <= y[..., 0]) & (y[..., 0] <= forecast[..., -1]))
+            errors.add("coverage", series, (forecast[..., 1] <= y[..., 0]) & (y[..., 0] <= forecast[..., -1]))
         below += (y <= forecast[..., 1:]).sum((0, 1, 2))
+        for at in map(tuple, np.argwhere(np.isin(series, shown) & np.isin(starts, ends))):
+            latest[np.searchsorted(shown, series[at]), starts[at] - steps[0] :][:horizon] = forecast[at]
 
     by_horizon = errors.table(0, np.arange(1, horizon + 1)).reset_index(names="horizon")
     by_label = _by_label(errors, index)
     counts = errors.sums["count"].sum(1)
+    best = min(fitted.baselines, key=lambda name: errors.sums[f"mae_{name}"].sum())
     findings = Findings(
         figures={
-            "forecast": _latest_forecasts(panel, preprocessor, origins, predict, batch_size, counts),
-            "errors_by_horizon": horizon_figure(by_horizon, FORECASTERS),
-            "errors_by_label": label_figure(by_label, _best_baseline(errors)),
+            "forecast": _latest_figure(panel, fitted, steps, shown, latest),
+            "errors_by_horizon": horizon_figure(by_horizon, ("model", *fitted.baselines)),
+            "errors_by_label": label_figure(by_label, best),
         },
         tables={"errors_by_horizon": by_horizon, "errors_by_label": by_label},
+        facts={"forecaster": str(fitted.choice)} if fitted.added else {},
     )
     if quantiles:
         findings.tables["quantiles"] = pd.DataFrame(
             {"quantile": quantiles, "share_below": below / counts.sum()}
         )
-    if len(index.axes) > 1:
-        findings.figures["error_map"] = error_map(index, errors.sums["mae_model"].sum(1), counts)
+    mapped = [axis for axis in index.axes if axis not in index.nested][-2:]
+    if len(mapped) == 2 and index.sizes[mapped[0]] * index.sizes[mapped[1]] <= MAPPED_CELLS:
+        findings.figures["error_map"] = error_map(index, mapped, errors.sums["mae_model"].sum(1), counts)
     return findings
 
 
@@ -81,32 +98,23 @@ def _by_label(errors: Errors, index: SeriesIndex) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def _best_baseline(errors: Errors) -> str:
-    return min(BASELINES, key=lambda name: errors.sums[f"mae_{name}"].sum())
-
-
-def _latest_forecasts(
-    panel: Panel,
-    preprocessor: Preprocessor,
-    origins: np.ndarray,
-    predict: Predict,
-    batch_size: int,
-    counts: np.ndarray,
-) -> Figure:
-    """The last test windows, end to end, for a few of the best observed series, spread over the lattice."""
-    context, horizon, *_ = preprocessor.spec
-    ends = np.intersect1d(origins[-1] - np.arange(0, SHOWN_STEPS, horizon), origins)
+def _well_observed(panel: Panel, steps: np.ndarray) -> np.ndarray:
+    """A few such series, spread over the lattice."""
+    parts = (
+        panel.values[each][..., : len(panel.index.targets)]
+        for each in chunks(panel.values, steps[0], steps[-1] + 1)
+    )
+    counts = np.sum([(~np.isnan(each)).sum(0).ravel() for each in parts], 0)
     observed = np.flatnonzero(counts >= 0.9 * counts.max())
-    series = np.unique(observed[np.linspace(0, len(observed) - 1, SHOWN_SERIES).astype(int)])
-    steps = np.arange(ends[0] - context, ends[-1] + horizon)
-    forecasts = np.full((len(series), len(steps), 1 + len(preprocessor.quantiles)), np.nan)
-    for start in range(0, len(ends), batch_size):
-        group = ends[start : start + batch_size]
-        for origin, forecast in zip(
-            group, predict(preprocessor.batch(panel, group))[:, series].numpy(), strict=True
-        ):
-            forecasts[:, origin - steps[0] :][:, :horizon] = forecast
+    return np.unique(observed[np.linspace(0, len(observed) - 1, SHOWN_SERIES).astype(int)])
+
+
+def _latest_figure(
+    panel: Panel, fitted: Preprocessor, steps: np.ndarray, series: np.ndarray, forecasts: np.ndarray
+) -> Figure:
     keys, targets = np.divmod(series, len(panel.index.targets))
     history = np.stack([panel.values[step : step + 1][0, keys, targets] for step in steps], 1)
     titles = [panel.index.names(series[i : i + 1]) for i in range(len(series))]
-    return forecast_figure(panel.calendar, steps, titles, history, forecasts, preprocessor.quantiles, horizon)
+    return forecast_figure(
+        panel.calendar, steps, titles, history, forecasts, fitted.quantiles, fitted.spec.horizon
+    )

@@ -1,72 +1,148 @@
 """The forecast that follows the last observation."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from tdtrain.data.task import Forward
 from tdtrain.errors import UsageError, note
 
 from ..panels.observations import chunks
 from ..panels.panel import Panel
+from .batches import Batcher
+from .newcomers import peers_of, pooled, seatings
 from .objective import ForecastObjective
-from .preprocessor import Preprocessor
+from .splits import observed_spans
+from .windows import Picks
 
+CUTOFF = "cutoff"
 OTHER_SIZE = 200
+TOKENS_AT_ONCE = 2**13
 
 
 class Forecast(NamedTuple):
-    times: list[Any]
+    """One forecast of the future, or those of a backtest."""
+
+    origins: np.ndarray
     values: np.ndarray
-    """`(keys, targets, horizon, 1 + quantiles)`, NaN for a series that the input lacks."""
+    """`(origins, keys, targets, horizon, 1 + quantiles)`, NaN for a series that has none."""
     quantiles: tuple[float, ...]
+    actual: np.ndarray | None = None
+    """`(origins, keys, targets, horizon)`, in a backtest."""
 
-    def of_target(self, target: int, name: str) -> dict[str, np.ndarray]:
-        """The `(keys, horizon)` point forecast under `name`, then each quantile as in `name_q0.9`."""
+    def of_target(self, target: int, name: str) -> list[tuple[str, np.ndarray]]:
+        """Each is `(origins, keys, horizon)`: the point forecast, the quantiles, and any actual values."""
         names = [name, *(f"{name}_q{level}" for level in self.quantiles)]
-        return {each: self.values[:, target, :, i] for i, each in enumerate(names)}
+        found = [(each, self.values[:, :, target, :, i]) for i, each in enumerate(names)]
+        return found if self.actual is None else [*found, (f"{name}_actual", self.actual[:, :, target])]
 
 
-def forecast_future(
-    panel: Panel, preprocessor: Preprocessor, objective: ForecastObjective, forward: Forward
-) -> Forecast:
-    context, horizon, season, _ = preprocessor.spec
-    first, last = _observed_spans(panel)
-    known = (last >= 0) & panel.index.exists
-    origin = int(last.max()) + 1
-    needed = max(context, season) if preprocessor.anchor == "seasonal" else context
-    if origin < needed:
+def forecast_future(batcher: Batcher, objective: ForecastObjective, forward: Forward) -> Forecast:
+    panel, fitted = batcher.panel, batcher.fitted
+    first, last = (each.ravel() for each in observed_spans(panel, panel.calendar.length))
+    origin, exists = int(last.max()) + 1, panel.index.exists.ravel()
+    is_new = exists.copy()
+    is_new[batcher.known] &= ~fitted.index.exists.ravel()
+    started, blank = (last >= 0) & exists, (last < 0) & is_new
+    _note_doubts(batcher, origin, first, last, is_new)
+    values = np.full((len(exists), fitted.spec.horizon, 1 + len(fitted.quantiles)), np.nan)
+
+    def run(picks: Picks, members: np.ndarray | None = None) -> np.ndarray:
+        batch = batcher.batch(picks, stop=origin, members=members)
+        return objective.predict(forward(batch.x, batch.present), batch).flatten(0, 1).numpy()
+
+    def run_alone(series: np.ndarray, peers: np.ndarray | None = None) -> np.ndarray:
+        picks = Picks(np.full(len(series), origin), series, peers=peers)
+        size = max(TOKENS_AT_ONCE // (fitted.lattice.n_cells * fitted.spec.time_tokens), 1)
+        return np.concatenate([run(picks.take(slice(i, i + size))) for i in range(0, len(series), size)])
+
+    if fitted.mixes:
+        now = Picks(np.array([origin]))
+        values[batcher.known] = run(now)
+        for members in seatings(
+            panel, batcher.known, fitted.index.exists.ravel(), np.flatnonzero(started & is_new)
+        ):
+            values[members[is_new[members]]] = run(now, members)[is_new[members]]
+    else:
+        values[started] = run_alone(np.flatnonzero(started))
+    values[~started] = np.nan
+    if blank.any():
+        recent = panel.values[max(origin - fitted.spec.context, 0) : origin][..., : len(panel.index.targets)]
+        series, levels = (
+            np.flatnonzero(blank),
+            pd.DataFrame(recent.reshape(len(recent), -1)).mean().to_numpy(),
+        )
+        peers, factors = peers_of(panel, series, levels)
+        theirs = values[peers]
+        if not fitted.mixes:  # with the new series' own attributes and plans
+            theirs = run_alone(series.repeat(peers.shape[1]), peers.ravel()).reshape(theirs.shape)
+        values[blank] = pooled(
+            theirs * factors[..., None, None], fitted.quantiles, objective.error.endswith("mse")
+        )
+    return Forecast(
+        np.array([origin]), values.reshape(1, *panel.index.exists.shape, *values.shape[1:]), fitted.quantiles
+    )
+
+
+def _note_doubts(
+    batcher: Batcher, origin: int, first: np.ndarray, last: np.ndarray, is_new: np.ndarray
+) -> None:
+    panel, fitted = batcher.panel, batcher.fitted
+    (context, _, season, _), calendar, exists = fitted.spec, panel.calendar, panel.index.exists.ravel()
+    needed = max(context, season) if fitted.anchor == "seasonal" else context
+    if origin < needed and not fitted.added:
         raise UsageError(
             f"The history in {panel.source} is too short: it has {origin:,} steps of "
-            f"{panel.calendar.frequency}, and the run needs a context of {needed:,}. Add earlier rows, from "
-            f"{panel.calendar.name(origin - needed)} on."
+            f"{calendar.frequency}, and the run needs a context of {needed:,}. Add earlier rows, from "
+            f"{calendar.name(origin - needed)} on."
         )
-    if origin < panel.calendar.length:
+    started = (last >= 0) & exists
+    if panel.index.future:
+        _require_plans(panel, origin, fitted.spec.horizon, started | is_new)
+    elif origin < calendar.length:
         note(
-            f"The last steps of {panel.source} are empty, so the forecast starts at "
-            f"{panel.calendar.name(origin)}."
+            f"The last steps of {panel.source} are empty, so the forecast starts at {calendar.name(origin)}."
         )
-    short, stale = known & (first > origin - needed), known & (last < origin - 1)
+    short, stale = started & (first > origin - needed), started & (last < origin - 1)
     doubts = {
+        "are new since training": is_new & started,
+        "have no value yet, so their forecasts are those of like series": is_new & ~started,
         f"have too short a history, under {needed} steps, so their forecasts are rough": short,
-        f"have no value at {panel.calendar.name(origin - 1)}, so their forecasts rest on older ones": stale,
-        f"are not in {panel.source}, and get no forecast": panel.index.exists & ~known,
+        f"have no value at {calendar.name(origin - 1)}, so their forecasts rest on older ones": stale,
+        f"are not in {panel.source}, and get no forecast": exists & ~started & ~is_new,
     }
     for doubt, series in doubts.items():
         if series.any():
             note(f"These series {doubt}: {panel.index.names(np.flatnonzero(series))}.")
-    note_doubtful_inputs(panel, preprocessor, range(origin - context, origin))
-    batch = preprocessor.batch(panel, np.array([origin]), future=True)
-    values = objective.predict(forward(batch.x, batch.present), batch)[0].numpy()
-    values = np.where(known[..., None, None], values.reshape(*known.shape, horizon, -1), np.nan)
-    return Forecast(
-        [panel.calendar.time(origin + lead) for lead in range(horizon)], values, preprocessor.quantiles
-    )
+    if fitted.choice.weight == 1:
+        note(f"This is the {fitted.choice} baseline's forecast: the model did not beat it on validation.")
+    note_doubtful_inputs(batcher, range(max(origin - context, 0), origin))
 
 
-def note_doubtful_inputs(panel: Panel, preprocessor: Preprocessor, steps: range) -> None:
+def _require_plans(panel: Panel, origin: int, horizon: int, wanted: np.ndarray) -> None:
+    """The future covariates, over the horizon."""
+    index = panel.index
+    ahead = panel.observations.observed(np.array([origin]), horizon)[0, :, -len(index.future) :]
+    keys = wanted.reshape(index.exists.shape).any(1)
+    for name, blank in zip(index.future, np.isnan(ahead).swapaxes(0, 1), strict=True):
+        if len(lacking := origin + np.flatnonzero(blank[keys].all(0))):
+            when = panel.calendar.span(range(lacking[0], lacking[-1] + 1))
+            raise UsageError(
+                f"{panel.source} has no {name!r} for {when}. "
+                f"It is in task.future_covariates, so give it for the {horizon} steps after the last "
+                f"{index.targets[0]!r}, in rows where that is blank."
+            )
+        if (partly := blank.any(1) & keys).any():
+            note(
+                f"{name!r} is blank in some of the steps to forecast, and is taken at its recent mean: "
+                f"{index.names(np.flatnonzero(partly) * len(index.targets))}."
+            )
+
+
+def note_doubtful_inputs(batcher: Batcher, steps: range) -> None:
     """Covariates that are blank, and values of quite another size than training's, in `steps` of new data."""
-    index, trained = panel.index, preprocessor.scales
+    panel, index, trained = batcher.panel, batcher.index, batcher.scales
     n_targets = len(index.targets)
     last, largest = np.full(trained.mean.shape, -1), np.full(trained.mean.shape, np.nan)
     for part in chunks(panel.values, steps.start, steps.stop):
@@ -75,7 +151,7 @@ def note_doubtful_inputs(panel: Panel, preprocessor: Preprocessor, steps: range)
         last = np.where(seen.any(0), part.stop - 1 - seen[::-1].argmax(0), last)
         largest = np.fmax(largest, np.fmax.reduce(np.abs(values)))
     ratios = largest / np.hypot(trained.mean, trained.std)
-    for channel, name in enumerate((*index.targets, *index.covariates)):
+    for channel, name in enumerate(index.channels):
         ratio = np.median(known) if len(known := ratios[ratios[:, channel] > 0, channel]) else 1
         if not 1 / OTHER_SIZE < ratio < OTHER_SIZE:
             note(
@@ -90,14 +166,3 @@ def note_doubtful_inputs(panel: Panel, preprocessor: Preprocessor, steps: range)
                 f"The covariate {name!r} is blank{when} in {panel.source}, though the run was trained with "
                 f"it, so these forecasts are less sure: {index.names(np.flatnonzero(behind) * n_targets)}."
             )
-
-
-def _observed_spans(panel: Panel) -> tuple[np.ndarray, np.ndarray]:
-    """The first and last observed step of each series; the last is -1 where there is none."""
-    values, shape = panel.values, panel.index.exists.shape
-    first, last = np.full(shape, values.shape[0]), np.full(shape, -1)
-    for steps in chunks(values, 0, values.shape[0]):
-        seen = ~np.isnan(values[steps][..., : shape[1]])
-        first = np.where(seen.any(0), np.minimum(first, steps.start + seen.argmax(0)), first)
-        last = np.where(seen.any(0), steps.stop - 1 - seen[::-1].argmax(0), last)
-    return first, last

@@ -3,17 +3,19 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from tdtrain.data.description import Description
-from tdtrain.data.task import Forward
+from tdtrain.data.task import Forward, Predict
+from tdtrain.errors import UsageError
 
-from ..panels.grid_task import GridTask
+from ..panels.grid_task import GridTask, Reading, Selection
 from ..panels.tables import RawTable
-from ..panels.writers import grid_writer
+from ..panels.writers import grid_writer, table_writer
+from .future import CUTOFF, Forecast
 from .task import Forecasting
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ class Grid(GridTask, Forecasting):
     `Grid(dataset, target="temperature", horizon=3)`. The keywords are the `task.*` keys.
     """
 
+    mix: bool | Literal["auto"] = True
+
     @classmethod
     def predict_file(
         cls, trained: Description, options: dict[str, Any], forward: Forward, source: Path, target: Path
@@ -38,34 +42,62 @@ class Grid(GridTask, Forecasting):
     def forecast_data(self, forward: Forward) -> "xr.Dataset | xr.DataArray":
         import xarray as xr
 
-        _, _, variables, time, axes, targets, _ = chosen = self.select()
-        panel, cells, time_format = self.read_cells(chosen)
-        forecast, first = self.forecast(panel, forward), variables[targets[0]]
-        times: Any = forecast.times
-        if time_format:  # the coordinate holds numbers or text
-            like = RawTable(
-                "", pd.DataFrame(), {}, originals={time: pd.Series(first[time].to_numpy().ravel())}
-            )
-            times = time_format.write(times, like)[time].to_numpy()
-        lasting = {
-            name: each.variable.compute()
-            for name, each in first.coords.items()
-            if time not in (name, *each.dims)
-        }
-        result = xr.Dataset(
-            coords=lasting | {time: (time, times, first[time].attrs)},
-            attrs=next(iter(chosen.parts.values())).attrs,
-        ).drop_encoding()
-        shape = [len(times), *(first.sizes[axis] for axis in axes)]
-        for i, name in enumerate(targets):
-            attributes = {
-                key: value for key, value in variables[name].attrs.items() if key in KEPT_ATTRIBUTES
-            }
-            for each, values in forecast.of_target(i, name).items():
-                frames = np.full((shape[0], math.prod(shape[1:])), np.nan)
-                frames[:, cells[cells >= 0]] = values[cells >= 0].T
-                result[each] = ([time, *axes], frames.reshape(shape), attributes)
-                result[each] = result[each].transpose(..., *variables[name].dims)
+        chosen = self.select()
+        reading = self.read_cells(chosen)
+        result = _as_dataset(chosen, reading, forecast := self.forecast(reading.panel, forward))
         if isinstance(self.path, xr.DataArray) and not forecast.quantiles:  # a band needs more variables
-            return result[targets[0]].rename(self.path.name)
+            return result[chosen.targets[0]].rename(self.path.name)
         return result
+
+    def write_predictions(self, predict: Predict, batch_size: int, target: Path) -> None:
+        as_netcdf, chosen = target.suffix.lower().startswith(".nc"), self.select()
+        write: Any = grid_writer(target) if as_netcdf else table_writer(target)
+        result = _as_dataset(chosen, self.read_cells(chosen), self.backtest(predict, batch_size))
+        if not as_netcdf:
+            table = result.to_dataframe().reset_index().dropna(subset=chosen.targets, how="all")
+            table = table[[chosen.time, *chosen.axes, CUTOFF, *result.data_vars]]
+            result = table.astype(
+                dict.fromkeys(table.select_dtypes(object, exclude="str"), str)
+            )  # other calendars' dates
+        write(target, result)
+
+
+def _as_dataset(chosen: Selection, reading: Reading, forecast: Forecast) -> "xr.Dataset":
+    """A backtest has the dimensions `cutoff` and `lead` in place of time, which varies along both."""
+    import xarray as xr
+
+    _, _, variables, time, axes, targets, _ = chosen
+    (panel, cells, time_format, _), first = reading, variables[targets[0]]
+
+    def times(steps: np.ndarray) -> np.ndarray:
+        found = [panel.calendar.time(step) for step in steps.ravel()]
+        if not time_format:
+            return pd.Index(found).to_numpy().reshape(steps.shape)
+        like = RawTable("", pd.DataFrame(), {}, originals={time: pd.Series(first[time].to_numpy().ravel())})
+        return time_format.write(found, like)[time].to_numpy().reshape(steps.shape)  # numbers or text
+
+    leads = np.arange(forecast.values.shape[3])
+    steps, dimensions, coords = forecast.origins[0] + leads, [time], dict[str, Any]()
+    if forecast.actual is not None:
+        steps, dimensions = forecast.origins[:, None] + leads, [CUTOFF, "lead"]
+        coords = {CUTOFF: times(forecast.origins - 1), "lead": leads + 1}
+        for name in {*coords} & {*first.coords, *first.dims, *targets}:
+            raise UsageError(
+                f"A backtest has the dimension {name!r}, and so has {panel.source}. Rename that."
+            )
+    lasting = {
+        name: each.variable.compute() for name, each in first.coords.items() if time not in (name, *each.dims)
+    }
+    result = xr.Dataset(
+        coords=lasting | coords | {time: (dimensions, times(steps), first[time].attrs)},
+        attrs=next(iter(chosen.parts.values())).attrs,
+    ).drop_encoding()
+    shape = [first.sizes[axis] for axis in axes]
+    for i, name in enumerate(targets):
+        attributes = {key: value for key, value in variables[name].attrs.items() if key in KEPT_ATTRIBUTES}
+        for each, values in forecast.of_target(i, name):
+            frames = np.full((len(values), len(leads), math.prod(shape)), np.nan)
+            frames[..., cells[cells >= 0]] = values[:, cells >= 0].swapaxes(1, 2)
+            result[each] = ([*dimensions, *axes], frames.reshape(*steps.shape, *shape), attributes)
+            result[each] = result[each].transpose(..., *(d for d in variables[name].dims if d in result.dims))
+    return result

@@ -9,7 +9,9 @@ from tdtrain.data.batch import Batch
 from tdtrain.data.description import Scaling
 from tdtrain.data.objectives import Regression, Tally
 
-from .preprocessor import Preprocessor
+from ..panels.bands import band_tallies, pinball, stretched
+from .preprocessor import Choice, Preprocessor
+from .windows import Scales
 
 Error = Literal["mae", "mse", "z_mae", "z_mse"]
 
@@ -24,66 +26,90 @@ class Constants(NamedTuple):
 class ForecastObjective(Regression):
     """Forecasts are `(B, series, horizon, 1 + quantiles)`: the point forecast, then each quantile."""
 
-    def __init__(self, preprocessor: Preprocessor, loss: Error, metric: Error) -> None:
-        n_targets = len(preprocessor.index.targets)
-        mean, std, naive = (
-            torch.tensor(each[:, :n_targets]).reshape(-1, 1, 1) for each in preprocessor.scales
-        )
+    def __init__(self, fitted: Preprocessor, scales: Scales, loss: str, metric: str) -> None:
+        """`scales` are those of the targets of the panel that is scored."""
+        mean, std, naive = (torch.tensor(each).ravel() for each in scales)
         super().__init__(Scaling([mean.nanmean().nan_to_num().item()], [1.0]))
-        self.names += ("mase", "z_mse", "z_mae") + ("pinball", "coverage") * bool(preprocessor.quantiles)
-        self.metric = metric if not std.isnan().all() else metric.removeprefix("z_")
-        self.error = loss
+        self.names += ("mase", "z_mse", "z_mae") + ("pinball", "coverage") * bool(fitted.quantiles)
+        has_unit = not (naive if metric == "mase" else std).isnan().all()
+        self.metric = metric if has_unit else metric.removeprefix("z_").replace("mase", "mae")
+        self.error, self.fitted, self.quantiles = loss, fitted, fitted.quantiles
         self.series_std, self.naive_error = std, naive
-        self.quantiles = preprocessor.quantiles
         self.on_cpu = Constants(
-            torch.tensor(preprocessor.index.cells),
-            torch.tensor(preprocessor.band),
+            torch.tensor(fitted.cells),
+            torch.tensor(fitted.band),
             torch.tensor(self.quantiles, dtype=torch.float64),
             std.nanmean().nan_to_num(1.0).float(),
         )
         self.on_device: dict[torch.device, Constants] = {}
-        self.anchor, self.timed = preprocessor.anchor, preprocessor.spec.time_tokens > 1
 
     def predict(self, output: Tensor, batch: Batch) -> Tensor:
+        assert batch.extra
+        forecast = self.of_model(output, batch)
+        if not (added := self.fitted.added):
+            return forecast
+        forecast = self.blended(forecast, batch, added.choice)
+        forecast = stretched(forecast, torch.tensor(added.stretch), batch.extra["scale"], self.quantiles)
+        return forecast.maximum(batch.extra["floor"])
+
+    def of_model(self, output: Tensor, batch: Batch) -> Tensor:
         forecast = self._unsorted(output, batch)
         return torch.cat([forecast[..., :1], forecast[..., 1:].sort(-1).values], -1)
 
+    def blended(self, forecast: Tensor, batch: Batch, choice: Choice) -> Tensor:
+        """The band moves with the point."""
+        assert batch.extra
+        if not choice.baseline:
+            return forecast
+        point = forecast[..., :1]
+        return (forecast - point) + point.lerp(batch.extra[choice.baseline], choice.weight)
+
     def loss(self, output: Tensor, batch: Batch) -> Tally:
         assert batch.extra
-        constants = self._constants(output.device)
-        unit = batch.extra["std"] if self.error.startswith("z_") else constants.typical_std
-        scored = ~batch.y.isnan() & (unit > 0)
-        error = torch.where(scored, batch.y - self._unsorted(output, batch), 0) / torch.where(
-            unit > 0, unit, 1
-        )
+        constants, unit = self._constants(output.device), self._unit(batch)
+        scored, forecast = ~batch.y.isnan() & (unit > 0), self._unsorted(output, batch)
+        if self.fitted.added:  # below the floor, a forecast of a 0 is right
+            floor = batch.extra["floor"]
+            forecast = torch.where((batch.y == floor) & (forecast < floor), floor, forecast)
+        error = torch.where(scored, batch.y - forecast, 0) / torch.where(unit > 0, unit, 1)
         point = error[..., :1]
         losses = point.abs() if self.error.endswith("mae") else point.square()
         if self.quantiles:
-            losses = losses + 2 * _pinball(error[..., 1:], constants.levels)
+            losses = losses + 2 * pinball(error[..., 1:], constants.levels)
         return Tally.per_sample(losses.float(), scored)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
-        error = batch.y - prediction
-        point, scored = error[..., :1], ~batch.y.isnan()
-        z, scaled = (point / size for size in (self.series_std, self.naive_error))
-        has_std, has_naive = (scored & ~size.isnan() for size in (self.series_std, self.naive_error))
-        tallies = super().tally(prediction[..., :1], batch) | {
-            "mase": Tally.per_sample(scaled.abs(), has_naive),
-            "z_mse": Tally.per_sample(z.square(), has_std),
-            "z_mae": Tally.per_sample(z.abs(), has_std),
+        assert batch.extra
+        point, scored = batch.y - prediction[..., :1], ~batch.y.isnan()
+        std, naive = (each[batch.extra["series"]] for each in (self.series_std, self.naive_error))
+        scaled = {
+            "mase": Tally.per_sample((point / naive).abs(), scored & ~naive.isnan()),
+            "z_mse": Tally.per_sample((point / std).square(), scored & ~std.isnan()),
+            "z_mae": Tally.per_sample((point / std).abs(), scored & ~std.isnan()),
         }
-        if self.quantiles:
-            banded = scored & (prediction.shape[-1] > 1)  # a baseline has no quantiles
-            quantiles = error[..., -len(self.quantiles) :]
-            inside = (quantiles[..., :1] >= 0) & (quantiles[..., -1:] <= 0)
-            tallies["pinball"] = Tally.per_sample(_pinball(quantiles, self.on_cpu.levels), banded)
-            tallies["coverage"] = Tally.per_sample(inside.double(), banded & (len(self.quantiles) > 1))
-        return tallies
+        return (
+            super().tally(prediction[..., :1], batch)
+            | scaled
+            | band_tallies(prediction, batch.y, self.quantiles)
+        )
 
     def summarise(self, means: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
         scaled = {name: means[name] if counts[name] else float("nan") for name in ("mase", "z_mse", "z_mae")}
         of_band = {name: means[name] for name in ("pinball", "coverage") if counts.get(name)}
         return super().summarise(means, counts) | scaled | of_band
+
+    def _unit(self, batch: Batch) -> Tensor:
+        """Series that are drawn alone get their weight from how often they are drawn."""
+        assert batch.extra
+        scale = batch.extra["scale"]
+        if self.fitted.mixes:
+            return (
+                batch.extra["std"]
+                if self.error.startswith("z_")
+                else self._constants(scale.device).typical_std
+            )
+        # The square of a jump after a calm window would swamp the batch.
+        return scale.hypot(batch.extra["naive_error"].nan_to_num()) if self.error.endswith("mse") else scale
 
     def _constants(self, device: torch.device) -> Constants:
         """Copied once: a copy at each step would make the host wait for the device."""
@@ -94,14 +120,9 @@ class ForecastObjective(Regression):
 
     def _unsorted(self, output: Tensor, batch: Batch) -> Tensor:
         assert batch.extra
-        constants = self._constants(output.device)
-        last = output[:, -1] if self.timed else output
-        steps = last.flatten(1, -2)[:, constants.cells].unflatten(-1, (-1, 1 + len(self.quantiles)))
+        constants, spec = self._constants(output.device), self.fitted.spec
+        last = output[:, -1] if spec.time_tokens > 1 else output
+        steps = last.reshape(len(last), -1, spec.horizon, 1 + len(self.quantiles))[:, constants.cells]
         scale = batch.extra["scale"]
-        point = batch.extra[self.anchor] + scale * steps[..., :1]
+        point = batch.extra[self.fitted.anchor] + scale * steps[..., :1]
         return torch.cat([point, point.detach() + scale * (constants.band + steps[..., 1:])], -1)
-
-
-def _pinball(error: Tensor, levels: Tensor) -> Tensor:
-    levels = levels.to(error)
-    return torch.maximum(levels * error, (levels - 1) * error).mean(-1, keepdim=True)

@@ -1,22 +1,55 @@
-"""What is learned from the training steps before any gradient, and how it turns windows into batches."""
+"""What a forecasting run learns beside its weights."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-import torch
 
-from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description
+from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
-from ..panels.observations import chunks
-from ..panels.panel import Panel, Schema, SeriesIndex
-from .baselines import BASELINES, Ridges, simple_forecast
-from .features import Inputs, correction_scale, cycle_lengths, has_weekday_effects, token_ends
-from .windows import Scales, Windows, WindowSpec, divide
+from ..panels.attributes import Attributes
+from ..panels.panel import Schema
+from ..panels.series import SeriesIndex, unused_name
+from .baselines import BASELINES, Ridges
+from .features import Inputs
+from .lone_features import Typical
+from .windows import Scales, WindowSpec
+
+METHOD = 2
+"""The format of the facts and arrays. The first release's have no number."""
+
+
+class Choice(NamedTuple):
+    """The share of a baseline in the forecast, as validation chose it."""
+
+    baseline: str | None = None
+    weight: float = 0.0
+
+    def __str__(self) -> str:
+        if not self.baseline:
+            return "model"
+        return self.baseline if self.weight == 1 else f"mean of model and {self.baseline}"
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What the second method adds. The names are a stored format."""
+
+    attributes: Attributes
+    typical: Typical
+    smoothers: list[str]
+    constants: np.ndarray
+    """`(keys, targets, 4)` for the smoothers."""
+    negative: np.ndarray
+    """`(keys, targets)`: whether a series was ever below 0."""
+    pooled: np.ndarray
+    """`(2, channels)`: the mean and standard deviation over all series."""
+    stretch: np.ndarray
+    """`(horizon, quantiles)`: the band's calibration."""
+    choice: Choice = field(default_factory=Choice)
 
 
 @dataclass(frozen=True)
@@ -35,12 +68,28 @@ class Preprocessor:
     inputs: Inputs
     first_unseen: int
     """The first step after validation, in the frequency's ticks since 1970."""
+    mixes: bool = True
+    """A sample is all the series at one origin, and not one of them."""
+    added: Additions | None = None
+    d_input: int = 0
 
     @classmethod
     def restore(cls, description: Description) -> Self:
-        facts, arrays = description.facts, description.arrays
+        facts, arrays, added = description.facts, description.arrays, None
+        if (method := facts.get("method", 1)) > METHOD:
+            raise UsageError(
+                f"The run has task.method={method}, and this tdtrain knows {METHOD}. Upgrade it."
+            )
+        if method > 1:
+            added = Additions(
+                Attributes(*(arrays[name] for name in Attributes._fields)),
+                Typical(**facts["typical"]),
+                facts["smoothers"],
+                **{name: arrays[name] for name in ("constants", "negative", "pooled", "stretch")},
+                choice=Choice(**facts["choice"]),
+            )
         return cls(
-            Schema.restore(facts, description.lattice),
+            Schema.restore(description),
             WindowSpec(**facts["framing"]),
             Scales(*(arrays[name] for name in Scales._fields)),
             Ridges(*(arrays[name] for name in Ridges._fields)),
@@ -49,6 +98,9 @@ class Preprocessor:
             arrays["band"],
             Inputs(**facts["inputs"]),
             facts["first_unseen"],
+            facts["chosen"]["mix"] if added else True,
+            added,
+            description.d_input,
         )
 
     def describe(self) -> Description:
@@ -59,142 +111,58 @@ class Preprocessor:
             "inputs": self.inputs._asdict(),
             "first_unseen": self.first_unseen,
         }
+        arrays = self.scales._asdict() | self.ridges._asdict() | {"band": self.band}
+        if added := self.added:
+            facts |= {
+                "method": METHOD,
+                "chosen": {"mix": self.mixes},
+                "typical": added.typical._asdict(),
+                "smoothers": added.smoothers,
+                "choice": added.choice._asdict(),
+            }
+            arrays |= self.index.arrays() | added.attributes._asdict()
+            arrays |= {name: each for name, each in vars(added).items() if isinstance(each, np.ndarray)}
         return Description(
             self.lattice,
-            d_input=self.inputs.width(self.spec, len(self.index.covariates)),
-            d_output=self.spec.horizon * (1 + len(self.quantiles)),
+            d_input=self.d_input,
+            d_output=(1 if self.index.future else self.spec.horizon) * (1 + len(self.quantiles)),
             zero_head=True,
             steps=self.spec.time_tokens,
             facts=facts,
-            arrays=self.scales._asdict() | self.ridges._asdict() | {"band": self.band},
+            arrays=arrays,
         )
 
     @property
     def index(self) -> SeriesIndex:
         return self.schema.series
 
+    @property
+    def baselines(self) -> tuple[str, ...]:
+        return (*BASELINES, *(self.added.smoothers if self.added else ()))
+
+    @property
+    def choice(self) -> Choice:
+        return self.added.choice if self.added else Choice()
+
+    @cached_property
+    def cells(self) -> np.ndarray:
+        """Where a sample's series lie in its flattened lattice, leaving aside any axis of leads."""
+        return self.index.cells if self.mixes else np.zeros(1, int)
+
     @cached_property
     def lattice(self) -> Lattice:
-        return self.index.lattice(time=self.spec.time_tokens > 1)
-
-    def batch(
-        self, panel: Panel, origins: np.ndarray, future: bool = False, baselines: tuple[str, ...] = BASELINES
-    ) -> Batch:
-        """Only `x` and `present` span the lattice; the rest is `(B, series, horizon or 1, 1)`."""
-        everything = Windows.cut(panel.observations, origins, self.spec, self.scales)
-        n_targets = len(self.index.targets)
-        windows = everything.channels(slice(n_targets))
-        covariates = everything.channels(slice(n_targets, None))
-        features = self.inputs.of_cells(windows, covariates, panel.calendar, token_ends(origins, self.spec))
-        active = ~np.isnan(windows.observed).all(-1).reshape(len(origins), 1, -1)
-        present = None
-        if (active != self.index.exists.ravel()).any():
-            present = self._on_lattice(active.repeat(self.spec.time_tokens, 1))
-        y = (
-            np.full(windows.seasonal.shape, np.nan)
-            if future
-            else windows.targets(panel.observations, origins)
-        )
-        extra = {name: simple_forecast(name, windows, self.ridges) for name in {*baselines, self.anchor}}
-        extra |= {"scale": correction_scale(windows), "std": windows.std}
-        return Batch(
-            self._on_lattice(features), _by_series(y), present, {k: _by_series(v) for k, v in extra.items()}
-        )
-
-    def _on_lattice(self, series: np.ndarray) -> torch.Tensor:
-        """`(B, tokens, series, ...)` to `(B, [T,] *shape, ...)`."""
-        lead, rest = series.shape[:2], series.shape[3:]
-        if series.shape[2] < self.lattice.n_cells:
-            # np.zeros maps its pages only when they are written, so absent cells take no memory.
-            cells = np.zeros((*lead, self.lattice.n_cells, *rest), series.dtype)
-            cells[:, :, self.index.cells] = series
-            series = cells
-        return torch.from_numpy(series.reshape(*lead[: 1 + self.lattice.time], *self.lattice.shape, *rest))
-
-
-def _by_series(array: np.ndarray) -> torch.Tensor:
-    return torch.tensor(array).flatten(1, 2).unsqueeze(-1)
-
-
-# How many values of training windows to read, at most. Past these, the windows are a random sample.
-RIDGE_VALUES = 2**26
-ANCHOR_VALUES = 2**24
-GROUP_VALUES = 2**19
-
-Examples = Iterator[tuple[Windows, np.ndarray]]
-
-
-def fit_preprocessor(
-    panel: Panel,
-    spec: WindowSpec,
-    training_origins: np.ndarray,
-    stop: int,
-    test_start: int,
-    *,
-    quantiles: tuple[float, ...],
-    anchor: str,
-    metric: str,
-    calendar_features: bool,
-) -> Preprocessor:
-    scales = Scales.fit(panel.values, stop, spec.season)
-
-    def examples(budget: int) -> Examples:
-        size = scales.mean.size * (spec.context + spec.horizon)
-        origins = np.sort(np.random.default_rng(0).permutation(training_origins)[: max(budget // size, 8)])
-        for group in np.array_split(origins, min(len(origins) * size // GROUP_VALUES + 1, len(origins))):
-            windows = Windows.cut(panel.observations, group, spec, scales).channels(
-                slice(len(panel.index.targets))
+        """With covariates known ahead, each step of the horizon is a cell, and all share their effects."""
+        timed, horizon = self.spec.time_tokens > 1, self.spec.horizon
+        if not self.mixes:
+            return (
+                Lattice([horizon], ["lead"], time=timed)
+                if self.index.future
+                else Lattice([1], ["series"], time=timed)
             )
-            yield windows, windows.targets(panel.observations, group)
-
-    ridges = Ridges.fit(examples(RIDGE_VALUES), spec)
-    if anchor == "best":
-        anchor = _best_anchor(examples(ANCHOR_VALUES), ridges, metric)
-    band = _band(examples(ANCHOR_VALUES), ridges, anchor, quantiles)
-    inputs = Inputs(
-        cycles=cycle_lengths(panel.calendar, spec.season, stop) if calendar_features else [],
-        weekdays=calendar_features and has_weekday_effects(panel.calendar, stop),
-        gaps=_has_gaps(panel, stop, scales),
-        levels=anchor == "linear",
-    )
-    return Preprocessor(
-        panel.schema,
-        spec,
-        scales,
-        ridges,
-        anchor,
-        quantiles,
-        band,
-        inputs,
-        panel.calendar.first + test_start * panel.calendar.frequency.every,
-    )
-
-
-def _best_anchor(examples: Examples, ridges: Ridges, metric: str) -> str:
-    """`linear` is no candidate: it fits the training steps well, and fails outside their range."""
-    totals = dict.fromkeys(("persistence", "seasonal", "mean", "local"), 0.0)
-    for windows, targets in examples:
-        for name in totals:
-            forecast = simple_forecast(name, windows, ridges)
-            error = divide(targets - forecast, windows.std) if metric.startswith("z_") else targets - forecast
-            totals[name] += np.nansum(np.abs(error) ** (2 if metric.endswith("mse") else 1))
-    return min(totals, key=totals.__getitem__)
-
-
-def _band(examples: Examples, ridges: Ridges, anchor: str, quantiles: tuple[float, ...]) -> np.ndarray:
-    band = np.zeros((ridges.linear.shape[1], len(quantiles)))
-    if not quantiles:
-        return band
-    errors = []
-    for windows, targets in examples:
-        scale = correction_scale(windows)
-        errors.append(divide(targets - simple_forecast(anchor, windows, ridges), scale)[scale[..., 0] > 0])
-    for lead, at_lead in enumerate(np.concatenate(errors).T):
-        if len(known := at_lead[~np.isnan(at_lead)]):
-            band[lead] = np.quantile(known, quantiles)
-    return band
-
-
-def _has_gaps(panel: Panel, stop: int, scales: Scales) -> bool:
-    values, trained = panel.values, ~np.isnan(scales.mean)
-    return any((np.isnan(values[steps]) & trained).any() for steps in chunks(values, 0, stop))
+        series = self.index.lattice(timed)
+        if not self.index.future:
+            return series
+        valid = None if series.is_dense else series.mask.numpy()[..., None].repeat(horizon, -1)
+        return Lattice(
+            [*series.shape, horizon], [*series.names, unused_name("lead", series.names)], valid, timed
+        )

@@ -12,8 +12,9 @@ from tdtrain.data.task import Findings, Forward, Predict
 from tdtrain.errors import UsageError
 
 from ..panels.examples import shop_sales
-from ..panels.table_task import TableTask
-from ..panels.writers import table_writer
+from ..panels.table_task import Reading, TableTask
+from ..panels.writers import as_dataset, grid_writer, table_writer
+from .future import CUTOFF, Forecast
 from .task import Forecasting
 
 
@@ -39,23 +40,45 @@ class Table(TableTask, Forecasting):
         write(target, task.forecast_data(forward, date_cells=target.suffix.lower() == ".xlsx"))
 
     def forecast_data(self, forward: Forward, date_cells: bool = False) -> pd.DataFrame:
-        panel, rows, time_format, old_times = self.read_rows()
-        table, index, forecast = rows.table, panel.index, self.forecast(panel, forward)
-        given = ~np.isnan(forecast.values).all((1, 2, 3))
-        keys, leads = np.nonzero(given[:, None].repeat(len(forecast.times), 1))
-        times = time_format.write(forecast.times, old_times, date_cells).iloc[leads]
-        columns = [(table.headers[name], times[name].array) for name in times]
-        for axis, labels in index.axes.items():
-            places = index.places()[axis][keys * len(index.targets)]
-            columns.append((table.headers[axis], rows.as_given(axis, np.array(labels, object)[places])))
-        targets = list(enumerate(index.targets))
-        if panel.conventions.wide:  # those that the input has, in its order
-            order = {name: place for place, name in enumerate(table.headers)}
-            targets = sorted((each for each in targets if each[1] in order), key=lambda each: order[each[1]])
-        for i, name in targets:
-            columns += [
-                (each, v[keys, leads]) for each, v in forecast.of_target(i, table.headers[name]).items()
-            ]
-        if len(dict(columns)) < len(columns):
-            raise UsageError(f"A column of {table.name} has the name of a quantile's column. Rename it.")
-        return pd.DataFrame({name: pd.Series(values, dtype=values.dtype) for name, values in columns})
+        reading = self.read_rows()
+        return _as_table(reading, self.forecast(reading.panel, forward), date_cells)
+
+    def write_predictions(self, predict: Predict, batch_size: int, target: Path) -> None:
+        as_netcdf, date_cells = target.suffix.lower().startswith(".nc"), target.suffix.lower() == ".xlsx"
+        write: Any = grid_writer(target) if as_netcdf else table_writer(target)
+        table = _as_table(self.read_rows(), self.backtest(predict, batch_size), date_cells)
+        write(target, as_dataset(table) if as_netcdf else table)
+
+
+def _as_table(reading: Reading, forecast: Forecast, date_cells: bool) -> pd.DataFrame:
+    panel, rows, time_format, old_times, _ = reading
+    table, index, calendar = rows.table, panel.index, panel.calendar
+    windows, keys, leads = np.nonzero(~np.isnan(forecast.values[..., 0]).all(2))
+
+    def spelled(steps: np.ndarray) -> pd.DataFrame:
+        distinct, which = np.unique(steps, return_inverse=True)
+        return time_format.write([calendar.time(step) for step in distinct], old_times, date_cells).iloc[
+            which
+        ]
+
+    times = spelled(forecast.origins[windows] + leads)
+    columns = [(table.headers[name], times[name].array) for name in times]
+    for axis, labels in index.axes.items():
+        places = index.places()[axis][keys * len(index.targets)]
+        columns.append((table.headers[axis], rows.as_given(axis, np.array(labels, object)[places])))
+    if forecast.actual is not None:
+        cutoffs = forecast.origins - 1
+        in_one = (
+            spelled(cutoffs).iloc[:, 0] if times.shape[1] == 1 else pd.Series(map(calendar.name, cutoffs))
+        )
+        columns.append((CUTOFF, in_one.array[windows]))
+    targets = list(enumerate(index.targets))
+    if panel.conventions.wide:  # those that the input has, in its order
+        order = {name: place for place, name in enumerate(table.headers)}
+        targets = sorted((each for each in targets if each[1] in order), key=lambda each: order[each[1]])
+    for i, name in targets:
+        columns += [(each, v[windows, keys, leads]) for each, v in forecast.of_target(i, table.headers[name])]
+    if len(names := dict(columns)) < len(columns):
+        twice = next(name for name, values in columns if names[name] is not values)
+        raise UsageError(f"The result would have two columns named {twice!r}. Rename that of {table.name}.")
+    return pd.DataFrame({name: pd.Series(values, dtype=values.dtype) for name, values in columns})

@@ -1,14 +1,12 @@
 """The task that a table and a grid share: windows of a panel, split in time."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
-from pydantic import Field, PositiveInt
+import pandas as pd
 from torch import Tensor
 
 from tdtrain.data.batch import Batch
@@ -17,94 +15,78 @@ from tdtrain.data.draws import Draw
 from tdtrain.data.task import Findings, Forward, Predict, Split
 from tdtrain.errors import UsageError, note
 
+from ..panels.cycles import cycle_lengths, has_weekday_effects
 from ..panels.panel import Panel
-from ..panels.tables import plain_name
-from ..panels.task import PanelTask, listed
-from .baselines import BASELINES, Anchor
+from .batches import Batcher
+from .calibration import calibrate
+from .features import Inputs
+from .fitting import best_anchor, fit_additions, fit_ridges, unfitted, with_anchor
 from .future import Forecast, forecast_future, note_doubtful_inputs
-from .objective import Error, ForecastObjective
-from .preprocessor import Preprocessor, fit_preprocessor
-from .windows import SPLITS, WindowSpec, scorable_steps, split_origins, split_steps, usual_context
+from .objective import ForecastObjective
+from .preprocessor import Preprocessor
+from .sampling import TrainingWindows, scorable_picks, some_of, thinned
+from .settings import ForecastSettings
+from .splits import SPLITS, scorable_steps, split_origins
+from .windows import Picks, Scales
 
-SCORED_TOKENS, SCORED_VALUES = 2**9, 2**19
+SCORED_TOKENS, SCORED_VALUES = 2**12, 2**20
+VALIDATED_TOKENS = 2**15
+STEP_TOKENS = 768
+FITTED_WINDOWS = 2**20
 
 
 @dataclass(kw_only=True, eq=False)
-class Forecasting(PanelTask):
+class Forecasting(ForecastSettings):
     """Forecast the next `horizon` steps of every series from the `context` steps before them."""
-
-    context: PositiveInt | None = None
-    horizon: PositiveInt = 1
-    split: Sequence[Annotated[float, Field(allow_inf_nan=False)]] = (0.7, 0.1, 0.2)
-    quantiles: Sequence[Annotated[float, Field(gt=0, lt=1)]] = ()
-    season: PositiveInt | None = None
-    calendar_features: bool = True
-    time_tokens: PositiveInt = 1
-    anchor: Literal["best"] | Anchor = "best"
-    loss: Error = "z_mae"
-    metric: Error = "mae"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.trained: Preprocessor | None = None
-        """Set when the data is new to a finished run, and must be laid out and scaled as that run's was."""
-
-    @cached_property
-    def steps(self) -> dict[Split, range]:
-        calendar = self.panel.calendar
-        steps = split_steps(self.split, calendar.length)
-        if unused := range(steps["test"].stop, calendar.length):
-            note(
-                f"task.split counts {unused.start:,} steps, so the newest {len(unused):,} of "
-                f"{self.panel.source} are left out: {calendar.span(unused)}. To use them, raise its last "
-                "count or give shares."
-            )
-        return steps
-
-    @cached_property
-    def spec(self) -> WindowSpec:
-        if self.trained:
-            return self.trained.spec
-        season = self.season or self.panel.calendar.frequency.season
-        context = self.context or usual_context(season, self.horizon, len(self.steps["train"]))
-        if context % self.time_tokens:
-            raise UsageError(f"task.time_tokens={self.time_tokens} must divide task.context={context}.")
-        cells = math.prod(map(len, self.panel.index.labels.values()))
-        width = context * (1 + len(self.panel.index.covariates)) + self.horizon * (1 + len(self.quantiles))
-        if cells * width > self.max_values and context + self.horizon <= self.panel.calendar.length:
-            raise UsageError(
-                f"One window of {cells:,} cells would hold {cells * width:,} values, and the limit is "
-                f"task.max_values={self.max_values}. Lower task.context={context} or "
-                f"task.horizon={self.horizon}."
-            )
-        return WindowSpec(context, self.horizon, season, self.time_tokens)
 
     @cached_property
     def origins(self) -> dict[Split, np.ndarray]:
         """Each window's first target step. A finished run needs the test windows alone."""
-        scorable = scorable_steps(self.panel)
-        splits = SPLITS[-1:] if self.trained else SPLITS
-        found = {
-            name: split_origins(self.panel, self.spec, name, self.steps[name], scorable) for name in splits
-        }
+        scorable, found = scorable_steps(self.panel), dict.fromkeys(SPLITS, np.arange(0))
+        for name in SPLITS[-1:] if self.trained else self.steps:
+            # A series that is forecast alone may have less than a whole context to train on.
+            shortest = self.spec.context if self.mixes or name != "train" else len(self.steps[name]) // 3 or 1
+            spec = self.spec._replace(context=min(self.spec.context, shortest))
+            found[name] = split_origins(self.panel, spec, name, self.steps[name], scorable)
         if self.trained:
             self._note_overlap(found["test"], self.trained.first_unseen)
-            note_doubtful_inputs(self.panel, self.trained, range(found["test"][0], self.steps["test"].stop))
-        return {name: found.get(name, np.arange(0)) for name in SPLITS}
+            note_doubtful_inputs(self.batcher, range(found["test"][0], self.steps["test"].stop))
+        return found
+
+    @cached_property
+    def picks(self) -> dict[Split, Picks]:
+        """The windows that are scored, and for `train` those that the regressions are fitted to."""
+        if self.mixes:
+            return {name: Picks(origins) for name, origins in self.origins.items()}
+        n_series, horizon = int(self.panel.index.exists.sum()), self.spec.horizon
+        tokens = self.spec.time_tokens * (horizon if self.panel.index.future else 1)
+        most = {"train": FITTED_WINDOWS, "val": self.max_forecasts, "test": self.max_forecasts}
+        picks = {name: Picks(origins) for name, origins in self.origins.items()}
+        for name, origins in self.origins.items():
+            if len(kept := thinned(origins, most[name] // n_series)):
+                picks[name] = scorable_picks(self.panel, kept, horizon)
+            if name == "test" and len(kept) < len(origins):
+                note(
+                    f"The test is scored at {len(kept):,} of its {len(origins):,} cutoffs, spread evenly, to "
+                    f"keep within task.max_forecasts={self.max_forecasts}."
+                )
+        return picks | {"val": some_of(picks["val"], max(VALIDATED_TOKENS // tokens, 2**12))}
 
     @cached_property
     def preprocessor(self) -> Preprocessor:
-        return self.trained or fit_preprocessor(
-            self.panel,
-            self.spec,
-            self.origins["train"],
-            self.steps["train"].stop,
-            self.steps["val"].stop,
-            quantiles=tuple(sorted(set(self.quantiles))),
-            anchor=self.anchor,
-            metric=self.metric,
-            calendar_features=self.calendar_features,
+        if self.trained:
+            return self.trained
+        calendar, stop, dated = self.panel.calendar, self.steps["train"].stop, self.calendar_features
+        cycles = cycle_lengths(calendar, self.spec.season, stop) if dated else []
+        inputs = Inputs(cycles, dated and has_weekday_effects(calendar, stop), gaps=False, levels=False)
+        fitted = self._fit(inputs, self.anchor, self.smoothers if self.method > 1 else [])
+        return replace(
+            fitted, first_unseen=calendar.first + self.steps["val"].stop * calendar.frequency.every
         )
+
+    @cached_property
+    def batcher(self) -> Batcher:
+        return Batcher(self.preprocessor, self.panel)
 
     @cached_property
     def description(self) -> Description:  # type: ignore[override]
@@ -112,38 +94,59 @@ class Forecasting(PanelTask):
 
     @cached_property
     def objective(self) -> ForecastObjective:  # type: ignore[override]
-        return ForecastObjective(self.preprocessor, self.loss, self.metric)
+        scales = Scales(*(each[:, : len(self.panel.index.targets)] for each in self.batcher.scales))
+        return ForecastObjective(self.preprocessor, scales, self.loss, self.main_metric)
 
     @cached_property
     def block(self) -> int:  # type: ignore[override]
         """Windows share targets for a horizon; beyond it, the usual cube root allows for lingering errors."""
-        return max(self.spec.horizon, round(self.size("test") ** (1 / 3)))
+        origins = len(self.origins["test"])
+        return -(-max(self.spec.horizon, round(origins ** (1 / 3))) * self.size("test") // origins)
 
     def size(self, split: Split) -> int:
-        return len(self.origins[split])
+        return len(self._training if split == "train" and not self.mixes else self.picks[split].origins)
 
     def batch(self, split: Split, samples: Tensor) -> Batch:
-        return self.preprocessor.batch(self.panel, self.origins[split][samples.numpy()])
+        if split == "train" and not self.mixes:
+            return self.batcher.batch(
+                self._training[samples.numpy()], self.preprocessor.baselines, self.steps[split].stop
+            )
+        return self.batcher.batch(self.picks[split].take(samples.numpy()), self.preprocessor.baselines)
 
     def train_batch(self, draw: Draw) -> Batch:
-        origins = self.origins["train"][draw.samples(self.size("train")).numpy()]
-        return self.preprocessor.batch(self.panel, origins, baselines=())
+        if self.mixes:
+            return self.batcher.batch(self.picks["train"].take(draw.samples(self.size("train")).numpy()))
+        return self.batcher.batch(self._training.draw(draw), stop=self.steps["train"].stop)
+
+    def defaults(self) -> dict[str, Any]:
+        """The presets suit samples that hold every series."""
+        if self.mixes:
+            return {}
+        by_lead = bool(self.panel.index.future)
+        return {
+            "batch_size": min(max(STEP_TOKENS // self.spec.horizon, 16), 256) if by_lead else 256,
+            "model": {"d_model": 64 if by_lead else 128, "n_layers": 2, "dropout": 0.1},
+            "optim": {"name": "muon"},
+            "trainer": {"max_steps": 800, "val_check_interval": 50},
+        }
 
     def scoring_batch_size(self, batch_size: int) -> int:
-        """A few series have thousands of small windows, and each batch costs the same whatever it holds."""
-        lattice = self.description.lattice
-        tokens = lattice.n_cells * self.spec.time_tokens
-        values = tokens * (self.description.d_input + self.description.d_output)
+        if self.mixes:
+            return batch_size
+        description = self.description
+        tokens = description.lattice.n_cells * self.spec.time_tokens
+        values = tokens * (description.d_input + description.d_output)
         return max(batch_size, min(SCORED_TOKENS // tokens, SCORED_VALUES // values))
 
     def baselines(self) -> dict[str, Predict]:
-        return {name: partial(_ready_made, name) for name in BASELINES}
+        return {name: partial(_ready_made, name) for name in self.preprocessor.baselines}
 
     def summary(self) -> dict[str, str]:
         (context, horizon, season, _), anchor = self.spec, self.preprocessor.anchor
         lines = self.panel.summary()
         lines["frequency"] += f", with a season of {season}"
         lines["windows"] = f"context {context}, horizon {horizon}; the model corrects the {anchor} forecast"
+        lines["mixing"] = "each series sees the others" if self.mixes else "each series is forecast alone"
         for name, steps in self.steps.items():
             if windows := self.size(name):
                 lines[name] = f"{self.panel.calendar.span(steps)}: {len(steps):,} steps, {windows:,} windows"
@@ -152,16 +155,45 @@ class Forecasting(PanelTask):
     def findings(self, predict: Predict, batch_size: int) -> Findings:
         from .findings import forecast_findings
 
+        batches = self.batches("test", self.scoring_batch_size(batch_size))
         return forecast_findings(
-            self.panel, self.preprocessor, self.origins["test"], predict, self.scoring_batch_size(batch_size)
+            self.panel, self.preprocessor, np.unique(self.picks["test"].origins), batches, predict
         )
+
+    def calibrated(self, forward: Forward, batch_size: int) -> Self:
+        if not self.preprocessor.added or not (self.fallback or self.quantiles):
+            return self
+        batches = self.batches("val", self.scoring_batch_size(batch_size))
+        size = self.size("val") * len(self.preprocessor.cells) * self.spec.horizon
+        fitted = calibrate(self.preprocessor, self.objective, batches, forward, self.fallback, size)
+        if fitted.choice.baseline:
+            note(
+                f"The {fitted.choice} forecast did best on validation, so it is tested and `predict` uses it."
+            )
+        return self._with(fitted)
+
+    def as_trained(self, trained: Description) -> Self:
+        return self._with(Preprocessor.restore(trained))
+
+    def for_refit(self) -> Self | None:
+        """Validation's choices stay. The scales and regressions are fitted anew."""
+        if not self.refit:
+            return None
+        tested = self.preprocessor
+        task = self.changed(("mixes", "spec"), steps={"train": range(self.length)})
+        used = [name for name in self.smoothers if name == tested.choice.baseline]
+        fitted = task._fit(tested.inputs, tested.anchor, used)
+        if fitted.added and tested.added:
+            fitted = replace(
+                fitted, added=replace(fitted.added, choice=tested.choice, stretch=tested.added.stretch)
+            )
+        task.preprocessor = fitted
+        return task
 
     @classmethod
     def for_evaluation(cls, trained: Description, **options: Any) -> Self:
         task = cls(**options)
-        task.trained = fitted = Preprocessor.restore(trained)
-        task.schema = fitted.schema
-        task._require_trained_settings(fitted)
+        task.obey(Preprocessor.restore(trained))
         return task
 
     @classmethod
@@ -176,7 +208,53 @@ class Forecasting(PanelTask):
         """The forecast as a data frame or as xarray."""
 
     def forecast(self, panel: Panel, forward: Forward) -> Forecast:
-        return forecast_future(panel, self.preprocessor, self.objective, forward)
+        self.panel = panel
+        return forecast_future(self.batcher, self.objective, forward)
+
+    def backtest(self, predict: Predict, batch_size: int) -> Forecast:
+        """Every test forecast that has a value to be scored against."""
+        origins, exists, fitted = (
+            np.unique(self.picks["test"].origins),
+            self.panel.index.exists,
+            self.preprocessor,
+        )
+        shape = (len(origins), exists.size, fitted.spec.horizon, 2 + len(fitted.quantiles))
+        if np.prod(shape) > self.max_values:
+            raise UsageError(
+                f"The backtest has {np.prod(shape):,} values, and the limit is "
+                f"task.max_values={self.max_values}. Raise it, or shorten the test with task.split."
+            )
+        values = np.full(shape, np.nan)
+        for batch in self.batches("test", self.scoring_batch_size(batch_size)):
+            assert batch.extra
+            scored = ~batch.y.isnan().all(2)[..., 0].numpy()
+            at, series = (batch.extra[name][..., 0, 0].numpy()[scored] for name in ("origin", "series"))
+            values[np.searchsorted(origins, at), series] = np.concatenate([predict(batch), batch.y], -1)[
+                scored
+            ]
+        values = values.reshape(len(origins), *exists.shape, *shape[2:])
+        return Forecast(origins, values[..., :-1], fitted.quantiles, values[..., -1])
+
+    @cached_property
+    def _training(self) -> TrainingWindows:
+        """For an error in the user's units, a series is drawn the more often the more it moves."""
+        sizes = pd.Series(self.batcher.scales.naive_error[:, : len(self.panel.index.targets)].ravel())
+        power = (not self.loss.startswith("z_")) / 2 + (self.main_metric in ("mae", "mse")) / 2
+        weights = (sizes / sizes.median()).fillna(1).to_numpy() ** power
+        return TrainingWindows(self.panel, self.steps["train"].stop, self.spec.context, weights, self.recency)
+
+    def _fit(self, inputs: Inputs, anchor: str, smoothers: list[str]) -> Preprocessor:
+        panel, stop, train = self.panel, self.steps["train"].stop, self.picks["train"]
+        fitted = unfitted(panel, self.spec, stop, tuple(sorted(set(self.quantiles))), inputs, self.mixes)
+        if self.method > 1:
+            fitted = replace(fitted, added=fit_additions(panel, fitted, stop, smoothers))
+        batcher = Batcher(replace(fitted, ridges=fit_ridges(Batcher(fitted, panel), train)), panel)
+        if anchor in ("auto", "best"):
+            anchor = best_anchor(batcher, self.picks["val"] if anchor == "auto" else train, self.main_metric)
+        return with_anchor(batcher, train, anchor)
+
+    def _with(self, fitted: Preprocessor) -> Self:
+        return self.changed(("steps", "mixes", "spec", "origins", "picks"), preprocessor=fitted)
 
     def _note_overlap(self, origins: np.ndarray, first_unseen: int) -> None:
         calendar = self.panel.calendar
@@ -185,35 +263,6 @@ class Forecasting(PanelTask):
                 f"The test holds {calendar.span(range(seen[0], seen[-1] + 1))}, which is no later than what "
                 "the run was trained and validated on. These scores may flatter it."
             )
-
-    def _require_trained_settings(self, preprocessor: Preprocessor) -> None:
-        index = preprocessor.index
-        settings: dict[str, tuple[Any, Any]] = {
-            name: (getattr(self, name), value) for name, value in preprocessor.spec._asdict().items()
-        }
-        settings["quantiles"] = sorted(set(self.quantiles)), list(preprocessor.quantiles)
-        settings["anchor"] = self.anchor != "best" and self.anchor, preprocessor.anchor
-        given, frequency = self.given_frequency, preprocessor.schema.frequency
-        settings["frequency"] = given and str(given), str(frequency)
-        settings["calendar_features"] = (
-            not self.calendar_features and bool(preprocessor.inputs.cycles) and "off",
-            True,
-        )
-        for key, known in {
-            "axes": index.axes,
-            "target": index.targets,
-            "covariates": index.covariates,
-        }.items():
-            settings[key] = (
-                sorted(map(plain_name, listed(getattr(self, key)))),
-                sorted(map(plain_name, known)),
-            )
-        for key, (asked, trained) in settings.items():
-            if asked and asked != trained:
-                raise UsageError(
-                    f"The run was trained with task.{key}={trained}, so it cannot take {getattr(self, key)}. "
-                    "Leave that key out, or train again."
-                )
 
 
 def _ready_made(name: str, batch: Batch) -> Tensor:

@@ -1,21 +1,17 @@
-"""Splitting time, and cutting a panel at each forecast's origin into context and targets."""
+"""Cutting a panel at each forecast's origin into context and targets."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from itertools import accumulate, pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from tdtrain.data.task import Split
-from tdtrain.errors import UsageError
-
 from ..panels.observations import Observations, Values, chunks
 from ..panels.panel import Panel
 
+STEPS_IN_A_DAY = (24, 48)
+LONG_CONTEXT = 336
 ROUNDING = 1e-13  # of a value's size
 
 
@@ -78,6 +74,58 @@ class WindowSpec(NamedTuple):
     time_tokens: int
 
 
+class Picks(NamedTuple):
+    """Some windows: each one's first target step, and its series unless it has them all."""
+
+    origins: np.ndarray
+    series: np.ndarray | None = None
+    since: np.ndarray | None = None
+    """Where above 0, the window is shown no earlier step, as if its series were new."""
+    peers: np.ndarray | None = None
+    """The series whose past stands in for the window's own."""
+
+    @property
+    def histories(self) -> Any:
+        return self.series if self.peers is None else self.peers
+
+    def take(self, which: np.ndarray | slice) -> "Picks":
+        return Picks._make(None if each is None else each[which] for each in self)
+
+
+class Picked:
+    """Reads as `Observations` do, but one series for each window: its target, then its covariates."""
+
+    def __init__(self, panel: Panel, picks: Picks) -> None:
+        self.observations, self.picks, self.n_targets = panel.observations, picks, len(panel.index.targets)
+
+    def observed(self, starts: np.ndarray, length: int) -> np.ndarray:
+        return self._gather(self.observations.values[:], self.picks.series, starts, length)
+
+    def read(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        values, series = self.observations.values[:], self.picks.histories
+        return self._gather(values, series, starts, length), self._gather(
+            self.observations.filled, series, starts, length
+        )
+
+    def scales(self, scales: Scales) -> Scales:
+        is_cut = self.picks.since is not None and (self.picks.since > 0)[:, None]
+        places = self._places(self.picks.histories)
+        return Scales(*(np.where(is_cut, np.nan, each.ravel()[places])[:, None] for each in scales))
+
+    def _places(self, series: Any) -> np.ndarray:
+        """`(windows, channels)` within one step's flattened values."""
+        width, (keys, targets) = self.observations.values.shape[2], np.divmod(series, self.n_targets)
+        channels = np.tile(np.arange(self.n_targets - 1, width), (len(keys), 1))
+        channels[:, 0] = targets
+        return keys[:, None] * width + channels
+
+    def _gather(self, values: np.ndarray, series: Any, starts: np.ndarray, length: int) -> np.ndarray:
+        steps = starts[:, None, None] + np.arange(length)
+        since = 0 if self.picks.since is None else self.picks.since[:, None, None]
+        found = values.take(steps * values[0].size + self._places(series)[..., None], mode="clip")
+        return np.where((steps >= since) & (steps < len(values)), found, np.nan)[:, None]
+
+
 @dataclass(frozen=True)
 class Windows:
     """Contexts as `(windows, keys, channels, steps)`. Nothing here has seen the origin or a later step."""
@@ -85,8 +133,8 @@ class Windows:
     observed: np.ndarray
     filled: np.ndarray
     """Without gaps: the last value, or the first where a series starts late. 0 if it has not started."""
-    started: np.ndarray
-    """Whether there is any observation before the origin."""
+    begun: np.ndarray
+    """For each step, whether there is an observation at it or before it."""
     seasonal: np.ndarray
     """The last season, repeated over the horizon."""
     level: np.ndarray
@@ -98,10 +146,9 @@ class Windows:
 
     @classmethod
     def cut(
-        cls, observations: Observations, origins: np.ndarray, spec: WindowSpec, scales: Scales
+        cls, observations: Observations | Picked, origins: np.ndarray, spec: WindowSpec, scales: Scales
     ) -> "Windows":
         observed, filled = observations.read(origins - spec.context, spec.context)
-        started = ~np.isnan(filled[..., -1:])
         seasonal = _last_season(observations, origins, spec, filled)
         if (leading := np.isnan(filled)).any():
             first = np.take_along_axis(filled, leading.argmin(-1, keepdims=True), -1)
@@ -116,89 +163,48 @@ class Windows:
             np.where(known, scales.std[..., None], spread),
         )
         return cls(
-            observed, filled, started, np.where(np.isnan(seasonal), last, seasonal), level, spread, mean, std
+            observed, filled, ~leading, np.where(np.isnan(seasonal), last, seasonal), level, spread, mean, std
         )
 
-    def channels(self, which: slice) -> "Windows":
+    @property
+    def started(self) -> np.ndarray:
+        return self.begun[..., -1:]
+
+    def channels(self, which: slice | list[int]) -> "Windows":
         return Windows(*(array[:, :, which] for array in vars(self).values()))
 
-    def targets(self, observations: Observations, origins: np.ndarray) -> np.ndarray:
+    def targets(self, observations: Observations | Picked, origins: np.ndarray) -> np.ndarray:
         """The observed horizon of these channels, NaN where it is missing or its series has no past."""
         future = observations.observed(origins, self.seasonal.shape[-1])
         return np.where(self.started, future[:, :, : self.filled.shape[2]], np.nan)
 
 
 def _last_season(
-    observations: Observations, origins: np.ndarray, spec: WindowSpec, filled: np.ndarray
+    observations: Observations | Picked, origins: np.ndarray, spec: WindowSpec, filled: np.ndarray
 ) -> np.ndarray:
     context, horizon, season, _ = spec
     phases = np.arange(horizon) % season
     if season <= context:
         return filled[..., context - season + phases]
-    seasonal = np.full((*filled.shape[:-1], horizon), np.nan)
-    if (reach := origins >= season).any():
-        seasonal[reach] = observations.read(origins[reach] - season, min(season, horizon))[1][..., phases]
-    return seasonal
+    seasonal = observations.read((origins - season).clip(0), min(season, horizon))[1][..., phases]
+    return np.where((origins >= season)[:, None, None, None], seasonal, np.nan)
 
 
 def usual_context(season: int, horizon: int, training_steps: int) -> int:
     """Whole seasons that cover 24 steps and two horizons, within a third of the training steps."""
-    wanted = math.ceil(max(24, 2 * horizon) / season) * season
-    room = max(training_steps // 3, 1)
-    return min(wanted, room // season * season or room)
+    return _within(max(24, 2 * horizon), season, training_steps // 3)
 
 
-SPLITS: tuple[Split, ...] = ("train", "val", "test")
+def long_context(season: int, horizon: int, training_steps: int) -> int:
+    """For series that are forecast alone, whose windows may reach back before their start.
+
+    Five seasons, or seven where they are days, so that last week's is among them.
+    """
+    seasons = 7 if season in STEPS_IN_A_DAY else 5
+    wanted = max(min(seasons * season, max(LONG_CONTEXT, 2 * season)), 48 if season > 1 else 24, 2 * horizon)
+    return _within(wanted, season, training_steps * 3 // 4)
 
 
-def split_steps(split: Sequence[float], length: int) -> dict[Split, range]:
-    """From three shares that add up to 1, or three step counts."""
-    sizes = [Fraction(str(size)) for size in split]  # as written: in floats, 0.7 + 0.1 is less than 0.8
-    if len(sizes) == 3 and min(sizes) >= 0 and math.isclose(sum(sizes), 1, abs_tol=1e-6):
-        ends = [math.floor(share * length) for share in accumulate(sizes[:2])] + [length]
-    elif len(sizes) == 3 and all(size >= 0 and size.denominator == 1 for size in sizes):
-        ends = [int(end) for end in accumulate(sizes)]
-        if ends[-1] > length:
-            raise UsageError(f"task.split asks for {ends[-1]:,} steps, but the data has {length:,}.")
-    else:
-        raise UsageError(
-            f"task.split={list(split)} must be three shares that add up to 1, such as [0.7,0.1,0.2], "
-            "or three step counts."
-        )
-    return {name: range(*bounds) for name, bounds in zip(SPLITS, pairwise([0, *ends]), strict=True)}
-
-
-def scorable_steps(panel: Panel) -> np.ndarray:
-    """For each step, whether it has an observed target whose series was observed before."""
-    values, n_targets = panel.values, len(panel.index.targets)
-    started = np.zeros((1, values.shape[1], n_targets), bool)
-    scorable = np.zeros(values.shape[0], bool)
-    for steps in chunks(values, 0, values.shape[0]):
-        seen = ~np.isnan(values[steps][..., :n_targets])
-        started = np.logical_or.accumulate(np.concatenate([started[-1:], seen]))
-        scorable[steps] = (seen & started[:-1]).any((1, 2))
-    return scorable
-
-
-def split_origins(
-    panel: Panel, spec: WindowSpec, split: Split, steps: range, scorable: np.ndarray
-) -> np.ndarray:
-    """The first target step of each window whose targets all lie in `steps`, and that has one to score."""
-    origins = np.arange(max(steps.start, spec.context), steps.stop - spec.horizon + 1)
-    calendar = f"{panel.source} spans {panel.calendar.length:,} steps of {panel.calendar.frequency}"
-    if not len(origins):
-        needed = spec.horizon + max(spec.context - steps.start, 0)
-        raise UsageError(
-            f"The {split} split has {len(steps):,} steps, but a window needs {needed:,} of them. {calendar}. "
-            f"Lower task.context={spec.context} or task.horizon={spec.horizon}, or change task.split."
-        )
-    if not scorable.any():
-        raise UsageError(f"No series of {panel.source} has two values. Is one of task.axes an id of rows?")
-    before = np.concatenate([[0], scorable.cumsum()])
-    origins = origins[before[origins + spec.horizon] > before[origins]]
-    if not len(origins):
-        raise UsageError(
-            f"The {split} split, {panel.calendar.span(steps)}, has no value to forecast. {calendar}, with "
-            f"{panel.calendar.longest_gap()[1]}. Remove any stray date, or change task.split."
-        )
-    return origins
+def _within(wanted: int, season: int, room: int) -> int:
+    room = max(room, 1)
+    return min(math.ceil(wanted / season) * season, room // season * season or room)

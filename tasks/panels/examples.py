@@ -53,3 +53,23 @@ def drifting_waves(seed: int) -> "xr.Dataset":
         "lon": 1.0 * x.ravel(),
     }
     return xr.Dataset({"temperature": (("time", "lat", "lon"), field)}, coords)
+
+
+def promoted_sales(seed: int, n_products: int = 60, n_days: int = 730) -> pd.DataFrame:
+    """Daily counts whose mean is `usual`, times `uplift` on the days of a promotion."""
+    rng = np.random.default_rng(mix_seed("promotions", seed))
+    dates, products = pd.date_range("2022-01-01", periods=n_days), np.arange(n_products)
+    table = pd.DataFrame({"date": dates.repeat(n_products), "number": np.tile(products, n_days)})
+    number = table.pop("number")
+    table["product"], table["category"] = (
+        "p" + number.astype(str),
+        np.array(["drinks", "snacks", "soap"])[number % 3],
+    )
+    table["promotion"] = (rng.random(len(table)) < 0.15).astype(int)
+    table["usual"] = rng.uniform(30, 200, n_products)[number] * (
+        1 + 0.25 * np.sin(2 * np.pi * table["date"].dt.dayofweek / 7)
+    )
+    table["uplift"] = np.array([2.0, 1.5, 1.2])[number % 3]
+    return table.assign(
+        units=rng.poisson(table["usual"] * table["uplift"] ** table["promotion"]).astype(float)
+    )

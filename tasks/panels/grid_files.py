@@ -51,17 +51,26 @@ def open_grid(source: Any) -> dict[str, "xr.Dataset"]:
     if not matches:
         raise UsageError(f"There is no file {source}.")
     found = list(dict.fromkeys(each for match in matches for each in _files_and_stores(match)))
-    grids = [
-        each
-        for each in found
-        if each.is_dir() or each.suffix.lower() in SUFFIXES or _magic(each)[:3] in (b"CDF", b"\x89HD")
-    ]
+    grids = list(filter(_is_grid_file, found))
     if not grids:
         raise UsageError(f"{source} holds no NetCDF file or Zarr store.")
     if others := [each.name for each in found if each not in grids]:
         note(f"Left out of {path.name}, as neither NetCDF nor Zarr: {some(others)}.")
     common = os.path.commonpath([each.absolute().parent for each in grids])
     return {str(each.absolute().relative_to(common)): _open(each) for each in grids}
+
+
+def is_grid(source: Any) -> bool:
+    """Whether a source that might be a table is xarray, or has a NetCDF file or Zarr store in it."""
+    if not isinstance(source, str | Path):
+        return hasattr(source, "coords") and not isinstance(source, pd.DataFrame)
+    path = Path(source).expanduser()
+    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    return any(_is_grid_file(each) for match in matches for each in _files_and_stores(match))
+
+
+def _is_grid_file(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in SUFFIXES or _magic(path)[:3] in (b"CDF", b"\x89HD")
 
 
 def reopen_files() -> None:

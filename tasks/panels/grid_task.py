@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,7 +17,8 @@ from .examples import drifting_waves
 from .grid_files import UNNAMED, XarrayObject, open_grid
 from .netcdf import GridValues, Piece
 from .observations import LazyObservations, Observations
-from .panel import Conventions, Panel, SeriesIndex, require_room, unknown_labels
+from .panel import Conventions, Panel, require_room, unknown_labels
+from .series import SeriesIndex
 from .task import PanelTask, listed
 from .time_formats import TimeFormat
 
@@ -39,6 +40,7 @@ class Selection(NamedTuple):
     axes: list[str]
     targets: list[str]
     covariates: list[str]
+    """Past, then future, then static."""
 
 
 class Reading(NamedTuple):
@@ -48,6 +50,8 @@ class Reading(NamedTuple):
     cells: np.ndarray
     """Each of the panel's keys' place in one of the file's frames, or -1."""
     time_format: TimeFormat | None
+    steps: dict[str, np.ndarray]
+    """For each file, the step of each of its times."""
 
 
 @dataclass(eq=False)
@@ -71,11 +75,11 @@ class GridTask(PanelTask):
         variables = {
             str(name): each for part in reversed(parts.values()) for name, each in part.data_vars.items()
         }
-        axes, targets, covariates = map(listed, (self.axes, self.target, self.covariates))
+        axes, targets, covariates = listed(self.axes), listed(self.target), [*chain(*self._covariates())]
         numeric = [name for name, variable in variables.items() if variable.dtype.kind in "iufb"]
         if self.schema:
             index = self.schema.series
-            axes, targets, covariates = list(index.axes), index.targets, index.covariates
+            axes, targets = list(index.axes), index.targets
             if list(variables) == [UNNAMED] and len(targets) == 1:  # arithmetic drops a DataArray's name
                 targets = [UNNAMED]
         covariates = [
@@ -98,11 +102,21 @@ class GridTask(PanelTask):
         _require_one_lattice(chosen)
         return chosen
 
+    def _covariates(self) -> list[list[str]]:
+        if self.schema:
+            return [self.schema.series.covariates, self.schema.series.future, self.schema.series.static]
+        return [listed(each) for each in (self.covariates, self.future_covariates, self.static_covariates)]
+
     def read_cells(self, chosen: Selection) -> Reading:
         source, _, variables, time, axes, targets, covariates = chosen
         if np.isnan(pd.to_numeric(listed(self.missing), errors="coerce")).any():
             note(f"A grid holds numbers alone, so the text in task.missing={self.missing} marks nothing.")
         first, names = variables[targets[0]], [*targets, *covariates]
+        past, future, static = map(
+            list, np.split(np.array(covariates, object), np.cumsum([*map(len, self._covariates())])[:2])
+        )
+        for name in (name for name in static if time in variables[name].dims):
+            raise UsageError(f"{name!r} is in task.static_covariates, but has the dimension {time!r}.")
         sizes = {axis: first.sizes[axis] for axis in axes}
         if not (n_cells := math.prod(sizes.values())):
             raise UsageError(f"{source} has no cells: its dimensions are {sizes}.")
@@ -139,11 +153,18 @@ class GridTask(PanelTask):
         else:
             values.cells = np.flatnonzero(exists.any(1))
             labels = {axis: coordinate_labels(source, first[axis]) for axis in axes}
-            index = SeriesIndex(labels, targets, covariates, values.cells, exists[values.cells], units)
+            index = SeriesIndex(
+                labels, targets, past, values.cells, exists[values.cells], units, future, static
+            )
+        statics = np.zeros((len(values.cells), 0))
+        if static:
+            statics = values[calendar.held[0] : calendar.held[0] + 1][0, :, -len(static) :]
+            del values.variables[-len(static) :], values.places[-len(static) :]
         small = n_cells * calendar.length * len(names) <= min(HELD_VALUES, self.max_values)
         observations = Observations(values[:]) if small else LazyObservations(values)
         found = Conventions(time_format.dayfirst, time_format.weeks) if time_format else Conventions()
-        return Reading(Panel(source, index, calendar, observations, found), values.cells, time_format)
+        panel = Panel(source, index, calendar, observations, found, statics)
+        return Reading(panel, values.cells, time_format, steps)
 
 
 def _varies(variable: "xr.DataArray", time: str) -> bool:
@@ -187,7 +208,7 @@ def _trained_cells(chosen: Selection, index: SeriesIndex, exists: np.ndarray, un
     cells = np.full(math.prod(index.sizes.values()), -1)
     cells[places] = np.arange(len(places))
     cells = cells[index.keys]
-    for name, now in zip((*index.targets, *index.covariates), units, strict=True):
+    for name, now in zip((*index.channels, *index.static), units, strict=True):
         if now and (then := index.units[name]) and now != then:
             note(f"{name} is in {now}, but the run was trained on {then}. It is not converted.")
     if unknown := exists.sum() - (exists[cells] & index.exists)[cells >= 0].sum():

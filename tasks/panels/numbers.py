@@ -154,8 +154,8 @@ def _not_numbers(table: RawTable, text: pd.Series) -> UsageError:
     if len(text) == table.rows[text.name].count():
         return UsageError(
             f"Column {text.name!r} of {table.name} holds text, such as {first!r} in "
-            f"{rows_text(text.index[:1])}, and targets and covariates must be numbers. If it tells series "
-            "apart, it belongs in task.axes."
+            f"{rows_text(text.index[:1])}, where numbers are needed. If it tells series apart, it "
+            "belongs in task.axes."
         )
     return UsageError(
         f"Column {text.name!r} of {table.name} has {first!r} where a number is needed, in "

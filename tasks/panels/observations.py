@@ -35,6 +35,14 @@ def forward_fill(values: np.ndarray, before: np.ndarray) -> np.ndarray:
     return np.take_along_axis(rows, np.maximum.accumulate(latest), 0)[1:]
 
 
+def _windows(values: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
+    if starts.min() >= 0 and starts.max() + length <= len(values):
+        return sliding_window_view(values, length, axis=0)[starts]
+    steps = starts[:, None] + np.arange(length)
+    inside = ((steps >= 0) & (steps < len(values)))[..., None, None]
+    return np.moveaxis(np.where(inside, values.take(steps, 0, mode="clip"), np.nan), 1, -1)
+
+
 class Observations:
     """Values in memory. All windows are views of one array; only those of a batch are copied."""
 
@@ -42,12 +50,12 @@ class Observations:
         self.values = values
 
     def observed(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """`(windows, keys, channels, length)`, NaN where missing."""
-        return sliding_window_view(self.values[:], length, axis=0)[starts]
+        """`(windows, keys, channels, length)`, NaN where missing and outside the panel's steps."""
+        return _windows(self.values[:], starts, length)
 
     def read(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """The windows as observed, and with each gap filled by the last value before it, however old."""
-        return self.observed(starts, length), sliding_window_view(self._filled, length, axis=0)[starts]
+        return self.observed(starts, length), _windows(self.filled, starts, length)
 
     def _filled_chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
         before = np.full(self.values.shape[1:], np.nan)
@@ -57,7 +65,9 @@ class Observations:
             yield steps, filled
 
     @cached_property
-    def _filled(self) -> np.ndarray:
+    def filled(self) -> np.ndarray:
+        if not np.isnan(self.values[:]).any():
+            return self.values[:]
         whole = np.empty(self.values.shape)
         for steps, filled in self._filled_chunks():
             whole[steps] = filled
@@ -68,12 +78,16 @@ class LazyObservations(Observations):
     """Values on disk. To fill a gap, it reads on from the nearest of a bounded number of kept steps."""
 
     def observed(self, starts: np.ndarray, length: int) -> np.ndarray:
-        return np.moveaxis(np.stack([self.values[start : start + length] for start in starts]), 1, -1)
+        windows = np.full((len(starts), length, *self.values.shape[1:]), np.nan)
+        for window, start in zip(windows, starts, strict=True):
+            part = self.values[max(start, 0) : max(start + length, 0)]
+            window[max(-start, 0) :][: len(part)] = part
+        return np.moveaxis(windows, 1, -1)
 
     def read(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         observed = self.observed(starts, length)
         filled = [
-            forward_fill(window, self._last_before(start) if np.isnan(window[0]).any() else window[0])
+            forward_fill(window, self._last_before(max(start, 0)) if np.isnan(window[0]).any() else window[0])
             for start, window in zip(starts, np.moveaxis(observed, -1, 1), strict=True)
         ]
         return observed, np.moveaxis(np.stack(filled), 1, -1)

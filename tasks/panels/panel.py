@@ -1,87 +1,22 @@
 """Labelled series on one calendar: what a table and a grid both become."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from tdtrain.data.description import Description
 from tdtrain.errors import UsageError, suggestion
-from tdtrain.lattice.geometry import TIME, Lattice
 
 from .calendars import Calendar
 from .frequencies import Frequency
 from .observations import Observations, Values, chunks
+from .series import SeriesIndex
 
 MOST_EMPTY_STEPS = 10**7
-TARGET_AXIS = "target"
 VALUES_PER_CELL = 64  # what a small batch of windows holds for each cell, present or not
-
-
-@dataclass(frozen=True)
-class SeriesIndex:
-    """Which series exist, and where each lies on the lattice.
-
-    A key is a combination of labels that has data. A series is a key and a target; arrays list them key by
-    key, in the lattice's row-major order.
-    """
-
-    axes: dict[str, list[Any]]
-    targets: list[str]
-    covariates: list[str]
-    keys: np.ndarray
-    """Each key's place among all combinations of labels, ascending."""
-    exists: np.ndarray
-    """Boolean `(keys, targets)`."""
-    units: dict[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def restore(cls, facts: dict[str, Any], lattice: Lattice) -> "SeriesIndex":
-        mask = lattice.mask.numpy().reshape(-1, len(facts["targets"]))
-        keys = np.flatnonzero(mask.any(1))
-        return cls(
-            dict(facts["axes"]), facts["targets"], facts["covariates"], keys, mask[keys], facts["units"]
-        )
-
-    def facts(self) -> dict[str, Any]:
-        axes = [[name, labels] for name, labels in self.axes.items()]  # a list: their order matters
-        return {"axes": axes, "targets": self.targets, "covariates": self.covariates, "units": self.units}
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {name: len(labels) for name, labels in self.axes.items()}
-
-    @property
-    def cells(self) -> np.ndarray:
-        """Each series' place in the flattened lattice."""
-        return (self.keys[:, None] * len(self.targets) + np.arange(len(self.targets))).ravel()
-
-    @property
-    def labels(self) -> dict[str, list[Any]]:
-        """Every axis of the lattice. Several targets are one more; so is a lone series."""
-        if len(self.targets) == 1 and self.axes:
-            return self.axes
-        return self.axes | {_unused(TARGET_AXIS, self.axes): self.targets}
-
-    def lattice(self, time: bool) -> Lattice:
-        shape = [len(labels) for labels in self.labels.values()]
-        valid = np.zeros(math.prod(shape), bool)
-        valid[self.cells] = self.exists.ravel()
-        names = [_unused(name, self.labels) if name == TIME else name for name in self.labels]
-        return Lattice(shape, names, None if valid.all() else valid.reshape(shape), time)
-
-    def places(self) -> dict[str, np.ndarray]:
-        """For each axis, each series' place along it."""
-        shape = [len(labels) for labels in self.labels.values()]
-        return dict(zip(self.labels, np.unravel_index(self.cells, shape), strict=True))
-
-    def names(self, series: np.ndarray, most: int = 5) -> str:
-        places = self.places()
-        shown = [
-            " / ".join(str(self.labels[axis][places[axis][i]]) for axis in places) for i in series[:most]
-        ]
-        return "; ".join(shown) + (f" and {len(series) - most:,} more" if len(series) > most else "")
 
 
 class Conventions(NamedTuple):
@@ -104,9 +39,10 @@ class Schema(NamedTuple):
     conventions: Conventions
 
     @classmethod
-    def restore(cls, facts: dict[str, Any], lattice: Lattice) -> "Schema":
+    def restore(cls, description: Description) -> "Schema":
+        facts = description.facts
         conventions = Conventions(**{name: facts[name] for name in Conventions._fields if name in facts})
-        return cls(SeriesIndex.restore(facts, lattice), Frequency.restore(facts["frequency"]), conventions)
+        return cls(SeriesIndex.restore(description), Frequency.restore(facts["frequency"]), conventions)
 
     def facts(self) -> dict[str, Any]:
         found = {
@@ -121,8 +57,10 @@ class Panel:
     index: SeriesIndex
     calendar: Calendar
     observations: Observations
-    """Its channels are the targets, then the covariates."""
-    conventions: Conventions = field(default_factory=Conventions)
+    """Its channels are the targets, then the past and the future covariates."""
+    conventions: Conventions
+    statics: np.ndarray
+    """`(keys, static covariates)`."""
 
     @property
     def schema(self) -> Schema:
@@ -134,7 +72,7 @@ class Panel:
 
     def summary(self) -> dict[str, str]:
         index, calendar = self.index, self.calendar
-        series, cells = index.exists.sum(), math.prod(map(len, index.labels.values()))
+        series, cells = index.exists.sum(), math.prod(index.lattice_sizes.values())
         lacking = calendar.length - len(calendar.held)
         gaps = f"{lacking:,} of them missing; {calendar.longest_gap()[1]}" if lacking else "no gaps"
         missing = sum(
@@ -143,9 +81,12 @@ class Panel:
         )
         return {
             "data": self.source,
-            "axes": " × ".join(f"{name}={len(labels):,}" for name, labels in index.labels.items()),
+            "axes": " × ".join(f"{name}={size:,}" for name, size in index.lattice_sizes.items()),
+            "nested axes": ", ".join(index.nested),
             "targets": ", ".join(index.targets),
             "covariates": ", ".join(index.covariates),
+            "known ahead": ", ".join(index.future),
+            "attributes": ", ".join(index.static),
             "frequency": str(calendar.frequency),
             "time": f"{calendar.length:,} steps, {calendar.span(range(calendar.length))}, {gaps}",
             "occupancy": f"{series:,} series in {cells:,} cells ({series / cells:.1%})",
@@ -177,9 +118,15 @@ def require_values(source: str, values: int, limit: int) -> None:
         )
 
 
-def require_room(source: str, sizes: dict[str, int], calendar: Calendar, per_step: int, limit: int) -> None:
+def fits_a_lattice(sizes: dict[str, int], limit: int) -> bool:
+    return math.prod(sizes.values()) * VALUES_PER_CELL <= limit
+
+
+def require_room(
+    source: str, sizes: dict[str, int], calendar: Calendar, per_step: int, limit: int, lattice: bool = True
+) -> None:
     """Refuse a lattice, or a history of `per_step` values a step, past `limit`. Name the likeliest cause."""
-    values = max(math.prod(sizes.values()) * VALUES_PER_CELL, calendar.length * per_step)
+    values = max(lattice * math.prod(sizes.values()) * VALUES_PER_CELL, calendar.length * per_step)
     stray = calendar.length > max(MOST_EMPTY_STEPS, 100 * len(calendar.held))
     if values <= limit and stray:
         raise UsageError(
@@ -201,7 +148,3 @@ def require_room(source: str, sizes: dict[str, int], calendar: Calendar, per_ste
         f"{source} makes a lattice of {shape}, too large for memory: it needs {values:,} values at once, "
         f"and the limit is task.max_values={limit}.\n{cause}"
     )
-
-
-def _unused(name: str, taken: dict[str, Any]) -> str:
-    return _unused(f"{name}_", taken) if name in taken else name

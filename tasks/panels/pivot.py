@@ -1,7 +1,10 @@
 """From a table's rows to series on a calendar."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import permutations
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +15,8 @@ from tdtrain.errors import UsageError, note
 from .calendars import Calendar
 from .missing import suspects_in_series, unnamed_codes
 from .observations import Observations
-from .panel import SeriesIndex, in_order, require_room, unknown_labels
+from .panel import in_order, unknown_labels
+from .series import SeriesIndex
 from .tables import RawTable, rows_text
 
 Duplicates = Literal["mean", "sum"]
@@ -41,7 +45,7 @@ class LongTable:
                 raise UsageError(
                     f"Column {axis!r} of {table.name} has no label in {where}. Fill it in or remove it."
                 )
-            same, self.labels[axis] = pd.factorize(_as_labels(spellings))
+            same, self.labels[axis] = pd.factorize(as_labels(spellings))
             self.codes[axis] = same[codes][rows]
 
     @cached_property
@@ -106,33 +110,54 @@ class LongTable:
         column = self.table.rows[axis].iloc[self.rows[first_rows[self.labels[axis].get_indexer(labels)]]]
         return self.table.as_given(axis, column)
 
-    def series_index(self, targets: list[str], covariates: list[str], max_values: int) -> SeriesIndex:
-        """The series of these rows. Labels are sorted, so that the order of the rows does not matter."""
+    def nested_axes(self) -> list[str]:
+        """Those whose label follows from the label of another axis, which stays."""
+        nested: list[str] = []
         sizes = {axis: len(labels) for axis, labels in self.labels.items()}
-        widest = max(sizes.values(), default=1) * self.numbers.shape[1]
-        require_room(self.table.name, sizes, self.calendar, widest, max_values)
+        for outer, inner in permutations(sorted(sizes, key=sizes.__getitem__), 2):
+            if 1 < sizes[outer] <= sizes[inner] and not {outer, inner} & {*nested}:
+                parents = np.zeros(sizes[inner], np.int64)
+                parents[self.codes[inner]] = self.codes[outer]
+                nested += [outer] * bool((parents[self.codes[inner]] == self.codes[outer]).all())
+        return nested
+
+    def series_index(self, targets: list[str], covariates: list[str]) -> SeriesIndex:
+        """The series of these rows. Labels are sorted, so that the order of the rows does not matter."""
         axes = {axis: in_order(labels) for axis, labels in self.labels.items()}
         for axis, labels in self.labels.items():
             if alike := _look_alikes(labels):
                 note(f"In column {axis!r}, {alike} are different labels. If they are not, spell them alike.")
-        cells = self._cells(axes)
-        exists = np.zeros((int(np.prod(list(sizes.values()))), len(targets)), bool)
-        for i, name in enumerate(targets):
-            exists[cells[~np.isnan(self.numbers[:, i])], i] = True
-            if not exists[:, i].any():
-                raise UsageError(f"Column {name!r} of {self.table.name} has no values. Check task.target.")
-        keys = np.flatnonzero(exists.any(1))
-        return SeriesIndex(axes, targets, covariates, keys, exists[keys])
+        seen, cells = ~np.isnan(self.numbers[:, : len(targets)]), self._cells(axes)
+        if not (filled := seen.any(0)).all():
+            name = targets[filled.argmin()]
+            raise UsageError(f"Column {name!r} of {self.table.name} has no values. Check task.target.")
+        exists = pd.DataFrame(seen).groupby(cells).any()
+        exists = exists[exists.any(axis=1)]
+        return SeriesIndex(axes, targets, covariates, exists.index.to_numpy(), exists.to_numpy())
 
-    def observations(
-        self, index: SeriesIndex, duplicates: Duplicates | None, max_values: int
-    ) -> Observations:
+    def extended(self, trained: SeriesIndex, targets: list[str]) -> SeriesIndex:
+        """A finished run's series and those of these rows, even if one has no value yet."""
+        axes = {}
+        for axis, known in trained.axes.items():
+            labels = _respelled(self.labels[axis], known)
+            axes[axis] = [*known, *in_order(labels[~labels.isin(known)])]
+        old, cells = trained.with_labels(axes).keys, self._cells(axes)
+        seen = pd.DataFrame(~np.isnan(self.numbers[:, : len(targets)])).groupby(cells).any()
+        keys = np.union1d(old, seen.index)
+        exists = np.zeros((len(keys), len(targets)), bool)
+        exists[np.searchsorted(keys, seen.index)] = seen
+        exists[np.searchsorted(keys, old), : len(trained.targets)] |= trained.exists
+        exists[~exists.any(1)] = True
+        return replace(trained, axes=axes, targets=targets, keys=keys, exists=exists)
+
+    def keys(self, index: SeriesIndex) -> np.ndarray:
+        """Each row's place among the keys, or -1."""
+        return pd.Index(index.keys).get_indexer(self._cells(index.axes))
+
+    def observations(self, index: SeriesIndex, duplicates: Duplicates | None) -> Observations:
         """The numbers on `index`, which may be that of a finished run."""
-        n_keys, width = len(index.keys), self.numbers.shape[1]
-        require_room(self.table.name, index.sizes, self.calendar, n_keys * width, max_values)
-        cells = self._cells(index.axes)
-        keys = np.searchsorted(index.keys, cells).clip(max=n_keys - 1)
-        kept = index.keys[keys] == cells
+        n_keys, width, keys = len(index.keys), self.numbers.shape[1], self.keys(index)
+        kept = keys >= 0
         seen = ~np.isnan(self.numbers[:, : len(index.targets)])
         if not seen.any():
             raise UsageError(f"{self.table.name} has no values of {', '.join(index.targets)}.")
@@ -155,6 +180,11 @@ class LongTable:
         if duplicates:
             groups = pd.DataFrame(self.numbers).groupby(places)
             joined = groups.mean() if duplicates == "mean" else groups.sum(min_count=1)
+            for i, name in enumerate(index.channels):
+                if name in index.categories:
+                    joined[i] = groups[i].max()
+                elif name in index.future:  # a price or a flag is not added up
+                    joined[i] = groups[i].mean()
             values[joined.index] = joined
         else:
             self._require_distinct(places, len(values))
@@ -163,6 +193,11 @@ class LongTable:
 
     def _cells(self, axes: dict[str, list[str]]) -> np.ndarray:
         """Each row's place among all combinations of labels."""
+        if math.prod(map(len, axes.values())) > 2**48:
+            raise UsageError(
+                f"The labels of {list(axes)} in {self.table.name} have too many combinations. Name those "
+                "that only describe a series in task.static_covariates."
+            )
         cells = np.zeros(len(self.steps), np.int64)
         for axis, known in axes.items():
             self.labels[axis] = _respelled(self.labels[axis], known)
@@ -200,7 +235,7 @@ class LongTable:
         return f" for {', '.join(labels)}" if labels else ""
 
 
-def _as_labels(values: pd.Index) -> pd.Index:
+def as_labels(values: pd.Index) -> pd.Index:
     """As text, so that Parquet's 7 is a CSV file's 7, and without the differences that nobody can see."""
     text = values.astype(str).str.replace("[\u00a0\u202f]", " ", regex=True)
     text = text.str.replace("[\x00\u200b\ufeff]", "", regex=True).str.normalize("NFC")

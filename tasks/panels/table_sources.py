@@ -97,7 +97,10 @@ class TableSource:
             return tables[0]
         rows = pd.concat([table.rows for table in tables], keys=[str(file) for file in files])
         headers = {key: value for table in tables[::-1] for key, value in table.headers.items()}
-        return tidied(RawTable(name, rows, headers, tables[0].separator), columns)
+        joined = RawTable(name, rows, headers, tables[0].separator, spellings=headers)
+        if columns.whole:
+            joined.untouched = pd.concat([table.untouched for table in tables], keys=list(map(str, files)))
+        return tidied(joined, columns)
 
     def _read_file(self, kind: str, file: Path, columns: Columns) -> RawTable:
         if kind == "workbook":
@@ -197,7 +200,7 @@ class TableSource:
         )
         frame = dataset.to_table([header[i] for i in places.values()]).to_pandas(ignore_metadata=True)
         frame = frame.set_axis(list(places), axis=1).set_axis(pd.RangeIndex(1, len(frame) + 1))
-        originals = {key: frame[key] for key in (*columns.time, *columns.axes) if key in frame}
+        originals = {key: frame[key] for key in columns.named if key in frame}
         return RawTable(name, frame, {key: header[i] for key, i in places.items()}, originals=originals)
 
 

@@ -2,23 +2,26 @@
 
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
+from .covariates import Categories, category_codes, find_categories, static_values
 from .datetimes import read_times
 from .examples import SHOP_COLUMNS, shop_sales
 from .numbers import Decimal, NumberHints, read_numbers
-from .panel import Conventions, Panel, unknown_labels
+from .panel import Conventions, Panel, require_room, unknown_labels
 from .pivot import Duplicates, LongTable
+from .series import SeriesIndex
 from .table_sources import TableSource
 from .tables import Columns, RawTable, plain_name
 from .task import PanelTask, listed
 from .time_formats import TimeFormat
 from .wide import TIME, series_columns, unpivot
+from .zero_rows import fill_absent_rows
 
 VALUE = "value"
 KEYS_OF_KINDS = {
@@ -37,6 +40,8 @@ class Reading(NamedTuple):
     rows: LongTable
     time_format: TimeFormat
     times: RawTable
+    timed_columns: dict[str, int]
+    """Where the headers are times: each such column's step."""
 
 
 @dataclass(eq=False)
@@ -45,6 +50,7 @@ class TableTask(PanelTask):
 
     path: str | Path | pd.DataFrame | None = field(default=None, repr=False)
     _: KW_ONLY
+    absent_rows: Literal["missing", "zero"] = "missing"
     dayfirst: bool | None = None
     decimal: Decimal | None = None
     duplicates: Duplicates | None = None
@@ -63,30 +69,33 @@ class TableTask(PanelTask):
         hints = NumberHints(self.decimal, listed(self.missing), usual.decimal)
         time_hints = self.time_hints()._replace(dayfirst=self.dayfirst)
         across = not columns.time or columns.time[0] not in table.rows
-        wide = not across and not columns.targets
+        wide, timed_columns = not across and not columns.targets, {}
+        categories = (
+            self.schema.series.categories
+            if self.schema
+            else find_categories(table, columns.covariates, [*columns.static], hints)
+        )
         if across:
-            times, rows, places, numbers, decimal = unpivot(table, columns, self.time_format, hints)
+            times, rows, places, numbers, decimal, names = unpivot(table, columns, self.time_format, hints)
             time, targets = list(times.rows), columns.targets or [VALUE]
-            table.headers |= {name: name for name in (*time, *targets)}
+            table.headers = table.headers | {name: name for name in (*time, *targets)}
             stamp_of, stamps, time_format = read_times(times, time, time_hints)
-            stamp_of = stamp_of[places]
+            timed_columns, stamp_of = dict(zip(names, stamp_of, strict=True)), stamp_of[places]
         else:
             times, rows = table, np.arange(len(table.rows))
             targets = columns.targets or self._series(table, columns, hints)
             stamp_of, stamps, time_format = read_times(table, columns.time, time_hints, columns.axes)
-            numbers, decimal = read_numbers(table, [*targets, *columns.covariates], hints)
+            numbers, decimal = _read_values(table, [*targets, *columns.covariates], categories, hints)
         calendar = self.calendar_of(table.name, stamps, time_format)
         long = LongTable(table, columns.axes, calendar, calendar.steps[stamp_of], numbers, rows)
         long.refuse_codes([*targets, *columns.covariates], hints.missing, self.genuine)
         if self.duplicates:
             long.drop_part_periods(stamp_of)
-        if self.schema:
-            index = self.schema.series
-        else:
-            if calendar.frequency.slots and self.frequency is None:
-                long.require_shared_days()
-            index = long.series_index(targets, columns.covariates, self.max_values)
-        observations = long.observations(index, self.duplicates, self.max_values)
+        index = self._index(long, targets, categories)
+        observations = long.observations(index, self.duplicates)
+        if self.absent_rows == "zero":
+            fill_absent_rows(observations.values[:], long, index, self.schema and self.schema.series)
+        attributes = _read_values(table, index.static, categories, hints._replace(usual_decimal=decimal))[0]
         found = Conventions(
             time_format.dayfirst,
             time_format.weeks,
@@ -94,11 +103,38 @@ class TableTask(PanelTask):
             wide,
             table.revision,
         )
-        return Reading(Panel(table.name, index, calendar, observations, found), long, time_format, times)
+        statics = static_values(long, index, attributes[rows])
+        panel = Panel(table.name, index, calendar, observations, found, statics)
+        steps = {name: int(calendar.steps[stamp]) for name, stamp in timed_columns.items()}
+        return Reading(panel, long, time_format, times, steps)
+
+    def _index(self, long: LongTable, targets: list[str], categories: Categories) -> SeriesIndex:
+        source, calendar, layout = long.table.name, long.calendar, self.layout
+        if self.schema:
+            index = self.schema.series
+            index = long.extended(index, targets) if layout.new_series else index
+        else:
+            if calendar.frequency.slots and self.frequency is None:
+                long.require_shared_days()
+            index = replace(
+                long.series_index(targets, listed(self.covariates)),
+                future=listed(self.future_covariates),
+                static=listed(self.static_covariates),
+                categories=categories,
+                nested=long.nested_axes() if layout.nests else [],
+            )
+        sizes = {axis: size for axis, size in index.sizes.items() if axis not in index.nested}
+        per_step = len(index.keys) * len(index.channels)
+        require_room(source, sizes, calendar, per_step, self.max_values, layout.lattice)
+        return index
 
     def _table(self) -> tuple[RawTable, Columns]:
-        time, axes, targets, covariates = map(listed, (self.time, self.axes, self.target, self.covariates))
-        columns = Columns(time, axes, targets, covariates, self.header)
+        time, axes, targets, static = map(listed, (self.time, self.axes, self.target, self.static_covariates))
+        covariates, whole = (
+            listed(self.covariates) + listed(self.future_covariates),
+            self.layout.other_columns,
+        )
+        columns = Columns(time, axes, targets, covariates, self.header, static, whole)
         if self.path is None:
             if columns.named and not self.schema:
                 raise UsageError("Columns are named, but no table is. Set task.path.")
@@ -114,7 +150,8 @@ class TableTask(PanelTask):
             targets = [] if self.schema.conventions.wide else index.targets
             is_example = (list(index.axes), targets) == SHOP_COLUMNS[1:3]
             time = columns.time or (SHOP_COLUMNS[0] if is_example else [TIME])
-            columns = Columns(time, list(index.axes), targets, index.covariates, self.header)
+            covariates = index.covariates + index.future
+            columns = Columns(time, list(index.axes), targets, covariates, self.header, index.static, whole)
         else:
             self._require_fitting_keys(kind)
         if kind == "tsf":
@@ -142,8 +179,23 @@ class TableTask(PanelTask):
         known = self.schema.series.targets
         spelled = {plain_name(name): name for name in known}
         names = {name: name if name in known else spelled.get(plain_name(name)) for name in found}
-        if unknown := [name for name, match in names.items() if match is None]:
+        unknown = [name for name, match in names.items() if match is None]
+        if unknown and not self.layout.new_series:
             raise unknown_labels(table.name, "the columns", unknown, known)
+        known, names = [*known, *unknown], {name: match or name for name, match in names.items()}
+        if table.untouched is not None:
+            table.untouched = table.untouched.rename(columns=names)
+            table.spellings = {names.get(key) or key: each for key, each in table.spellings.items()}
         table.rows = table.rows.rename(columns=names).reindex(columns=[*columns.named, *known])
         table.headers = {names.get(key) or key: each for key, each in table.headers.items()}
         return known
+
+
+def _read_values(
+    table: RawTable, names: list[str], categories: Categories, hints: NumberHints
+) -> tuple[np.ndarray, Decimal]:
+    numbers, decimal = read_numbers(table, [name for name in names if name not in categories], hints)
+    for i, name in enumerate(names):
+        if name in categories:
+            numbers = np.insert(numbers, i, category_codes(table, name, categories[name], hints), axis=1)
+    return numbers, decimal

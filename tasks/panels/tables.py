@@ -16,6 +16,7 @@ from tdtrain.errors import UsageError, note, suggestion
 HEADER_ROWS = 100  # how far down a header may lie
 MARGIN_ROWS = 10
 INDEX = "index"
+OTHER = "\0"  # starts the name of a column that is read only to be written back
 SAVED_INDEX = ("", "Unnamed: 0", "__index_level_0__")  # as pandas and R leave it in a file
 LIKE_A_TIME = r".*(\d{4}|\d[/.-]\d|[A-Za-z]{3}[- ]\d\d).*|\D{0,4}\d+"
 
@@ -33,6 +34,9 @@ class RawTable:
     """Columns whose cells have types, which a result takes again."""
     revision: str | None = None
     """Of a data set on the hub."""
+    untouched: pd.DataFrame | None = None
+    spellings: dict[str, Any] = field(default_factory=dict)
+    """With `Columns.whole`: all the cells and headers, before they were tidied."""
 
     def as_given(self, name: str, column: pd.Series) -> Any:
         """Some rows of a column, as they were before they were tidied."""
@@ -48,10 +52,13 @@ class Columns:
     targets: list[str]
     covariates: list[str]
     header: bool | None = None
+    static: Sequence[str] = ()
+    whole: bool = False
+    """Read every column, in the table's own order."""
 
     @property
     def named(self) -> list[str]:
-        return [*self.time, *self.axes, *self.targets, *self.covariates]
+        return [*self.time, *self.axes, *self.targets, *self.covariates, *self.static]
 
     def with_index(self, header: Sequence[str]) -> list[str]:
         """A saved index is named `index`, unless another column is, or a key spells it as the file does."""
@@ -96,7 +103,7 @@ class Columns:
         ]
         across = self._has_times_across(others, absent)
         if across:
-            wanted = [*self.axes, *self.covariates]
+            wanted = [*self.axes, *self.covariates, *self.static]
         elif not self.time:
             raise self.lacking(source, None, header)
         elif self.time == [INDEX] and INDEX in absent and not self.axes:  # the rows are then the steps
@@ -112,7 +119,10 @@ class Columns:
             places[name] = found[0]
         if len(set(places.values())) < len(wanted):
             raise UsageError(f"A column of {source} is named twice among {self.named}. Give each one role.")
-        return places
+        if not self.whole:
+            return places
+        names = {i: name for name, i in places.items()}
+        return {names.get(i, f"{OTHER}{i}"): i for i, cell in enumerate(header) if cell or i in names}
 
     def _has_times_across(self, others: list[str], absent: set[str]) -> bool:
         """Beside no labels, headers such as s1 and s2 are more likely series whose time is misspelt."""
@@ -182,7 +192,10 @@ def from_frame(name: str, frame: pd.DataFrame, columns: Columns) -> RawTable:
 
 def tidied(table: RawTable, columns: Columns) -> RawTable:
     """Text loses its outer spaces, and empty rows go. A number stays a number, even among text."""
-    rows = pd.DataFrame({name: _stripped(column) for name, column in table.rows.items()}, table.rows.index)
+    if columns.whole and table.untouched is None:
+        table.untouched, table.spellings = table.rows, table.headers
+    used = {name: column for name, column in table.rows.items() if not name.startswith(OTHER)}
+    rows = pd.DataFrame({name: _stripped(column) for name, column in used.items()}, table.rows.index)
     table.rows = rows.dropna(how="all")
     if table.rows.empty:
         raise UsageError(f"{table.name} has a header but no rows.")

@@ -1,10 +1,11 @@
 """What every task on a panel shares: the keys that say how to read it."""
 
+import copy
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import cache, cached_property
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, Self, get_type_hints
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -18,11 +19,25 @@ from .calendars import Calendar
 from .datetimes import TimeHints
 from .frequencies import Frequency
 from .panel import Panel, Schema
+from .tables import plain_name
 from .time_formats import INTEGER, TimeFormat
 from .timestamps import Timestamps
 
 Names = str | int | Sequence[str | int] | None
 """One name or several. The command line reads a name such as 2020 as a number."""
+
+
+class Layout(NamedTuple):
+    """What a task asks of the reader."""
+
+    lattice: bool = True
+    """The series will lie on a lattice, which must fit in memory."""
+    nests: bool = True
+    """An axis that another implies is left out of that lattice."""
+    new_series: bool = False
+    """Series that a finished run does not know are added to its own."""
+    other_columns: bool = False
+    """A table's columns are all read, to be written back."""
 
 
 @dataclass(eq=False)
@@ -35,6 +50,8 @@ class PanelTask(Task):
     axes: Names = None
     target: Names = None
     covariates: Names = None
+    future_covariates: Names = None
+    static_covariates: Names = None
     time_format: str | None = None
     timezone: str | None = None
     frequency: str | int | None = None
@@ -54,9 +71,23 @@ class PanelTask(Task):
                 f"task.timezone={self.timezone} is not a time zone, such as Europe/Berlin."
             ) from None
 
+    @property
+    def layout(self) -> Layout:
+        return Layout()
+
     def __getstate__(self) -> dict[str, Any]:
         """Another process reads the data for itself."""
-        return {name: value for name, value in vars(self).items() if name != "panel"}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(type(self), name, None), cached_property)
+        }
+
+    def changed(self, kept: Iterable[str], **values: Any) -> Self:
+        """A copy with these values. Of what has been worked out, it keeps the panel and what `kept` names."""
+        task = copy.copy(self)
+        vars(task).update({name: getattr(self, name) for name in ("panel", *kept)} | values)
+        return task
 
     @abstractmethod
     def read(self) -> Panel:
@@ -71,6 +102,29 @@ class PanelTask(Task):
     @property
     def genuine(self) -> list[float]:
         return [float(each) for each in listed(self.not_missing)]
+
+    def require_trained(self, settings: dict[str, tuple[Any, Any]]) -> None:
+        """Refuse a key that a finished run cannot obey. `settings` pair what is asked with what was."""
+        assert self.schema
+        index, given = self.schema.series, self.given_frequency
+        settings = settings | {"frequency": (given and str(given), str(self.schema.frequency))}
+        for key, known in {
+            "axes": index.axes,
+            "target": index.targets,
+            "covariates": index.covariates,
+            "future_covariates": index.future,
+            "static_covariates": index.static,
+        }.items():
+            settings[key] = (
+                sorted(map(plain_name, listed(getattr(self, key)))),
+                sorted(map(plain_name, known)),
+            )
+        for key, (asked, trained) in settings.items():
+            if asked and asked != trained:
+                raise UsageError(
+                    f"The run was trained with task.{key}={trained}, so it cannot take {getattr(self, key)}. "
+                    "Leave that key out, or train again."
+                )
 
     def time_hints(self) -> TimeHints:
         if not self.schema:

@@ -26,6 +26,8 @@ class Unpivoted(NamedTuple):
     numbers: np.ndarray
     """`(values, 1)`, from those rows of the table and of `times`."""
     decimal: Decimal
+    names: list[str]
+    """The table's column for each of `times`."""
 
 
 def series_columns(table: RawTable, columns: Columns, hints: NumberHints) -> list[str]:
@@ -45,10 +47,10 @@ def unpivot(table: RawTable, columns: Columns, time_format: str | None, hints: N
     """The values under the headers that are times. `table` loses its rows that have none."""
     if columns.covariates or len(columns.targets) > 1 or len(columns.time) > 1:
         raise UsageError(
-            f"The headers of {table.name} are times, so it has one target and no covariates. task.time and "
-            "task.target each give one name, and task.axes names the columns of labels."
+            f"The headers of {table.name} are times, so it has one target and only static covariates. "
+            "task.time and task.target each give one name, and task.axes names the columns of labels."
         )
-    others = [name for name in table.rows if name not in columns.axes]
+    others = [name for name in table.rows if name not in (*columns.axes, *columns.static)]
     given = pd.Series([table.headers[name] for name in others], others, object)
     text = given.astype("str").str.replace(FOOTNOTE, "", regex=True)
     timed = are_times(text, time_format)
@@ -71,7 +73,9 @@ def unpivot(table: RawTable, columns: Columns, time_format: str | None, hints: N
     if not (kept := filled.any(1)).all():
         note(f"Left out, having no values: {rows_text(table.rows.index[~kept])} of {table.name}.")
     used = filled.any(0)
-    table.rows, numbers = table.rows.loc[kept, columns.axes], numbers[kept][:, used]
+    if columns.whole:  # an empty time between others is a gap to fill
+        used = np.maximum.accumulate(used) & np.maximum.accumulate(used[::-1])[::-1]
+    table.rows, numbers = table.rows.loc[kept, [*columns.axes, *columns.static]], numbers[kept][:, used]
     rows, places = np.nonzero(~np.isnan(numbers))
     return Unpivoted(
         _header_times(table, columns, given[timed][used], text[timed][used]),
@@ -79,6 +83,7 @@ def unpivot(table: RawTable, columns: Columns, time_format: str | None, hints: N
         places,
         numbers[rows, places, None],
         decimal,
+        given[timed][used].index.tolist(),
     )
 
 

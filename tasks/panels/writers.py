@@ -6,12 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from tdtrain.errors import UsageError
 from tdtrain.files import replacing, write_bytes, write_csv
 
 from . import require_extra
+from .series import unused_name
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -32,6 +34,18 @@ def grid_writer(path: Path) -> Callable[[Path, "xr.Dataset"], None]:
         raise UsageError(f"output={path} must end in .nc: a grid is written as NetCDF.")
     require_extra("grid", "netCDF4")
     return _write_netcdf
+
+
+def as_dataset(table: pd.DataFrame) -> "xr.Dataset":
+    """A variable for each column, along `row`. What NetCDF has no type for becomes text."""
+    import xarray as xr
+
+    def stored(column: pd.Series) -> np.ndarray:
+        is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
+        return column.to_numpy() if is_plain else column.astype(str).to_numpy(object)
+
+    row = unused_name("row", table)
+    return xr.Dataset({str(name).replace("/", "_"): (row, stored(each)) for name, each in table.items()})
 
 
 def _write_netcdf(path: Path, dataset: "xr.Dataset") -> None:
@@ -56,7 +70,7 @@ def _write_workbook(path: Path, table: pd.DataFrame) -> None:
 
     if len(table) > XLSX_ROWS or table.shape[1] > XLSX_COLUMNS:
         raise UsageError(
-            f"The forecast has {len(table):,} rows and {table.shape[1]:,} columns, and a sheet holds "
+            f"The result has {len(table):,} rows and {table.shape[1]:,} columns, and a sheet holds "
             f"{XLSX_ROWS:,} and {XLSX_COLUMNS:,}. Write a .csv file."
         )
     book = Workbook()

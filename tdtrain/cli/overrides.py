@@ -26,7 +26,10 @@ from tdtrain.errors import UsageError, require_choice
 
 SHIPPED = "pkg://tdtrain.conf"
 PATH_KEYS = ("out", "run", "input", "output", "init_from", "task.path", "task.test_path", "model.pretrained")
-NAME_KEYS = ("task.time", "task.axes", "task.target", "task.covariates", "task.names", "model.order")
+NAME_KEYS = (
+    *("task.time", "task.axes", "task.target", "task.names", "model.order"),
+    *("task.covariates", "task.future_covariates", "task.static_covariates"),
+)
 _PARSER = OverridesParser.create()
 
 

@@ -30,6 +30,11 @@ def preset(group: str, name: Any) -> dict[str, Any]:
     return _read(FOLDER / group / f"{name}.yaml")
 
 
+def former(task: Any) -> dict[str, Any]:
+    """The values of a task's newer keys that mean what runs did before those keys existed."""
+    return _read(FOLDER / "former.yaml").get(task, {})
+
+
 def usual(group: str, task: Any = None) -> Any:
     """The preset that `train.yaml` chooses, unless that of a built-in `task` chooses another."""
     own = _listed_by("task", task if task in choices("task") else None)

@@ -20,6 +20,7 @@ from pydantic import (
     ValidationError,
 )
 
+from tdtrain.config import presets
 from tdtrain.config.keys import TARGET, is_whole_model, plain, simplified
 from tdtrain.errors import UsageError, suggestion
 
@@ -232,7 +233,9 @@ class Config(_Closed):
         """A stored config, of any release, with today's keys."""
         if stored["logger"].get("kind") == "csv":  # format 1 kept W&B's keys there too
             stored = stored | {"logger": {"kind": "csv"}}
-        return cls.check(stored).plain()
+        task = stored["task"]
+        lacking = {key: each for key, each in presets.former(task.get("name")).items() if key not in task}
+        return cls.check(stored | {"task": task | lacking}).plain()
 
     def plain(self) -> dict[str, Any]:
         """As `config.yaml` has it."""

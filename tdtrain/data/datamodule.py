@@ -80,7 +80,9 @@ class LatticeDataModule(LightningDataModule):
 
     def split_batches(self, split: Split) -> SplitBatches:
         key = (split, self.batch_size, *self._place)
-        return self._splits.setdefault(key, SplitBatches(self.task, *key))
+        if key not in self._splits or self._splits[key].task is not self.task:
+            self._splits[key] = SplitBatches(self.task, *key)
+        return self._splits[key]
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         """A `LatticeModule` takes its mask on the CPU, where index tables need no wait for the device."""

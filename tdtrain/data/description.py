@@ -86,7 +86,8 @@ class Description:
         """Each axis's labels, for a task whose `facts` have `axes` as (name, labels) pairs, and `targets`."""
         if "targets" not in self.facts:
             return {}
-        labels = [*(each for _, each in self.facts.get("axes", ())), self.facts["targets"]]
+        axes = [each for name, each in self.facts.get("axes", ()) if name not in self.facts.get("nested", ())]
+        labels = [*axes, self.facts["targets"]]
         return dict(zip(self.lattice.names, labels, strict=False))  # a lone target is no axis
 
 

@@ -25,7 +25,7 @@ class SplitBatches(Dataset[Batch]):
 
     def __init__(self, task: Task, split: Split, batch_size: int, rank: int = 0, world: int = 1) -> None:
         self.task, self.split, self.rank, self.world = task, split, rank, world
-        self.batch_size = 1 if task.mixed_sizes else batch_size
+        self.batch_size = 1 if task.mixed_sizes else task.scoring_batch_size(batch_size)
         self._cache: dict[int, Batch] = {}
         self._room = CACHE_BYTES if split == "val" else 0
 

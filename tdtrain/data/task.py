@@ -42,6 +42,8 @@ class Findings:
     """Further test scores, by the name of a baseline."""
     animations: dict[str, bytes] = field(default_factory=dict)
     """GIFs, which are written beside the figures."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """More entries for `result.json`."""
 
 
 class Task(ABC):
@@ -83,6 +85,10 @@ class Task(ABC):
         for samples in torch.arange(self.size(split)).split(batch_size):
             yield self.batch(split, samples)
 
+    def scoring_batch_size(self, batch_size: int) -> int:
+        """The samples in a batch of validation or test. Small samples are cheaper to score in bulk."""
+        return batch_size
+
     def baselines(self) -> dict[str, Predict]:
         """Simple predictors that are scored on the model's own targets."""
         return {}
@@ -113,6 +119,25 @@ class Task(ABC):
             self.description.lattice, batch.x[0], batch.y[0], predict(batch)[0], present
         )
         return Findings(figures={"prediction": figure})
+
+    def calibrated(self, forward: Forward, batch_size: int) -> Self:
+        """The task that is tested: a copy that has learned from the best weights' errors on validation.
+
+        Its description replaces the stored one. This object stays as it is, for it may train again.
+        """
+        return self
+
+    def as_trained(self, trained: Description) -> Self:
+        """The copy that `calibrated` made, from the description that it left."""
+        return self
+
+    def for_refit(self) -> Self | None:
+        """A copy that trains on all the data, if `predict` should use such weights instead of the tested."""
+        return None
+
+    def write_predictions(self, predict: Predict, batch_size: int, target: Path) -> None:
+        """`tdtrain evaluate output=`: write each test prediction beside its target."""
+        raise UsageError(f"{type(self).__name__} writes scores alone, so output={target} must end in .json.")
 
     @classmethod
     def for_evaluation(cls, trained: Description, **options: Any) -> Self:

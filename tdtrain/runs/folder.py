@@ -44,11 +44,17 @@ class RunFolder:
         self.checkpoint, self.scores = self.path / "checkpoints" / "last.ckpt", self.path / "scores.npz"
         self.figures, self.tables = self.path / "figures", self.path / "tables"
         self.code, self.earlier = self.path / "code", self.path / "earlier"
+        self.refit = self.path / "refit"
 
     @property
     def parts(self) -> list[Path]:
         """Each file and folder that a run may write."""
         return [each for each in vars(self).values() if each != self.path]
+
+    @property
+    def refit_folder(self) -> "RunFolder":
+        """It has the weights, description and checkpoint of a second training, on all the data."""
+        return RunFolder(self.refit)
 
     @property
     def has_work(self) -> bool:
@@ -119,6 +125,12 @@ class RunFolder:
         write_text(self.config_file, yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True))
         if (record := self.record())["format"] < FORMAT:
             write_json(self.record_file, record | {"format": FORMAT, "first_format": record["format"]})
+
+    def write_description(self, description: Description) -> None:
+        values, arrays = description.stored()
+        record = self.record() if self.record_file.exists() else {"format": FORMAT}
+        write_arrays(self.arrays, arrays)
+        write_json(self.record_file, record | {"description": values})
 
     def write_weights(self, weights: dict[str, Tensor]) -> None:
         write_bytes(self.weights, safetensors.torch.save(weights, {"tdtrain_format": "1"}))

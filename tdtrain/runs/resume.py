@@ -153,6 +153,7 @@ def keep_result(folder: RunFolder) -> None:
                 shutil.copy2(part, partial)
         partial.rename(kept)
     folder.result_file.unlink(missing_ok=True)
+    shutil.rmtree(folder.refit, ignore_errors=True)
 
 
 def _kept(folder: RunFolder, stored: dict[str, Any]) -> Path:

@@ -1,5 +1,6 @@
 """A run, opened from its folder."""
 
+import copy
 import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 FilePath = str | os.PathLike[str]
 FIELD_SAMPLES = 16
+PREDICTION_FILES = (".csv", ".parquet", ".xlsx", ".nc", ".nc4")
 
 
 class Run:
@@ -53,7 +55,7 @@ class Run:
         trust_code: bool = False,
         model: nn.Module | None = None,
     ) -> None:
-        self._folder = RunFolder(Path(path))
+        self._folder = self._trained = RunFolder(Path(path))
         self._record = self._folder.record()
         self.path: Path = self._folder.path
         self.device, self.trust_code, self._model = _device(str(device)), trust_code, model
@@ -93,13 +95,14 @@ class Run:
         `data` may also be a path. With `output`, that file's predictions are written there instead.
         `task_keys` say how to read it, as in `decimal="comma"`.
         """
-        trained, data = self._description, simplified(data) if isinstance(data, os.PathLike) else data
+        run, data = self._for_predicting, simplified(data) if isinstance(data, os.PathLike) else data
+        trained = run._description
         kind, options = self._task.kind, self._task.options_to_predict(task_keys)
 
         @cache
         def model_for(shape: tuple[int, ...]) -> ScaledModel:
-            same = shape == trained.lattice.shape or "shapes" in trained.facts or not self._scaled.packs
-            return self._scaled if same else self._load(Lattice(shape, time=trained.lattice.time))
+            same = shape == trained.lattice.shape or "shapes" in trained.facts or not run._scaled.packs
+            return run._scaled if same else run._load(Lattice(shape, time=trained.lattice.time))
 
         def forward(x: Tensor, present: Tensor | None) -> Tensor:
             return model_for(tuple(x.shape[1 + trained.lattice.time : -1])).infer(x, present)
@@ -131,7 +134,8 @@ class Run:
     ) -> dict[str, Any]:
         """The `test` scores, and those of the `baselines`, on the run's own test split or on other data.
 
-        `data` is a task, or what the run's task takes as its `path`. `output` is a JSON file to write.
+        `data` is a task, or what the run's task takes as its `path`. `output` is a JSON file for the
+        scores, or for a forecast a table or NetCDF file of every test prediction.
         """
         from tdtrain.data.evaluator import SplitBatches, predicting, score_split
 
@@ -146,6 +150,8 @@ class Run:
             model = self._scaled if lattice == self._description.lattice else self._load(lattice)
             predict = predicting(model, task.objective)
             say_facts({"lattice": str(lattice), "samples": f"{task.size('test'):,} test"})
+            if target and target.suffix.lower() in PREDICTION_FILES:
+                task.write_predictions(predict, batch_size, target)
             batches = SplitBatches(task, "test", batch_size)
             scores = score_split(batches, {"model": predict} | task.baselines(), self._metrics(), self.device)
             findings = task.findings(predict, batch_size)
@@ -154,7 +160,7 @@ class Run:
                 name: {"test": each.metrics | further.get(name, {})} for name, each in scores.items()
             }
             result = {"format": RESULT_FORMAT, "test": test, "baselines": baselines}
-            if target:
+            if target and target.suffix.lower() not in PREDICTION_FILES:
                 write_json(target, result)
         return result
 
@@ -209,14 +215,23 @@ class Run:
 
     @cached_property
     def _description(self) -> Description:
-        return self._folder.description()
+        return self._trained.description()
+
+    @cached_property
+    def _for_predicting(self) -> "Run":
+        """This run, or a view of it with the weights that were trained on all the data."""
+        if not self._folder.refit.exists():
+            return self
+        run = Run(self.path, device=self.device, trust_code=self.trust_code, model=self._model)
+        run._live, run._trained = self._live, self._folder.refit_folder
+        return run
 
     @cached_property
     def _scaled(self) -> ScaledModel:
         return self._load()
 
     def _load(self, lattice: Lattice | None = None, device: torch.device | None = None) -> ScaledModel:
-        weights, description = self._folder.read_weights(), self._description
+        weights, description = self._trained.read_weights(), self._description
         if self._model is not None:
             architecture = Architecture(
                 model=self._model, standardize=self._record["architecture"].get("standardize", True)
@@ -229,6 +244,8 @@ class Run:
             )
         else:
             architecture = self._folder.architecture(self.trust_code)
+        if self._trained is not self._folder:  # a user's own object keeps the tested weights
+            architecture = replace(architecture, model=copy.deepcopy(architecture.model))
         if lattice is not None:
             trained = description.lattice
             if (lattice.rank, lattice.time) != (trained.rank, trained.time):
@@ -271,6 +288,7 @@ class Run:
         kept = self._inputs(*inputs)
         if target.exists():  # within a folder of inputs, tdtrain may replace what it wrote there itself
             folders = [self._folder.figures, self._folder.tables, self._folder.code, self._folder.earlier]
+            folders.append(self._folder.refit)
             kept += [file for each in (*folders, *kept * overwrite) for file in Task.data_files(each)]
         return output_file(target, [*self._folder.parts, *kept], overwrite)
 

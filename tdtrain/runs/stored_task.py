@@ -32,7 +32,7 @@ class StoredTask:
 
     def to_evaluate(self, changes: dict[str, Any]) -> Task:
         if self.instance and not changes:
-            return self.instance
+            return self.instance.as_trained(self.trained)
         changes = absolute_paths(simplified(changes))
         kept = {key: each for key, each in self.stored.items() if key not in changes}
         if any(key.endswith("path") or _holds_data(each) for key, each in changes.items()):
@@ -57,7 +57,10 @@ class StoredTask:
                 self._require_same_split(changes)
         options = task_options(self.factory, options, whole=False)
         as_trained = is_own_data or self.kind is Task
-        task = self.factory(**options) if as_trained else self.kind.for_evaluation(self.trained, **options)
+        if as_trained:
+            task = self.factory(**options).as_trained(self.trained)
+        else:
+            task = self.kind.for_evaluation(self.trained, **options)
         given, trained = task.description, self.trained
         if (given.d_input, given.d_output, given.pooled) != (
             trained.d_input,

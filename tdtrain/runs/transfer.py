@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdtrain.config import presets
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.keys import TARGET, flatten, is_placeholder, merge
 from tdtrain.config.request import Request, identity
@@ -33,6 +34,8 @@ def new_config(request: Request) -> Config:
     else:
         return request.config()
     config = request.config(inherited)
+    if "task" in inherited:
+        config._task = None  # it was built without those keys
     if config.task.spec != "images":
         return config
     return config.changed(
@@ -113,6 +116,12 @@ def _from_run(request: Request, source: RunFolder, trust_code: bool) -> tuple[di
     if identity("task", request.given.get("task")) is None:
         options = {key: each for key, each in stored["task"].items() if key not in ("name", TARGET)}
         inherited["task"] = _chosen(source.task(trust_code)) | options
+    if identity("task", request.given.get("task")) in (None, name := stored["task"].get("name")):
+        # The weights fit only the inputs that they were trained on, so what the task chose then stays.
+        kept = {key: stored["task"][key] for key in presets.former(name)} | description.facts.get(
+            "chosen", {}
+        )
+        inherited = merge(inherited, {"task": {"name": name} | kept} if kept else {})
     given = flatten(request.given)
     for key, value in flatten(inherited).items():
         if key not in given and is_placeholder(value):

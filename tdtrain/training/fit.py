@@ -3,7 +3,8 @@
 import os
 import secrets
 import signal
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ from tdtrain.training.callbacks import ExactResume, GlobalLossCount, StopOnSigna
 from tdtrain.training.loggers import SafeWandbLogger, build_loggers
 from tdtrain.training.module import LatticeModule
 from tdtrain.training.progress import BestWeights, History, MetricsCSV, StepBar
+from tdtrain.training.refit import refit
 from tdtrain.training.trainer import build_trainer, own_callbacks, trainer_globals
 
 
@@ -95,7 +97,7 @@ def fit(config: Config, digests: dict[str, str]) -> Path:
             data,
             folder.checkpoint if status != "new" and folder.checkpoint.exists() else None,
         )
-        test_and_save(trainer, module, data, csv.history, folder, limits, wandb)
+        test_and_save(trainer, module, data, architecture, csv.history, folder, limits, wandb)
         strategy.barrier()
     return folder.path
 
@@ -104,29 +106,33 @@ def test_and_save(
     trainer: Trainer,
     module: LatticeModule,
     data: LatticeDataModule,
+    architecture: Architecture,
     history: History,
     folder: RunFolder,
     limits: dict[Split, int],
     wandb: SafeWandbLogger | None,
 ) -> None:
     """Score the best weights beside the baselines. The weights are written first, and `result.json` last."""
-    task, model, objective, device = (
-        data.task,
-        module.model,
-        data.task.objective,
-        trainer.strategy.root_device,
-    )
+    task, model, device = data.task, module.model, trainer.strategy.root_device
     assert isinstance(model, ScaledModel)
     if trainer.is_global_zero:
         folder.write_weights(history.best_weights)
     model.load_weights(history.best_weights)
-    predict, baselines = predicting(model.to(device).eval(), objective), task.baselines()
+    model.to(device).eval()
+    with torch.compiler.set_stance("force_eager"):
+        calibrated = task.calibrated(model.infer, data.batch_size) if limits["val"] else task
+    if calibrated is not task and trainer.is_global_zero:
+        folder.write_description(calibrated.description)
+    task, objective, data.task = calibrated, calibrated.objective, calibrated
+    predict, baselines = predicting(model, objective), task.baselines()
     scores = {
         split: score_split(
             data.split_batches(split), {"model": predict} | baselines, module.metrics, device, limit
         )
         for split, limit in limits.items()
     }
+    with _advising_resume(module.config):
+        refit_steps = refit(module.config, task, architecture, history.best_step, trainer.global_step)
     if not trainer.is_global_zero:
         return
     with torch.compiler.set_stance("force_eager"):
@@ -148,6 +154,7 @@ def test_and_save(
         result["baselines"][name]["test"] |= metrics
     if found := trend(history.rows, objective.metric, objective.higher_is_better):
         result["trend"] = found
+    result |= findings.facts | ({} if refit_steps is None else {"refit_steps": refit_steps})
     sizes = {split: (len(scores[split]["model"].per_sample.n), task.size(split)) for split in scores}
     if partial := {
         split: {"scored": scored, "samples": n} for split, (scored, n) in sizes.items() if scored < n
@@ -229,12 +236,16 @@ def _open_folder(
 
 
 def _fit(trainer: Trainer, module: LatticeModule, data: LatticeDataModule, checkpoint: Path | None) -> None:
-    try:
+    with _advising_resume(module.config):
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+
+
+@contextmanager
+def _advising_resume(config: Config) -> Iterator[None]:
+    try:
+        yield
     except Interrupted as stop:
-        raise Interrupted(
-            stop.signal, f"{stop} To continue, run it again with out={module.config.out}"
-        ) from None
+        raise Interrupted(stop.signal, f"{stop} To continue, run it again with out={config.out}") from None
     except SystemExit as stop:
         if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning's answer to one
             raise Interrupted(signal.SIGINT) from None

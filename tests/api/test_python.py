@@ -244,7 +244,7 @@ def test_init_from_alone_brings_the_task_and_the_model(frame):
     task = Table("sales.csv", time="month", axes=["store"], target="units", horizon=3)
     first = tdtrain.train(task, model={"name": "axial", "d_model": 8}, mixer="gru", **SHORT)
     second = tdtrain.train(init_from=first.path, trainer={"max_steps": 0})
-    assert second.config["task"] == first.config["task"]
+    assert second.config["task"] == first.config["task"] | {"mix": False}  # as `auto` chose
     assert second.result["test"] == first.result["test"]
 
 

@@ -42,6 +42,8 @@ OTHER = {
     **{"quantiles": [0.1, 0.9], "frequency": "30min", "calendar_features": False, "time_tokens": 2},
     **{"anchor": "last", "metric": "mse", "max_values": 10, "time_format": "%H", "timezone": "Asia/Tokyo"},
     **{"encoding": "utf-16", "sheet": "a", "header": False, "decimal": "comma"},
+    **{"future_covariates": ["price"], "static_covariates": ["price"], "method": 1, "smoothing": False},
+    **{"recency": 0, "max_forecasts": 4, "fallback": False, "refit": True, "mark": True},
 }
 WITH_OTHER_KEYS = {
     "mask": ({"occupancy": 0.5}, "fixed"),
@@ -49,6 +51,7 @@ WITH_OTHER_KEYS = {
     "dayfirst": ({"path": "either_order.csv"}, True),
     "duplicates": ({"path": "twice.csv"}, "sum"),
     "not_missing": ({"path": "coded"}, [-9999]),
+    "absent_rows": ({"path": "holes.csv"}, "zero"),
 }
 """Keys that matter only beside others, or for some files."""
 BASES = {
@@ -58,7 +61,10 @@ BASES = {
     "table": {"path": "table.csv", "time": "day", "axes": ["shop"], "target": "sold", "context": 4},
     "grid": {"path": "grid.nc", "target": "sold", "context": 4},
 }
+BASES["impute"] = BASES["table"]
 OF_ONE_TASK = {
+    "table": {"mix": ({}, True)},
+    "grid": {"mix": ({}, False)},
     "trajectories": {
         **{"context": ({}, 2), "unroll": ({}, 2), "start": ({}, 6), "periodic": ({}, ["x"]), "rank": ({}, 1)},
         "ignore": ({}, ["diffusivity"]),
@@ -92,6 +98,7 @@ def files(tmp_path_factory):
     coded = table.assign(sold=[-9999, *table.sold[1:]])
     for name, each in {"table": table, "twice": pd.concat([table, table]), "coded": coded}.items():
         each.to_csv(folder / f"{name}.csv")
+    table.drop(table.index[5]).to_csv(folder / "holes.csv")
     table.to_xarray().to_netcdf(folder / "grid.nc")
     coded.to_xarray().to_netcdf(folder / "coded.nc")
     days = [f"01/{month:02}/{year}" for year in range(2000, 2010) for month in range(1, 13) for _ in "ab"]
@@ -124,6 +131,9 @@ def digest(name, task):
         findings = task.start, task.rollout
     if name == "segmentation":
         findings = task.objective.windows
+    if name in PANELS:
+        after = task.calibrated(lambda x, present: torch.zeros(*x.shape[:-1], values["d_output"]), 8)
+        findings = after is task, task.for_refit() is None, getattr(task, "mark", None)
     text = repr([values, objective, sizes, findings, task.summary(), sorted(task.baselines())])
     return hashlib.sha256(pickle.dumps([text, [each.tobytes() for each in tensors]])).digest()
 

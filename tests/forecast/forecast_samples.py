@@ -8,6 +8,7 @@ from tdtrain.cli.main import main
 from tdtrain.tasks.forecast.table import Table
 
 COLUMNS = {"time": "date", "axes": ["shop"], "target": "sales"}
+TOGETHER = {"mix": True, "smoothing": False}
 QUICK = ["model=axial", "trainer.max_steps=12", "trainer.val_check_interval=6", "model.d_model=8"]
 
 
@@ -20,13 +21,13 @@ def sales(shops=("a", "b", "c"), steps=60, frequency="D", seed=0):
 
 
 def task_of(folder, table, name="data.csv", **options):
-    """`table` is a data frame, or a file's text or bytes."""
+    """`table` is a data frame, or a file's text or bytes. A sample has all the series."""
     path = folder / name
     if isinstance(table, pd.DataFrame):
         table.to_csv(path, index=False)
     else:
         path.write_bytes(table.encode() if isinstance(table, str) else table)
-    return Table(path=str(path), **COLUMNS | options)
+    return Table(path=str(path), **COLUMNS | TOGETHER | options)
 
 
 def whole(task, split):

@@ -50,7 +50,7 @@ def test_values_of_another_size_are_noted(caplog):
 
 
 def test_steps_that_a_counted_split_leaves_out_are_noted(caplog):
-    task = Table(sales(), **COLUMNS, split=[40, 10, 10])
+    task = Table(sales(), **COLUMNS, split=[40, 10, 10], mix=True)
     assert task.size("test") == 10
     assert not caplog.text
     assert later(task, sales(steps=67)).size("test") == 10
@@ -96,6 +96,7 @@ def test_a_long_context_needs_no_square_matrix():
                 axes=["shop", "twin"],
                 target="sales",
                 context=500,
+                method=1,
                 max_values=3000,
             ),
             "One window of 9 cells",

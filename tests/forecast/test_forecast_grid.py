@@ -44,7 +44,7 @@ def test_a_grid_is_its_table(tmp_path, monkeypatch, held_values):
         tmp_path, rows, time="time", axes=["lat", "lon"], target="sst", covariates="wind", **OPTIONS
     )
     shuffled = dataset.isel(time=np.random.default_rng(0).permutation(37)).transpose("lat", "time", "lon")
-    task = grid_of(tmp_path, shuffled, covariates="wind")
+    task = grid_of(tmp_path, shuffled, covariates="wind", smoothing=False)
     assert task.description.lattice == table.description.lattice
     assert task.description.lattice.n_valid == 11
     for split in ("train", "test"):
@@ -61,7 +61,9 @@ def test_a_large_grid_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(grid_task, "HELD_VALUES", 2**16)
     monkeypatch.setattr(observations, "CHUNK_VALUES", 2**14)
     field = np.random.default_rng(0).normal(size=(4000, 16, 16))
-    task = grid_of(tmp_path, xr.Dataset({"v": (("time", "y", "x"), field)}), split=[20, 10, 3970])
+    task = grid_of(
+        tmp_path, xr.Dataset({"v": (("time", "y", "x"), field)}), split=[20, 10, 3970], smoothing=False
+    )
     tracemalloc.start()
     task.summary(), task.batch("test", torch.tensor([0, 3000]))
     peak = tracemalloc.get_traced_memory()[1]
@@ -101,7 +103,6 @@ def test_cells_are_matched_by_their_coordinates(tmp_path):
     [
         (sea().assign_coords(lon=[10, 20, 30, 45]), "lon 45, which the run was not trained on"),
         (sea().drop_vars("lon"), "'lon'.*has no coordinate"),
-        (sea().isel(time=slice(3)), "too short"),
         (sea().rename(sst="air"), "no numeric variable in time 'sst'"),
     ],
 )

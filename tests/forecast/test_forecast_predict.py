@@ -79,8 +79,6 @@ def test_the_order_of_day_and_month_is_remembered(predict):
 @pytest.mark.parametrize(
     ("rows", "output", "message"),
     [
-        (RECENT.replace({"shop": {"b": "z"}}), "forecast.csv", "shop 'z', which the run was not trained on"),
-        (RECENT[3:], "forecast.csv", "too short: it has 7 steps.*context of 8.*from 2021-02-25"),
         (sales(frequency="W"), "forecast.csv", "steps of 1 day.*7 such steps apart"),
         (RECENT.assign(sales=np.nan), "forecast.csv", "no values of sales"),
         (RECENT, "forecast.json", "must end in one of .csv"),
@@ -93,10 +91,20 @@ def test_refusals_leave_an_earlier_forecast_alone(tmp_path, predict, rows, outpu
     assert (tmp_path / output).read_text() == "earlier"
 
 
-def test_a_new_combination_of_known_labels_is_refused(predict):
-    table = sales().assign(town=lambda rows: np.where(rows["shop"] == "a", "x", "y"))
-    with pytest.raises(UsageError, match="for town 'x', shop 'b', a series that the run was not trained on"):
-        predict(table.assign(town="x"), table, axes=["town", "shop"])
+TOWNS = sales().assign(town=lambda rows: np.where(rows["shop"] == "a", "x", "y"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (TOWNS.assign(town="x"), "for town 'x', shop 'b', a series that the run was not trained on"),
+        (TOWNS.replace({"shop": {"b": "z"}}), "shop 'z', which the run was not trained on"),
+        (TOWNS[-21:], "too short: it has 7 steps.*context of 8.*from 2021-02-25"),
+    ],
+)
+def test_the_first_method_refuses_new_series_and_short_histories(predict, rows, message):
+    with pytest.raises(UsageError, match=message):
+        predict(rows, TOWNS, axes=["town", "shop"], method=1, smoothing=True)
 
 
 def test_a_formula_stays_text(predict):

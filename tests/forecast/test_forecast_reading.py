@@ -106,10 +106,10 @@ def test_a_missing_row_is_no_zero(tmp_path):
     assert all(batch.y[:, 1].isnan().all() for batch in task.batches("train", 8))
 
 
-def test_nested_keys_hold_only_their_series(tmp_path):
+def test_a_nested_axis_takes_no_room(tmp_path):
     table = sales(shops=list("abcd")).assign(town=lambda rows: np.where(rows["shop"] < "c", "x", "y"))
     task = task_of(tmp_path, table, axes=["town", "shop"])
-    assert task.description.lattice.mask.int().tolist() == [[1, 1, 0, 0], [0, 0, 1, 1]]
+    assert (task.description.lattice.names, task.description.lattice.shape) == (("shop",), (4,))
     assert task.panel.values.shape == (60, 4, 1)
 
 
@@ -167,7 +167,7 @@ def test_a_doubt_is_named_and_its_option_settles_it(tmp_path, doubt):
         ("date,shop,sales\n", {}, "no rows"),
         (TEXT, {"target": "sale"}, "no column 'sale'. Did you mean 'sales'"),
         (TEXT, {"time": None}, "Set task.time"),
-        (TEXT, {"axes": None, "covariates": "shop"}, "holds text.*task.axes"),
+        (TEXT, {"axes": None, "target": "shop"}, "holds text.*task.axes"),
         (TEXT, {"covariates": "sales"}, "named twice"),
         (TEXT + ",a,5\n", {}, "no time.*row 62"),
         (TEXT + "Total,,5\n2021-01-24,a,1\n", {}, "'Total'.*row 62"),

@@ -46,7 +46,7 @@ def test_train_evaluate_and_predict_on_a_ragged_table(tmp_path, capsys):
 
     result = result_of(run)
     assert {each["test"]["count"] for each in result["baselines"].values()} == {result["test"]["count"]}
-    assert set(result["baselines"]) == {"persistence", "seasonal", "mean", "linear"}
+    assert set(result["baselines"]) == {"persistence", "seasonal", "mean", "linear", "ets", "theta"}
     for name in ("errors_by_horizon", "errors_by_label"):
         errors = pd.read_csv(run / "tables" / f"{name}.csv")
         assert len(errors) == 3
@@ -85,6 +85,7 @@ def test_fine_tuning_matches_series_by_label(tmp_path, positions):
             "task.time=date",
             "task.axes=[shop]",
             "task.target=sales",
+            "task.mix=true",
         ]
         succeed("train", "task=table", *columns, *QUICK, *keys, f"out={tmp_path / name}")
         return load_file(tmp_path / name / "model.safetensors")["positions.tables.0"].numpy()

@@ -8,7 +8,7 @@ from forecast_samples import baseline_scores, random_network, sales, scores, tas
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdtrain.tasks.forecast.windows import split_steps
+from tdtrain.tasks.forecast.splits import split_steps
 from tdtrain.tasks.panels import observations
 
 CONTEXT, HORIZON, SEASON = 8, 3, 7
@@ -92,7 +92,7 @@ def test_a_forecast_sees_the_steps_before_its_origin_and_no_others(tmp_path, ste
     for name, rows in {"a.csv": table, "b.csv": altered_from(table, step)}.items():
         batch = task_of(tmp_path, rows, name, **options).batch("test", torch.tensor([85 - 80]))
         seen.append([batch.x, batch.present, *batch.extra.values()])
-    assert all(torch.equal(a, b) for a, b in zip(*seen, strict=True)) == same
+    assert all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*seen, strict=True)) == same
 
 
 def forecasts(task):

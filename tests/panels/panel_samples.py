@@ -28,6 +28,7 @@ def sea(steps=36, frequency="MS", lon=(0.0, 90.1, 180.2, 270.3), **calendar):
 
 def untrained(task):
     """What a run would give to `predict_data` and `predict_file`. Its forecast is the anchor's."""
+    task.smoothers = []  # they take most of the time, and have no part in an untrained forecast
     trained = task.description
     return trained, task.given[1], lambda x, present: torch.zeros(*x.shape[:-1], trained.d_output)
 

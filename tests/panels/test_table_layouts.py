@@ -80,8 +80,7 @@ def test_a_column_for_each_series(tmp_path, caplog):
     assert forecast(task).to_numpy().tolist() == [["2022-05-01", *wide.loc[39, ["c", "a", "b"]]]]
     assert list(forecast(task, wide[["day", "b", "c"]])) == ["day", "b", "c"]
     assert "get no forecast: a." in caplog.text
-    with pytest.raises(UsageError, match="'z', which the run was not trained on"):
-        forecast(task, wide.assign(z=1.5))
+    assert forecast(task, wide.assign(z=1.5))["z"].tolist() == [1.5]
     wide.astype({"a": object}).replace({wide["a"][3]: "closed"}).to_csv(tmp_path / "wide.csv")
     with pytest.raises(UsageError, match=r"'closed'.*task\.missing"):
         task.read()

@@ -1,0 +1,85 @@
+"""What validation decides once the weights are known: how far to trust them, and how wide the band is."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from tdtrain.data.batch import Batch
+from tdtrain.data.task import Forward
+
+from ..panels.bands import fit_stretch
+from .objective import ForecastObjective
+from .preprocessor import Choice, Preprocessor
+
+NAIVE = ("persistence", "seasonal", "mean")
+SURE = 2.0  # standard errors
+MOST_ERRORS = 2**21  # that the band is calibrated on
+
+
+def calibrate(
+    fitted: Preprocessor,
+    objective: ForecastObjective,
+    batches: Iterable[Batch],
+    forward: Forward,
+    fallback: bool,
+    size: int,
+) -> Preprocessor:
+    """`size` is about the number of targets in all the `batches`."""
+    assert fitted.added
+    choices = [Choice()]
+    if fallback:  # a tie goes to the first, which is the simpler
+        choices = [*(Choice(name, 1.0) for name in fitted.baselines), *choices]
+        # `linear` fails once a series leaves its training range, so it has to win outright.
+        choices += [Choice(name, 0.5) for name in fitted.baselines if name != "linear"]
+    totals: dict[str, list[pd.DataFrame]] = {"series": [], "origin": []}
+    kept, stride = [], size // MOST_ERRORS + 1
+    for batch in batches:
+        assert batch.extra
+        raw = objective.of_model(forward(batch.x, batch.present), batch)
+        # Each series becomes a sample, so that errors can be added up by series as well as by origin.
+        extra = {name: each.flatten(0, 1)[:, None] for name, each in batch.extra.items()}
+        flat = Batch(raw.flatten(0, 1)[:, None], batch.y.flatten(0, 1)[:, None], None, extra)
+        points = (objective.blended(flat.x[..., :1], flat, each).maximum(extra["floor"]) for each in choices)
+        errors = pd.DataFrame(
+            torch.stack([objective.tally(each, flat)[objective.metric].total for each in points], 1).numpy()
+        )
+        for name, parts in totals.items():
+            parts.append(errors.groupby(extra[name].ravel().numpy()).sum())
+        if fitted.quantiles:
+            kept.append(flat.take(torch.arange(0, flat.size, stride)))
+    groups = [pd.concat(parts).groupby(level=0).sum().to_numpy() for parts in totals.values()]
+    added = replace(fitted.added, choice=choose(choices, groups))
+    if kept:
+        whole = Batch.join(kept)
+        assert whole.extra
+        forecast = objective.blended(whole.x, whole, added.choice)
+        stretch = fit_stretch(forecast[:, 0], whole.y[:, 0], whole.extra["scale"][:, 0], fitted.quantiles)
+        added = replace(added, stretch=stretch)
+    return replace(fitted, added=added)
+
+
+def choose(choices: list[Choice], groups: list[np.ndarray]) -> Choice:
+    """Each of `groups` is `(groups, choices)`: the errors, added up by series or by origin.
+
+    The least error wins, unless luck may explain its lead over a safer choice: first the mean of the model
+    and a baseline, and then a baseline that has nothing to fit.
+    """
+    totals = groups[0].sum(0)
+
+    def best(wanted: Callable[[Choice], bool]) -> int:
+        return min((i for i, each in enumerate(choices) if wanted(each)), key=totals.__getitem__)
+
+    def leads(first: int, second: int, standard_errors: float) -> bool:
+        spreads = [np.std(each[:, first] - each[:, second]) * len(each) ** 0.5 for each in groups]
+        return totals[second] - totals[first] > standard_errors * max(spreads)
+
+    if len(choices) == 1:
+        return choices[0]
+    chosen, mean = best(lambda each: True), best(lambda each: each.weight == 0.5)
+    if not choices[chosen].baseline and totals[mean] < totals[best(lambda each: each.weight == 1)]:
+        chosen = chosen if leads(chosen, mean, 1) else mean
+    naive = best(lambda each: each.weight == 1 and each.baseline in NAIVE)
+    return choices[chosen if choices[chosen].weight == 1 or leads(chosen, naive, SURE) else naive]
