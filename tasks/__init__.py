@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .forecast.grid import Grid
     from .forecast.table import Table
     from .images import Images
+    from .impute.task import Impute
     from .segmentation import Segmentation
     from .synthetic.cumsum import Cumsum
     from .synthetic.diffusion import Diffusion
@@ -26,6 +27,7 @@ __all__ = [
     "Gather",
     "Grid",
     "Images",
+    "Impute",
     "Occupancy",
     "Recall",
     "Segmentation",
@@ -42,6 +44,7 @@ _HOMES = {
     "Gather": "synthetic.gather",
     "Grid": "forecast.grid",
     "Images": "images",
+    "Impute": "impute.task",
     "Occupancy": "synthetic.occupancy",
     "Recall": "synthetic.recall",
     "Segmentation": "segmentation",

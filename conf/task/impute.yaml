@@ -1,0 +1,59 @@
+# @package _global_
+# Fill the gaps in a table or a grid; without task.path, a generated example.
+defaults:
+  - override /model: axial
+  - override /mixer: lstm
+
+task:
+  name: impute
+  path: null
+  time: null
+  axes: null
+  target: null
+  covariates: null
+  future_covariates: null
+  static_covariates: null
+  context: null
+  split: [0.8, 0.1, 0.1]
+  quantiles: []
+  mark: false
+  frequency: null
+  season: null
+  calendar_features: true
+  anchor: auto
+  loss: z_mae
+  metric: mae
+  max_values: 100000000
+  seed: 0
+  time_format: null
+  timezone: null
+  dayfirst: null
+  decimal: null
+  missing: []
+  not_missing: []
+  absent_rows: missing
+  duplicates: null
+  encoding: utf-8
+  sheet: null
+  header: null
+  config: null
+  revision: null
+
+batch_size: 4
+optim:
+  lr: 0.005
+  weight_decay: 0.1
+  betas: [0.9, 0.99]
+  warmup: 0.05
+  ema: 0.99
+trainer:
+  max_steps: 1000
+  val_check_interval: 200
+model:
+  d_model: 32
+  n_layers: 4
+  n_heads: 4
+  mlp_ratio: 2
+  dropout: 0.0
+  positions: factorized
+  causal: false

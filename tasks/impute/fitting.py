@@ -1,0 +1,72 @@
+"""What is learned from the visible values before any gradient."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ..panels.attributes import Attributes
+from ..panels.cycles import cycle_lengths
+from ..panels.panel import Panel
+from .estimates import MOST_PAIRED, fills_by_eofs, likeness
+from .features import Filler
+
+WINDOW_VALUES = 2**11
+
+
+def usual_context(panel: Panel) -> int:
+    """Up to 24 steps, and fewer where each has many series."""
+    return int(np.clip(WINDOW_VALUES // panel.index.exists.size, 6, 24))
+
+
+def fit_filler(
+    panel: Panel,
+    visible: np.ndarray,
+    validation: np.ndarray,
+    *,
+    context: int,
+    season: int,
+    quantiles: list[float],
+    calendar_features: bool,
+    anchor: str,
+    metric: str,
+    on_grid: bool,
+) -> Filler:
+    """`visible` and `validation` are `(steps, series)`. The second chooses the anchor."""
+    index, n_steps = panel.index, len(visible)
+    values = panel.values[:].copy()
+    values[..., : len(index.targets)] = visible.reshape(n_steps, *index.exists.shape)
+    table = pd.DataFrame(values.reshape(n_steps, -1))
+    mean, std = (
+        pd.DataFrame(each.to_numpy().reshape(values.shape[1:])) for each in (table.mean(), table.std(ddof=0))
+    )
+    std = std.where(std > 1e-9 * mean.abs())
+    # A grid's cells share their unit, so that the difference between neighbours keeps its meaning.
+    std = std.where(np.full(std.shape, not on_grid)).fillna(std.median()).fillna(1.0)
+    filler = Filler(
+        panel.schema,
+        context,
+        season,
+        cycle_lengths(panel.calendar, season, n_steps) if calendar_features else [],
+        quantiles,
+        on_grid,
+        mean.fillna(mean.median()).fillna(0.0).to_numpy(),
+        std.to_numpy(),
+        Attributes.fit(panel).of_statics(panel),
+        likeness=np.zeros(0),
+        floor=np.where((visible < 0).any(0), -np.inf, 0),
+        stretch=np.zeros((1, len(quantiles))),
+    )
+    z, scored = filler.standardised(visible), ~np.isnan(validation)
+    if not on_grid and z.shape[1] <= MOST_PAIRED:
+        filler = replace(filler, likeness=likeness(z))
+    held = filler.standardised(validation)
+    by_rank = {rank: np.abs(fill - held)[scored].sum() for rank, fill in fills_by_eofs(z)}
+    filler = replace(filler, rank=min(by_rank, key=by_rank.__getitem__))
+    errors = {name: np.abs(fill - held)[scored] for name, fill in filler.estimate(z).fills.items()}
+    if anchor == "auto":
+        size = (
+            1 if metric.startswith("z_") else np.broadcast_to(filler.of_series(filler.std), z.shape)[scored]
+        )
+        anchor = min(errors, key=lambda name: ((size * errors[name]) ** (1 + metric.endswith("mse"))).sum())
+    return replace(filler, anchor=anchor, unit=max(float(errors[anchor].mean()), 1e-6))
