@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-slurm test-lowest format bench
+.PHONY: train test test-slurm test-lowest format docs bench
 
 train: .venv/ready
 	$(BIN)/python train.py model=flatten task=cumsum
@@ -22,6 +22,10 @@ test-lowest: .venv-lowest/ready
 format: .venv/ready-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: .venv/ready-dev
+	$(BIN)/python scripts/key_reference.py
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs site
 
 bench: .venv/ready
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

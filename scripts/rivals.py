@@ -2,22 +2,29 @@
 
 import os
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tdtrain.data import Description
+
 CHUNKS = (8, 16, 32, 64, 128, 256)  # of Mamba2's scan; its own default is the largest
+
+
+def import_peer() -> Any:
+    """Needs the `bench` extra."""
+    os.environ["TD_NO_AUTO_INSTALL"] = "1"
+    return import_module("torch_dimensions")
 
 
 def peer_stacks(
     composition: str, mixer: str, shape: tuple[int, ...], valid: Tensor | None, width: int, layers: int
 ) -> list[nn.Module]:
-    """Each setting of the peer that may be its fastest for this model. Needs the `bench` extra."""
-    os.environ["TD_NO_AUTO_INSTALL"] = "1"
-    import torch_dimensions as td
-
+    """Each setting of the peer that may be its fastest for this model."""
+    td = import_peer()
     lattice = td.Lattice(shape, valid=valid)
     if composition == "kernel":
         plan = td.ScanPlan.cyclic(lattice.axis_names, layers)
@@ -70,3 +77,31 @@ class PlainTransformer(nn.Module):
             else:
                 h = block(h.flatten(1, -2)).view(h.shape)
         return self.head(h)
+
+
+class PeerModel(nn.Module):
+    """The peer's attention stack as a whole model. It has no positions of its own, so it is given a table."""
+
+    def __init__(self, described: Description, composition: str, width: int, layers: int, patch: int) -> None:
+        super().__init__()
+        td, lattice, self.pooled = import_peer(), described.lattice, described.pooled
+        d_input = described.d_input * (1 + described.missing_inputs)
+        if self.pooled:
+            self.embed = None
+            self.stack = td.ViT(width, layers, image=lattice.shape, patch=patch, in_channels=d_input)
+        else:
+            self.embed = nn.Linear(d_input, width)
+            self.positions = nn.ParameterList(
+                torch.randn(size, *[1] * (lattice.rank - axis - 1), width) / lattice.rank**0.5
+                for axis, size in enumerate(lattice.shape)
+            )
+            valid = None if lattice.is_dense else lattice.mask
+            (self.stack,) = peer_stacks(composition, "attention", lattice.shape, valid, width, layers)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, described.d_output)
+        if described.zero_head:
+            nn.init.zeros_(self.head.weight)
+            nn.init.zeros_(self.head.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.norm(self.stack(self.embed(x) + sum(self.positions) if self.embed else x))
+        return self.head(h.flatten(1, -2).mean(1) if self.pooled else h)

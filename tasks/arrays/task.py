@@ -49,7 +49,8 @@ class Arrays(Task):
         time: the first of those axes is causal time.
         kind: by default booleans, strings and one integer for each sample are classes.
         loss: `rel_l2` is the mean over samples of ‖error‖/‖y‖.
-        split: train, validation and test, as shares or counts, after a shuffle by `seed`.
+        split: train, validation and test, as shares or counts, after a shuffle.
+        seed: of that shuffle.
         symmetries: augment with any of `flip`, `reflect`, `transpose` and `shift`.
         periodic: the names of the axes that wrap round.
         flip, crop: for pictures with one target each, as in `Images`.

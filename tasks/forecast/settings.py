@@ -30,6 +30,33 @@ METHOD_2_KEYS = ("future_covariates", "static_covariates", "smoothing", "fallbac
 
 @dataclass(kw_only=True, eq=False)
 class ForecastSettings(PanelTask):
+    """The keys of a forecast.
+
+    Args:
+        context: the steps that the model sees; by default some whole seasons.
+        horizon: the steps that it forecasts, all at once.
+        split: train, validation and test in time order, as shares or step counts; or the two dates on which
+            validation and test start.
+        quantiles: as in `[0.1,0.9]`, for a band beside the point forecast.
+        season: the steps in a season; by default a day, week or year, whichever is the shortest that spans
+            several.
+        calendar_features: show the model the time of day, week and year, for cycles that training sees twice.
+        time_tokens: cut the context into this many tokens, so that the mixer also runs along time.
+        anchor: the simple forecast that the model corrects: `persistence`, `seasonal`, `mean`, `local` or
+            `linear`. `auto` chooses on validation, and `best` on the training steps.
+        mix: whether a series sees the others. `auto` lets validation decide, for up to 512 series.
+        recency: how much training favours recent origins, for series that are forecast alone. 0 is not at
+            all.
+        loss: `mae` or `z_mae` for the median; `mse` or `z_mse` for the mean, whose totals add up.
+        metric: what chooses the weights: one of those, or `mase`. By default `mae`, or `mse` for a forecast
+            of the mean.
+        smoothing: score ETS and Theta too. They need the `baselines` extra.
+        fallback: let validation put a baseline, or its mean with the model, in the model's place.
+        refit: after the test, train on all the data. `predict` then uses those weights.
+        method: 1 is that of tdtrain 0.1, which its runs keep.
+        max_forecasts: the most windows that a test scores, for series that are forecast alone.
+    """
+
     context: PositiveInt | None = None
     horizon: PositiveInt = 1
     split: Sequence[Annotated[float, Field(allow_inf_nan=False)] | str | datetime | date] = (0.7, 0.1, 0.2)

@@ -43,6 +43,17 @@ class Impute(TableTask, GridTask):
     """Fill the gaps in whatever `Table` or `Grid` reads.
 
     `Impute(frame, time="hour", axes=["station"], target="pm25")`. The keywords are the `task.*` keys.
+
+    Args:
+        path: whatever `Table` or `Grid` takes.
+        context: the steps in a window; by default 24, or as few as 6 where there are many series.
+        split: the shares of time in which hidden values are trained on, validated and tested.
+        quantiles: as in `[0.1,0.9]`, for a band beside each filled value.
+        season: the steps in a season, for the climatology.
+        calendar_features: show the model the time of day, week and year.
+        anchor: the baseline that the model corrects. `auto` chooses on validation.
+        loss, metric: what is trained on, and what chooses the weights: `mae`, `mse`, `z_mae` or `z_mse`.
+        mark: `predict` adds `TARGET_filled`, which is true where it made the value.
     """
 
     path: str | Path | pd.DataFrame | XarrayObject | None = field(default=None, repr=False, kw_only=False)

@@ -56,7 +56,11 @@ class Reading(NamedTuple):
 
 @dataclass(eq=False)
 class GridTask(PanelTask):
-    """`time` and `axes` name dimensions; `target` and `covariates` name variables."""
+    """`time` and `axes` name dimensions; `target` and `covariates` name variables.
+
+    Args:
+        path: an xarray object, or NetCDF or Zarr as a file, folder or glob. Unset, a generated example.
+    """
 
     path: str | Path | XarrayObject | None = field(default=None, repr=False)
 

@@ -46,7 +46,20 @@ class Reading(NamedTuple):
 
 @dataclass(eq=False)
 class TableTask(PanelTask):
-    """The fields added here settle what a file leaves open."""
+    """The fields added here settle what a file leaves open.
+
+    Args:
+        path: a DataFrame, or a file, folder, glob or `datasets` id. Unset, a generated example.
+        absent_rows: what a step without a row is: `missing`, or `zero` for a table that lists only what was
+            sold.
+        dayfirst: whether `01/02/2024` is in February.
+        decimal: `point` or `comma`.
+        duplicates: join rows of the same labels and step by their `mean` or `sum`.
+        encoding: of a text file.
+        sheet: of a workbook.
+        header: `false` says that the first row is data.
+        config, revision: of a hub data set.
+    """
 
     path: str | Path | pd.DataFrame | None = field(default=None, repr=False)
     _: KW_ONLY

@@ -42,7 +42,25 @@ class Layout(NamedTuple):
 
 @dataclass(eq=False)
 class PanelTask(Task):
-    """The fields are the `task.*` keys. The data is read when it is first needed."""
+    """The fields are the `task.*` keys. The data is read when it is first needed.
+
+    Args:
+        time: the column of dates or integer steps, or several, as in `[year,month,day,hour]`. An unnamed
+            first column is `index`. A grid's is found.
+        axes: the columns of labels, if any. A grid's are its other dimensions.
+        target: one or more columns or variables. Several become one more axis. Unset, every numeric column of
+            a table is a series.
+        covariates: inputs of which only the past is known. Covariates of any kind may be text.
+        future_covariates: inputs that are known in advance too, such as a price or a holiday.
+        static_covariates: attributes that are constant in each series.
+        time_format: a `strptime` format, `integer`, `isoweek`, `epiweek`, or `excel` for serial numbers.
+        timezone: a table's times without a zone are local to it, and a grid's dates are UTC.
+        frequency: a word, such as `hour` or `month`, or a pandas alias. By default it is inferred.
+        missing: codes and texts that stand for a missing value, as in `[-9999]`.
+        not_missing: real values that look like such codes.
+        max_values: the limit on values in the data, and in one window.
+        seed: of the generated example, and of the values that `impute` holds out.
+    """
 
     path: Any = None
     _: KW_ONLY

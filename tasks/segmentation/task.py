@@ -53,7 +53,8 @@ class Segmentation(Task):
         foreground: the share of crops that are made to hold some foreground.
         augment: how much crops are turned, scaled and brightened. 0 is not at all.
         flip: axes along which crops are mirrored, and mirrored windows are averaged.
-        split: train, validation and test, as shares or counts, after a shuffle by `seed`.
+        split: train, validation and test, as shares or counts, after a shuffle.
+        seed: of that shuffle.
     """
 
     mixed_sizes = True

@@ -11,9 +11,12 @@ from ..arguments import checked
 
 
 class Cumsum(SyntheticTask):
-    """`x` is standard normal, and `y` its running sum over the present cells along `axis`, a name or index.
+    """`x` is standard normal, and `y` its running sum over the present cells along `axis`.
 
-    The other options, such as `shape` and `occupancy`, are those of `tdtrain.data.SyntheticTask`.
+    The other options are those of `tdtrain.data.SyntheticTask`.
+
+    Args:
+        axis: a name or an index.
     """
 
     @checked

@@ -19,11 +19,17 @@ Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 
 
 class Diffusion(SyntheticTask):
-    """In each of `substeps` per frame, a cell hands shares of its content to its present neighbours.
+    """A field in which each cell hands shares of its content to its present neighbours.
 
-    `spread` is the share that goes to all sides alike, and `drift` the most that goes with the sample's
-    velocity. That velocity is no input: it takes two frames to see, so the first frame is not scored.
+    The velocity is no input: it takes two frames to see, so the first frame is not scored.
     The other options are those of `tdtrain.data.SyntheticTask`.
+
+    Args:
+        frames: the frames in a sample.
+        substeps: hand-overs between two frames.
+        spread: the share that goes to all sides alike.
+        drift: the most that goes with the sample's velocity.
+        rollout: the frames of `rollout_mse`, each predicted from the predictions before.
     """
 
     time = True

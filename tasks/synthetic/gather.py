@@ -16,8 +16,12 @@ from ..arguments import checked
 class Gather(SyntheticTask):
     """`x` is a value and the one-hot place of the source. A cell whose source is absent is not scored.
 
-    With `permutation="shared"` all lines of a sample are shuffled alike, which one matrix per axis can do.
     The other options are those of `tdtrain.data.SyntheticTask`.
+
+    Args:
+        axis: a name or an index.
+        permutation: `shared` shuffles all lines of a sample alike, which one matrix per axis can do;
+            `per_line` does not.
     """
 
     @checked

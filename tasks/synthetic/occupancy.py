@@ -14,7 +14,10 @@ from ..arguments import checked
 class Occupancy(SyntheticTask):
     """`x` is standard normal, and `y` its mean over the present cells of the line along `axis`.
 
-    The other options, such as `shape` and `mask`, are those of `tdtrain.data.SyntheticTask`.
+    The other options are those of `tdtrain.data.SyntheticTask`.
+
+    Args:
+        axis: a name or an index.
     """
 
     @checked

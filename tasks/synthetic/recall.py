@@ -15,11 +15,15 @@ from ..arguments import checked
 
 
 class Recall(SyntheticTask):
-    """`n_pairs` random cells hold a key and its value; each of the others asks for one of those keys.
+    """Some random cells hold a key and its value; each of the others asks for one of those keys.
 
     `x` is the one-hot key, then the one-hot value, which is all 0 at a query. Only queries are scored.
-    A sample with too few present cells has fewer pairs, so that one cell is left to ask.
     The other options are those of `tdtrain.data.SyntheticTask`.
+
+    Args:
+        n_pairs: the cells that hold a key. A sample with too few present cells has fewer, so that one is left
+            to ask.
+        n_values: the number of values, which are the classes.
     """
 
     @checked

@@ -14,10 +14,13 @@ from ..arguments import checked
 
 
 class Transpose(SyntheticTask):
-    """Exchanges the axes `swap`, within squares of side `tile` if that is given.
+    """y[i, j] = x[j, i]. A cell whose mirror image is absent is not scored.
 
-    A cell whose mirror image is absent is not scored.
     The other options are those of `tdtrain.data.SyntheticTask`.
+
+    Args:
+        swap: the two axes that are exchanged.
+        tile: the side of the squares that are transposed; by default the whole lattice.
     """
 
     @checked

@@ -50,7 +50,9 @@ class Trajectories(Task):
         symmetries: augment with `shift`, `flip` and `transpose`, or along some axes, as in `flip_x`.
         vectors: fields that are vectors, where the file does not say so.
         pseudo: fields that a mirror gives a further change of sign, as it does vorticity.
-        split: train, validation and test trajectories, as shares or counts, where no folders say.
+        split: train, validation and test trajectories, as shares or counts after a shuffle, where no
+            folders say.
+        seed: of that shuffle, and of the example.
         n_val: the most frames that a validation scores.
     """
 

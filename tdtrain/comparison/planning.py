@@ -37,7 +37,12 @@ Rates = Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=False)]], Fiel
 
 
 class Budget(BaseModel):
-    """What each candidate gets, in place of the first one's size and of a number of steps."""
+    """What each candidate gets, in place of the first one's size and of a number of steps.
+
+    Args:
+        parameters: the size that every candidate is matched to; by default the first one's.
+        seconds: each run trains for this long, with its schedule fitted to the time.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
@@ -46,7 +51,16 @@ class Budget(BaseModel):
 
 
 class Options(BaseModel):
-    """The keys of `compare` that `train` does not have."""
+    """The keys of `compare` that `train` does not have.
+
+    Args:
+        seeds: runs of each candidate at its best learning rate.
+        lrs: the rates to search; by default `optim.lr` times 1/3, 1 and 3. With one rate there is no search.
+        match: what is made equal: `parameters`, `flops`, `time` or `none`.
+        jobs: runs side by side; by default one for each GPU or core, as memory allows.
+        launcher: `local`, or `slurm` for a job for each run.
+        slurm: the parameters of submitit's `SlurmExecutor`, such as `slurm.partition` and `slurm.time`.
+    """
 
     model_config = ConfigDict(extra="forbid")
 

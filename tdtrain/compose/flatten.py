@@ -14,8 +14,10 @@ from tdtrain.mixers.base import Mixer
 class Flatten(Composition):
     """Each layer is `x + dropout(mixer(LayerNorm(x)))` over the present cells in row-major order.
 
-    `join_time` makes one time-major sequence of all steps; without it each step is mixed alone.
     The plan gives the depth only. No position is added. `options` are those of `Composition`.
+
+    Args:
+        join_time: make one time-major sequence of all steps. Without it each step is mixed alone.
     """
 
     follows_plan = False

@@ -25,10 +25,14 @@ NORM_EPS = 1e-5
 class AxialKernel(Composition):
     """Each layer applies one kernel per spatial axis and head, axis after axis; then `mixer` runs along time.
 
-    `kernel="pooled"` makes one matrix from features averaged over the other axes' present cells, and
-    `"per_line"` one for each line. `gate` is `softmax` or `linear` (unnormalised). `qk_norm` normalises
-    queries and keys. `identity` blends a learned share of the identity into each kernel.
     The plan gives the depth only, and without time `mixer` is not used.
+
+    Args:
+        kernel: `pooled` makes one matrix from features averaged over the other axes' present cells, and
+            `per_line` one for each line.
+        gate: `softmax` gives weights that add up to 1 over present cells; `linear` leaves them unnormalised.
+        qk_norm: normalise queries and keys.
+        identity: blend a learned share of the identity into each matrix.
     """
 
     follows_plan = False

@@ -71,7 +71,29 @@ class ComponentConfig(_Open):
 
 
 class ModelConfig(_Open):
-    """A `LatticeModel`. A rival, or a user's whole model, is a `ComponentConfig`."""
+    """A `LatticeModel`. A rival, or a user's whole model, is a `ComponentConfig`.
+
+    Args:
+        composition: `flatten`, `axial`, `kernel`, or your own. `model=vit` takes any of them.
+        d_model: the width of a token.
+        n_layers: by default twice the number of axes, and at least 4.
+        n_heads: of attention, and of kernels. It must divide `d_model`.
+        mlp_ratio: the width of each layer's MLP over `d_model`. 0 leaves the MLP out.
+        dropout: of each block's output.
+        patch: cells in a token along each axis. `auto` follows the data, and leaves a ViT at most 256 tokens.
+        overlap: cells that a token also reads and writes beyond each side of its patch.
+        positions: `factorized`, `full`, `sincos`, `rotary`, `relative` or `none`.
+        position_scale: the starting size of added positions, beside inputs of size 1.
+        pool: for one output per sample: the mean of the tokens, or a class token.
+        causal: whether time is one-way.
+        order: the axes that the layers take in turn.
+        directions: `both`, `forward`, `backward` or `alternate`, for all axes or by axis.
+        mixers: another mixer for one axis of an axial model, as in `model.mixers.time=mamba`.
+        checkpoint: recompute activations in the backward pass; by default, if they are large.
+        chunk: the most rows in one call of a mixer. The result is the same.
+        pretrained: for `model=vit`, a Hugging Face checkpoint to fine-tune, by id or folder.
+        freeze: train only the head of a pretrained model, or of `init_from`.
+    """
 
     name: Any
     composition: Any
@@ -100,7 +122,16 @@ class ModelConfig(_Open):
 
 
 class OptimConfig(_Open):
-    """Its other keys are the optimiser's own."""
+    """Its other keys are the optimiser's own.
+
+    Args:
+        lr: the peak learning rate.
+        warmup: the share of the steps in which the rate rises.
+        ema: if above 0, the decay of a running average of the weights, which is then what is validated and
+            tested.
+        state_space_lr: the rate of the S4D and Mamba dynamics.
+        pretrained_scale: pretrained weights learn at this share of `lr`.
+    """
 
     lr: Rate
     warmup: Share
@@ -110,6 +141,13 @@ class OptimConfig(_Open):
 
 
 class BuiltInOptimConfig(OptimConfig):
+    """AdamW, or Muon with AdamW.
+
+    Args:
+        weight_decay: of weight matrices only.
+        betas: AdamW's.
+    """
+
     model_config = ConfigDict(extra="forbid")
 
     name: Literal["adamw", "muon"] = "adamw"
@@ -118,6 +156,23 @@ class BuiltInOptimConfig(OptimConfig):
 
 
 class TrainerConfig(_Open):
+    """Any other argument of Lightning's `Trainer` is a key too, such as `max_epochs` or `max_time`.
+
+    Args:
+        max_steps: the length of the run. A larger one extends a finished run.
+        accelerator: `auto` takes a GPU if there is one.
+        devices: the number of processes on each node, or a list of GPUs.
+        num_nodes: for torchrun and SLURM.
+        strategy: `ddp_find_unused_parameters_true` is for a model that leaves some parameter unused.
+        precision: `32-true`, `64-true`, `bf16-mixed` or `16-mixed`. `auto` is bf16 on a GPU that has it.
+        tf32: let a GPU round the inputs of float32 products to TF32.
+        accumulate_grad_batches: k batches make the same step as one of k × `batch_size`.
+        gradient_clip_val: the largest norm of a step's gradient.
+        val_check_interval: in steps. A fraction is a share of an epoch, or of the run if it has no epochs.
+        log_every_n_steps: the steps between the rows of `metrics.csv`.
+        enable_progress_bar: in a terminal or a notebook.
+    """
+
     max_steps: Annotated[int, Field(ge=-1)]
     accelerator: Literal["auto", "cpu", "gpu", "cuda"]
     devices: Literal["auto", -1] | PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)]
@@ -152,6 +207,14 @@ class TensorBoardConfig(_Open):
 
 
 class WandbConfig(_Closed):
+    """Weights & Biases.
+
+    Args:
+        project, entity, group, name, tags: where the run goes in W&B.
+        offline: do not connect.
+        log_model: upload what `tdtrain.load` needs, as an artifact.
+    """
+
     kind: Literal["wandb"]
     project: str | None = None
     entity: str | None = None
@@ -163,10 +226,22 @@ class WandbConfig(_Closed):
 
 
 class CheckpointConfig(_Closed):
+    """The checkpoint that a run resumes from.
+
+    Args:
+        every_n_steps: the most steps that a kill can lose.
+    """
+
     every_n_steps: PositiveInt
 
 
 class EarlyStoppingConfig(_Closed):
+    """By the task's main metric.
+
+    Args:
+        patience: stop after this many validations without a better score.
+    """
+
     patience: PositiveInt | None
 
 
@@ -185,6 +260,22 @@ Own = Annotated[ComponentConfig, Tag("own")]
 
 
 class Config(_Closed):
+    """All the keys of a run.
+
+    Args:
+        out: the run folder; by default a new one under `outputs/`. A run that is there already goes on.
+        seed: of the weights, dropout and the order of the data. `task.seed` is that of the data and its
+            splits.
+        batch_size: samples in a batch, over all processes.
+        num_workers: processes that prepare batches.
+        standardize: scale inputs and outputs round the model; by default for built-in models, and not for
+            your own.
+        compile: train with `torch.compile`.
+        check_memory: refuse at once a run whose estimated memory is more than is free.
+        init_from: a run whose weights, model keys and task this one starts from.
+        trust_code: let a stored run name code of its own.
+    """
+
     model: Annotated[Annotated[ModelConfig, Tag("built in")] | Own, _own_or()]
     mixer: ComponentConfig
     task: ComponentConfig

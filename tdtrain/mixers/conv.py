@@ -14,6 +14,10 @@ class Conv(Mixer):
     """`levels` depthwise convolutions with dilations 1, 2, 4…
 
     They reach `(kernel_size - 1) · (2**levels - 1)` cells: all behind when causal, else half each way.
+
+    Args:
+        kernel_size: the taps of each convolution.
+        levels: the number of convolutions.
     """
 
     keeps_gaps = True

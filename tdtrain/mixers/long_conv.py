@@ -16,8 +16,10 @@ SPANS = 4  # knots on each side, in units of `taps`: the last lies e³ times as 
 class LongConv(Mixer):
     """One kernel for each channel, which reaches every cell of a row and is circular on a periodic axis.
 
-    The kernel has a weight for each of the nearest `taps` cells on either side. Farther out it is
-    interpolated between knots that lie ever farther apart, so the same weights serve rows of any length.
+    Args:
+        taps: the nearest cells on either side, which have a weight each. Farther out the kernel is
+            interpolated between knots that lie ever farther apart, so the same weights serve rows of any
+            length.
     """
 
     keeps_gaps = True

@@ -21,7 +21,14 @@ MIN_LOG_DECAY = -60.0  # e⁻⁶⁰ is nothing, and any less makes denormal floa
 
 
 class Mamba(TwoScans):
-    """Mamba-2 with two groups of heads, one per scan. `expand` is their joint width over `d_model`."""
+    """Mamba-2 (Dao and Gu, 2024) with two groups of heads, one for each scan.
+
+    Args:
+        d_state: states for each channel.
+        expand: the scans' joint width over `d_model`.
+        d_head: the most channels in a head.
+        d_conv: the taps of the convolution before each scan.
+    """
 
     first: "_ScanWeights"
     second: "_ScanWeights"

@@ -73,12 +73,20 @@ def _interleaved(x: Tensor, stride: int) -> Tensor:
 
 
 class LSTM(_Recurrent):
-    """Two LSTMs, one each way in space. `expand` is their joint hidden width over `d_model`."""
+    """Two LSTMs, one each way in space.
+
+    Args:
+        expand: their joint hidden width over `d_model`.
+    """
 
     cell = nn.LSTM
 
 
 class GRU(_Recurrent):
-    """Two GRUs, one each way in space. `expand` is their joint hidden width over `d_model`."""
+    """Two GRUs, one each way in space.
+
+    Args:
+        expand: their joint hidden width over `d_model`.
+    """
 
     cell = nn.GRU

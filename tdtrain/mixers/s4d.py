@@ -16,7 +16,11 @@ MIN_LOG_SIZE = -60.0  # any smaller makes denormal floats, which are slow
 
 
 class S4D(Mixer):
-    """`d_state` real states per channel, as conjugate pairs. In space, half the channels run backward."""
+    """A diagonal state space (Gu et al., 2022). In space, half the channels run backward.
+
+    Args:
+        d_state: real states for each channel, as conjugate pairs.
+    """
 
     keeps_gaps = True
 

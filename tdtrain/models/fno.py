@@ -21,8 +21,12 @@ PADDING = 1 / 8  # of an axis that is not periodic, to keep its two ends apart
 class FNO(Rival):
     """Layers that each add a convolution in Fourier space to a pointwise map, and then apply an MLP.
 
-    `modes` counts the frequencies that are kept along each axis, of both signs together. `mlp_ratio=0` gives
-    the paper's layers, which have no MLP. The model is told each cell's coordinates.
+    The model is told each cell's coordinates.
+
+    Args:
+        d_model, n_layers: the channels and the depth.
+        modes: the frequencies that are kept along each axis, of both signs together.
+        mlp_ratio: the MLP's width over `d_model`. 0 gives the paper's layers, which have none.
     """
 
     def __init__(

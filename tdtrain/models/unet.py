@@ -21,10 +21,14 @@ CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
 class UNet(Rival):
-    """Two convolutions at each of `levels` resolutions on the way down, and two on the way up.
+    """Two convolutions at each resolution on the way down, and two on the way up.
 
-    The first level is `d_model` wide, and each further one `growth` times wider and half as fine. Axes may
-    have any length, and convolutions wrap round the periodic ones.
+    Axes may have any length, and convolutions wrap round the periodic ones.
+
+    Args:
+        d_model: the width of the first level.
+        levels: the number of resolutions, each half as fine as the last.
+        growth: how many times wider each further level is.
     """
 
     def __init__(

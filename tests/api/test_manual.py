@@ -1,14 +1,80 @@
+"""The manual's examples run as they are printed, but for two steps. A `console` block is not run."""
+
 import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from runs import ROOT
 
+import tdtrain
+from tdtrain.cli.main import main
+
 pytestmark = [pytest.mark.usefixtures("no_figures"), pytest.mark.filterwarnings("ignore::UserWarning")]
+GUIDES = ["tutorial", "forecasting", "filling-gaps", "simulation", "segmentation", "classification"]
+SHORT = ["trainer.max_steps=2", "trainer.limit_val_batches=2", "trainer.limit_test_batches=2"]
+SHORTER = {"train": SHORT, "compare": [SHORT[0], "seeds=1", "lrs=0.01", "jobs=1"]}
+
+
+def blocks(page):
+    return re.findall(r"```(python|bash)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def run_command(words):
+    if words[0] != "tdtrain":
+        subprocess.run([sys.executable if words[0] == "python" else words[0], *words[1:]], check=True)
+        return
+    shorter = SHORTER.get(words[1], [])
+    replaced = {each.partition("=")[0] for each in shorter}
+    assert main([*(each for each in words[1:] if each.partition("=")[0] not in replaced), *shorter]) == 0
+    for key, _, value in (each.partition("=") for each in words):
+        assert key not in ("out", "output") or Path(value).exists()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_python_examples_run(page):
+def test_the_python_examples_learn(page):
     names = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        exec(block, names)
+    for language, text in blocks(page):
+        if language == "python":
+            exec(text, names)
     assert names["run"].result["test"]["r2"] > 0.5
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_a_guide_can_be_followed_in_an_empty_folder(guide, monkeypatch):
+    train, names = tdtrain.train, {}
+    short = {"max_steps": 2, "limit_val_batches": 2, "limit_test_batches": 2}
+    monkeypatch.setattr(
+        tdtrain, "train", lambda task, **keys: train(task, **keys | {"trainer": short}), False
+    )
+    for language, text in blocks(f"docs/{guide}.md"):
+        if file := re.match(r'"""(\w+\.py)"""', text):
+            Path(file[1]).write_text(text)
+        elif language == "python":
+            exec(text, names)
+        else:
+            for line in filter(None, text.replace("\\\n", "").splitlines()):
+                run_command(shlex.split(line, comments=True))
+    assert list(Path("outputs").glob("*/result.json"))
+
+
+def test_the_page_of_keys_is_up_to_date():
+    page = runpy.run_path(str(ROOT / "scripts/key_reference.py"))["page"]()
+    assert page == (ROOT / "docs/keys.md").read_text(), "Run `make docs`."
+
+
+def test_the_site_has_no_broken_link(tmp_path):
+    pytest.importorskip("myst_parser")
+    command = [sys.executable, "-m", "sphinx", "--quiet", "--fail-on-warning", ROOT / "docs", tmp_path]
+    built = subprocess.run(command, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    assert "LatticeModule" in (tmp_path / "searchindex.js").read_text()

@@ -1,0 +1,135 @@
+"""Writes docs/keys.md: each key with its default from `conf/`, and its meaning from a docstring."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tdtrain import tasks
+from tdtrain.comparison.planning import Budget, Options
+from tdtrain.compose import COMPOSITIONS
+from tdtrain.config import presets, schema
+from tdtrain.config.architecture import RIVALS
+from tdtrain.mixers import MIXERS
+
+PAGE = Path(__file__).parent.parent / "docs" / "keys.md"
+INTRODUCTION = """# Keys
+
+<!-- `make docs` writes this page from conf/ and the docstrings. -->
+
+On the command line a key is `model.d_model=64`, and in Python `model={"d_model": 64}`. A task may bring other
+defaults for the model, optimiser and steps, and some
+[follow the data](tasks.md#defaults-that-follow-the-data). `tdtrain train --cfg`
+prints a command's own values, and a run's `config.yaml` has those that it used.
+"""
+FIT_TIME = {
+    "fit_time": "with `trainer.max_time`, let the clock shape the schedule; `false` makes it a plain cut."
+}
+
+
+def meanings(kind: Any) -> dict[str, str]:
+    """From the `Args:` of a class's docstring, and of its bases'."""
+    found: dict[str, str] = {}
+    for each in reversed(kind.mro()):
+        arguments = inspect.cleandoc(each.__dict__.get("__doc__") or "").partition("Args:")[2]
+        for names, text in re.findall(r"^    (\w[\w, ]*): (.*(?:\n        .*)*)", arguments, re.MULTILINE):
+            found |= dict.fromkeys(names.split(", "), " ".join(text.split()))
+    return found
+
+
+def table(prefix: str, defaults: Mapping[str, Any], described: Mapping[str, str]) -> Iterator[str]:
+    """Keys that share a meaning share a row. A key without one is a KeyError."""
+    rows: dict[str, list[str]] = {}
+    for key in defaults:
+        rows.setdefault(described[key], []).append(key)
+    if rows:
+        yield "| Key | Default | Meaning |\n|---|---|---|"
+        for meaning, keys in rows.items():
+            names = ", ".join(f"`{prefix}{key}`" for key in keys)
+            values = ", ".join(_spelled(defaults[key]) for key in keys)
+            yield f"| {names} | {values} | {meaning} |"
+        yield ""
+
+
+def _spelled(value: Any) -> str:
+    return (
+        "required"
+        if value == "???"
+        else "`" + json.dumps(value, separators=(",", ":")).replace('"', "") + "`"
+    )
+
+
+def own_keys(group: str, name: str) -> dict[str, Any]:
+    return {key: each for key, each in presets.preset(group, name)[group].items() if key != "name"}
+
+
+def choices(group: str) -> Iterator[str]:
+    yield f"| `{group}=` | |\n|---|---|"
+    yield from (f"| `{name}` | {text} |" for name, text in presets.choices(group).items())
+    yield ""
+
+
+def lines() -> Iterator[str]:
+    usual = presets.defaults({"task": None, "model": None})
+    yield INTRODUCTION
+    yield "## The run\n"
+    yield from table("", {key: usual[key] for key in meanings(schema.Config)}, meanings(schema.Config))
+    yield from table("checkpoint.", usual["checkpoint"], meanings(schema.CheckpointConfig))
+    yield from table("early_stopping.", usual["early_stopping"], meanings(schema.EarlyStoppingConfig))
+
+    yield "## model\n"
+    yield from choices("model")
+    shared = {key: each for key, each in usual["model"].items() if key not in ("name", "join_time")}
+    yield from table(
+        "model.", shared | {"composition": "flatten", "pretrained": None}, meanings(schema.ModelConfig)
+    )
+    for name, kind in (COMPOSITIONS | RIVALS).items():
+        if keys := {key: each for key, each in own_keys("model", name).items() if key != "composition"}:
+            yield f"### model={name}\n"
+            yield from table("model.", keys, meanings(kind))
+
+    yield "## mixer\n"
+    yield from choices("mixer")
+    for name, mixer in MIXERS.items():
+        if keys := own_keys("mixer", name):
+            yield f"### mixer={name}\n"
+            yield from table("mixer.", keys, meanings(mixer))
+
+    yield "## optim and scheduler\n"
+    yield from choices("optim")
+    yield from table("optim.", own_keys("optim", "adamw"), meanings(schema.BuiltInOptimConfig))
+    yield from choices("scheduler")
+    yield from table("scheduler.", own_keys("scheduler", "cosine"), FIT_TIME)
+
+    yield "## trainer\n"
+    yield from choices("trainer")
+    yield inspect.cleandoc(str(schema.TrainerConfig.__doc__)).splitlines()[0] + "\n"
+    yield from table("trainer.", usual["trainer"], meanings(schema.TrainerConfig))
+
+    yield "## logger\n"
+    yield from choices("logger")
+    wandb = {key: each for key, each in presets.preset("logger", "wandb")["logger"].items() if key != "kind"}
+    yield from table("logger.", wandb, meanings(schema.WandbConfig))
+
+    yield "## Other groups\n"
+    for group in ("loss", "callbacks", "debug", "experiment"):
+        yield from choices(group)
+
+    yield "## compare\n\nBeside [`candidates`](comparing.md#candidates), and every key of `train`.\n"
+    yield from table("", Options().model_dump(exclude={"budget"}), meanings(Options))
+    yield from table("budget.", Budget().model_dump(), meanings(Budget))
+
+    yield "## task\n"
+    for name, text in presets.choices("task").items():
+        yield f"### task={name}\n\n{text}\n"
+        yield from table("task.", own_keys("task", name), meanings(getattr(tasks, name.capitalize())))
+
+
+def page() -> str:
+    return "\n".join(lines())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,157 @@
+"""How soon tdtrain reaches the validation error that torch-dimensions has after a minute.
+
+    OMP_NUM_THREADS=1 python scripts/time_to_error.py DATA_FOLDER OUT_FOLDER [--only darcy]
+
+Each run has a time budget, with its schedule fitted to that, and is validated once, at its end. Budgets are
+halved or doubled until two enclose the error, and the time is interpolated between them. Runs are kept in
+OUT_FOLDER, and are not repeated.
+"""
+
+import argparse
+import json
+import logging
+import math
+import statistics
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from rivals import PeerModel
+from timing import print_header, print_row
+
+from tdtrain import GlobalLossCount, LatticeDataModule, LatticeModule
+from tdtrain.config.build import build_task, with_task_defaults
+from tdtrain.config.request import Request
+from tdtrain.figures.style import new_figure, save_figure
+from tdtrain.files import write_json
+from tdtrain.processes import keep_freed_memory
+
+MINUTE, SHORTEST, LONGEST = 60.0, 0.9, 120.0
+SEEDS = (0, 1, 2)
+RATES = (0.001, 0.003, 0.01)
+BEIJING = {
+    "time": ["year", "month", "day", "hour"],
+    "axes": ["station"],
+    "target": ["PM2.5", "PM10", "SO2", "NO2", "CO", "O3"],
+}
+RACES: dict[str, tuple[str, dict[str, Any]]] = {
+    "cumsum": ("flatten", {"name": "cumsum"}),
+    "sparse cumsum": ("axial", {"name": "cumsum", "shape": [24, 24], "occupancy": 0.2, "mask": "fixed"}),
+    "darcy": ("axial", {"name": "arrays", "path": "grids/darcy_train_16.npz", "loss": "rel_l2"}),
+    "fashion": ("vit", {"name": "images", "path": "images/fashion_mnist"}),
+    "beijing": ("axial", {"name": "table", "path": "panels/beijing_air.csv.gz", "mix": True} | BEIJING),
+}
+Curve = dict[float, float]
+"""The median error after each budget of seconds."""
+
+
+class Race:
+    """Both sides get the same batches, width, depth and patches, and the same loop."""
+
+    def __init__(self, name: str, data: Path, out: Path) -> None:
+        self.model, self.keys = RACES[name]
+        self.keys = self.keys | ({"path": str(data / self.keys["path"])} if "path" in self.keys else {})
+        self.file = out / f"{name}.json"
+        self.errors: dict[str, float] = json.loads(self.file.read_text()) if self.file.exists() else {}
+        self.prepared = cache(self._prepare)
+
+    def ours(self, seconds: float, seed: int) -> float:
+        return self._kept(f"tdtrain {seconds} {seed}", seconds, seed, lambda: {"model": self.model})
+
+    def peer(self, seconds: float, seed: int, rate: float) -> float:
+        def keys() -> dict[str, Any]:
+            task, config = self.prepared()
+            ours: Any = LatticeModule.for_task(task, model=self.model).get_submodule("model.model")
+            patch = ours.patches.sizes[0] if ours.patches else 1
+            torch.manual_seed(seed)
+            model = PeerModel(task.description, self.model, config.model.d_model, len(ours.stack.plan), patch)
+            optim = {"name": "adamw", "lr": rate}
+            return {"model": model, "standardize": True, "optim": optim, "scheduler": "cosine"}
+
+        return self._kept(f"peer {seconds} {seed} {rate}", seconds, seed, keys)
+
+    def _prepare(self) -> tuple[Any, Any]:
+        config = Request({"task": self.keys, "model": self.model}).config()
+        task = build_task(config)
+        return task, with_task_defaults(config, task)
+
+    def _kept(self, name: str, seconds: float, seed: int, keys: Callable[[], dict[str, Any]]) -> float:
+        if name not in self.errors:
+            task, config = self.prepared()
+            module = LatticeModule.for_task(task, seed=seed, **keys())
+            data = LatticeDataModule(task, config.batch_size, seed=seed)
+            quiet: dict[str, Any] = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+            lightning.Trainer(
+                max_time={"seconds": seconds},  # type: ignore[dict-item]
+                max_epochs=-1,
+                limit_val_batches=0,
+                gradient_clip_val=config.trainer.gradient_clip_val,
+                callbacks=[GlobalLossCount()],
+                enable_checkpointing=False,
+                enable_model_summary=False,
+                **quiet,
+            ).fit(module, data)
+            (scores,) = lightning.Trainer(**quiet).validate(module, data, verbose=False)
+            score = scores[f"val/{task.objective.metric}"]
+            self.errors[name] = 1 - score if task.objective.higher_is_better else score
+            write_json(self.file, self.errors)
+        return self.errors[name]
+
+
+def seconds_to(error: float, train: Callable[[float, int], float], start: float) -> tuple[float, Curve]:
+    curve: Curve = {}
+    budget = start
+    while SHORTEST <= budget <= LONGEST and budget not in curve:
+        curve[budget] = statistics.median(train(budget, seed) for seed in SEEDS)
+        budget = budget / 2 if curve[budget] <= error else budget * 2
+    enough = min((each for each in curve if curve[each] <= error), default=math.inf)
+    if enough / 2 not in curve:
+        return enough, curve
+    return enough / 2 ** (
+        math.log(error / curve[enough]) / math.log(curve[enough / 2] / curve[enough])
+    ), curve
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--only", nargs="+", choices=RACES, default=RACES)
+    parser.add_argument("--peer-only", action="store_true", help="fix the errors, and stop")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")  # the peer's notices
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    keep_freed_memory()
+    figure, gains = new_figure(2.6 * len(options.only), 2.8), []
+    print_header("Task", "Error", "Peer's rate", "Peer s", "tdtrain s", "Sooner")
+    for name, plot in zip(options.only, figure.subplots(1, len(options.only), squeeze=False)[0], strict=True):
+        race = Race(name, options.data, options.out)
+        rate = min(RATES, key=partial(race.peer, MINUTE, SEEDS[0]))
+        error = statistics.median(race.peer(MINUTE, seed, rate) for seed in SEEDS)
+        theirs = seconds_to(error, partial(race.peer, rate=rate), MINUTE)
+        if options.peer_only:
+            continue
+        ours = seconds_to(error, race.ours, MINUTE / 4)
+        gains.append(theirs[0] / ours[0])
+        print_row(name, f"{error:.3g}", rate, f"{theirs[0]:.0f}", f"{ours[0]:.1f}", f"{gains[-1]:.1f}×")
+        for label, (_, curve) in {"tdtrain": ours, "torch-dimensions": theirs}.items():
+            plot.loglog(*zip(*sorted(curve.items()), strict=True), "o-", label=label)
+        plot.axhline(error, color="0.5", linestyle=":")
+        plot.set(title=name, xlabel="seconds of training")
+        plot.set_xticks([2, 5, 15, 60], ["2", "5", "15", "60"])
+        plot.set_xticks([], minor=True)
+        plot.yaxis.set_minor_formatter("{x:.2g}")
+        plot.yaxis.set_major_formatter("{x:.2g}")
+    if gains:
+        print(f"\nGeometric mean: {math.prod(gains) ** (1 / len(gains)):.1f}×")
+        figure.axes[0].set_ylabel("validation error")
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+        save_figure(figure, options.out / "time_to_error.png")
+
+
+if __name__ == "__main__":
+    main()
