@@ -11,6 +11,7 @@ test: .venv/ready-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q tdtrain tasks
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slurm: .venv/ready-dev

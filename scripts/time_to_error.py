@@ -32,7 +32,6 @@ from tdtrain.processes import keep_freed_memory
 
 MINUTE, SHORTEST, LONGEST = 60.0, 0.9, 120.0
 SEEDS = (0, 1, 2)
-RATES = (0.001, 0.003, 0.01)
 BEIJING = {
     "time": ["year", "month", "day", "hour"],
     "axes": ["station"],
@@ -58,6 +57,10 @@ class Race:
         self.file = out / f"{name}.json"
         self.errors: dict[str, float] = json.loads(self.file.read_text()) if self.file.exists() else {}
         self.prepared = cache(self._prepare)
+
+    def rates(self) -> list[float]:
+        """About the task's own."""
+        return [float(f"{self.prepared()[1].optim.lr * factor:.1g}") for factor in (1 / 3, 1, 3)]
 
     def ours(self, seconds: float, seed: int) -> float:
         return self._kept(f"tdtrain {seconds} {seed}", seconds, seed, lambda: {"model": self.model})
@@ -130,7 +133,7 @@ def main() -> None:
     print_header("Task", "Error", "Peer's rate", "Peer s", "tdtrain s", "Sooner")
     for name, plot in zip(options.only, figure.subplots(1, len(options.only), squeeze=False)[0], strict=True):
         race = Race(name, options.data, options.out)
-        rate = min(RATES, key=partial(race.peer, MINUTE, SEEDS[0]))
+        rate = min(race.rates(), key=partial(race.peer, MINUTE, SEEDS[0]))
         error = statistics.median(race.peer(MINUTE, seed, rate) for seed in SEEDS)
         theirs = seconds_to(error, partial(race.peer, rate=rate), MINUTE)
         if options.peer_only:

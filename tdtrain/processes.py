@@ -10,7 +10,6 @@ import os
 import platform
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -19,6 +18,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from subprocess import PIPE, Popen, TimeoutExpired
 from types import FrameType
 from typing import Any, Self
 
@@ -87,9 +87,9 @@ class Worker:
         self.connection, theirs = Pipe()
         search = [str(Path(__file__).parent.parent), *map(os.path.abspath, sys.path)]
         program = f"import sys; sys.path[:] = {search!r}; from tdtrain.processes import serve; serve()"
-        self.process = subprocess.Popen(
+        self.process = Popen(
             [sys.executable, "-P", "-c", program, str(theirs.fileno())],
-            stdin=subprocess.PIPE,  # closes when this process dies, even by SIGKILL
+            stdin=PIPE,  # closes when this process dies, even by SIGKILL
             pass_fds=[theirs.fileno()],
             env=os.environ | (env or {}),
         )
@@ -117,7 +117,7 @@ class Worker:
         self.connection.close()
         try:
             self.process.wait(GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
+        except TimeoutExpired:
             self.process.kill()
         self.process.communicate()
 

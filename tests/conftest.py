@@ -25,6 +25,15 @@ def caches_of_our_own(tmp_path_factory):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def warm_workers():
+    from warm import WarmPopen
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tdtrain.processes.Popen", WarmPopen)
+        yield
+
+
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing would take most of a tiny run's time."""

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import numpy as np
 from safetensors.torch import load_file
+from warm import WarmPopen
 
 from tdtrain.cli.main import main
 from tdtrain.cli.overrides import Composer, parse
@@ -56,7 +57,7 @@ def train(out, *arguments, figures=False):
 def start(out, *arguments, launcher=(), **options):
     line = [sys.executable, *launcher, str(ROOT / "train.py"), *TINY, *arguments, f"out={out}"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(line, start_new_session=True, **pipes | options)
+    return (subprocess.Popen if launcher else WarmPopen)(line, start_new_session=True, **pipes | options)
 
 
 def finish(process, status=0):

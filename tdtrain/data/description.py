@@ -84,11 +84,12 @@ class Description:
     @property
     def labels(self) -> dict[str, list[Any]]:
         """Each axis's labels, for a task whose `facts` have `axes` as (name, labels) pairs, and `targets`."""
-        if "targets" not in self.facts:
-            return {}
+        if "targets" not in self.facts or self.facts.get("chosen", {}).get("mix") is False:
+            return {}  # a series that is forecast alone has no place on the lattice
         axes = [each for name, each in self.facts.get("axes", ()) if name not in self.facts.get("nested", ())]
         labels = [*axes, self.facts["targets"]]
-        return dict(zip(self.lattice.names, labels, strict=False))  # a lone target is no axis
+        found = zip(self.lattice.names, self.lattice.shape, labels, strict=False)  # a lone target is no axis
+        return {name: each for name, size, each in found if len(each) == size}  # a tile has no fixed labels
 
 
 def fitting_batch(description: Description, usual: int = 16) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -101,12 +102,12 @@ def _compare(mixer: str, device: str, name: str) -> Finding:
     case, precision = Case.of(mixer), PRECISIONS[name]
     products = "tf32" if name == "tf32" else "ieee"
     backends: Any = torch.backends
-    for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-        backend.fp32_precision = products
-    exact, found = (
-        case.run("cpu", torch.float64, PRECISIONS["float32"]),
-        case.run(device, torch.float32, precision),
-    )
+    with ExitStack() as restoring:
+        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            restoring.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = products
+        exact = case.run("cpu", torch.float64, PRECISIONS["float32"])
+        found = case.run(device, torch.float32, precision)
     errors = [float((own - true).norm() / true.norm()) for own, true in zip(found, exact, strict=True)]
     passes = all(error < precision.tolerance for error in errors)
     detail = f"output {errors[0]:.0e}, gradient {errors[1]:.0e} from float64; limit {precision.tolerance:.0e}"

@@ -19,7 +19,7 @@ from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError
 
 KEYS = ("optim", "scheduler", "loss", "metrics")
-WITHOUT_A_TASK = {"optim": {"name": "adamw"}, "scheduler": {"name": "cosine"}}
+WITHOUT_A_TASK = {"optim": {"name": "adamw", "ema": 0.0}, "scheduler": {"name": "cosine"}}
 
 
 def stored_model(architecture: Architecture, description: Description) -> dict[str, Any]:

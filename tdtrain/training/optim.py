@@ -140,7 +140,7 @@ class WarmupSchedule(LambdaLR):
 
         def share(step: int) -> float:
             spent = (clock() - slack) / (1 - slack) if clock else -math.inf
-            if spent > step / total_steps or (clock and not counted):
+            if spent > step / max(total_steps, 1) or (clock and not counted):
                 done = min((spent - warmup) / (1 - warmup + 1e-9), 1)
                 return spent / warmup if done < 0 else DECAYS[decay](done)
             if step < rise:

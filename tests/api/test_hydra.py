@@ -10,7 +10,8 @@ import yaml
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 from own_parts import small_task
-from runs import ROOT, SMALL_LATTICE, TINY, TINY_KEYS, command, config_of, result
+from runs import ROOT, SMALL_LATTICE, TINY, TINY_KEYS, command, config_of, finish, result
+from warm import WarmPopen
 
 import tdtrain
 from tdtrain.cli.overrides import Composer, parse
@@ -26,15 +27,8 @@ def write(path, text):
 
 
 def shell(*arguments, **options):
-    done = subprocess.run(
-        [sys.executable, ROOT / "train.py", *arguments],
-        capture_output=True,
-        text=True,
-        check=False,
-        **options,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    line = [sys.executable, ROOT / "train.py", *arguments]
+    return finish(WarmPopen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options))[0]
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,12 @@ OTHER = {
         "model.directions": "forward",
         "model.mixers": {"time": "gru"},
     },
-    **{"model.freeze": True, "model.composition": "kernel", "model.join_time": False, "model.kernel": "line"},
+    **{
+        "model.freeze": True,
+        "model.composition": "kernel",
+        "model.join_time": False,
+        "model.kernel": "per_line",
+    },
     **{
         "model.gate": "linear",
         "model.qk_norm": True,

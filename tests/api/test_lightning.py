@@ -86,7 +86,7 @@ def test_epochs_pass_over_the_data_with_the_usual_callbacks():
     module = LatticeModule.for_task(task, model=SMALL)
     trainer.fit(module, datamodule=LatticeDataModule(task, batch_size=8))
     assert (trainer.global_step, len(list(Path("saved").iterdir()))) == (12, 3)
-    assert "lr-AdamW" in Path("logs/lightning_logs/version_0/metrics.csv").read_text()
+    assert "lr-Muon" in Path("logs/lightning_logs/version_0/metrics.csv").read_text()
     assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0)
 
 

@@ -24,6 +24,7 @@ from runs import (
     weight_bytes,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from warm import WarmPopen
 
 import tdtrain
 from tdtrain.cli.main import main
@@ -229,7 +230,7 @@ def test_the_example_project_is_killed_on_two_processes_and_resumes_to_the_same_
     assert len(project.read_text().splitlines()) < 80
 
     def start(out):
-        return subprocess.Popen(
+        return WarmPopen(
             [sys.executable, project, out, "2"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         )
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from warm import WarmPopen
 
 from tdtrain.cli.main import main
 
@@ -129,7 +130,7 @@ def test_a_killed_comparison_leaves_no_job_behind_and_resumes(tmp_path, capsys):
     keys += ["checkpoint.every_n_steps=10"]
     command = [sys.executable, "-m", "tdtrain", "compare", *keys, f"out={tmp_path}"]
     second = tmp_path / "runs" / "axial_attention" / "lr0.01_seed2"
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as first:
+    with WarmPopen(command, stdout=subprocess.DEVNULL) as first:
         while not (second / "checkpoints" / "last.ckpt").exists():
             assert first.poll() is None
             time.sleep(0.01)

@@ -55,7 +55,8 @@ def test_a_plan_binds_the_candidates_that_left_work(folder):
     folder.record_end(Trial("axial/lstm", 0.01, 0), Diverged("NaN"))
     folder.record_end(Trial("flatten/attention", 0.01, 0), RuntimeError("<b>"))
     stored = json.loads(folder.plan_file.read_text())["entrants"]["axial/lstm"]
-    assert {name: vars(each) for name, each in folder.read_plan().entrants.items()} == {"axial/lstm": stored}
+    found = {name: vars(each) for name, each in folder.read_plan().entrants.items()}
+    assert found == {"axial/lstm": stored | {"trimmed": {}}}
 
 
 def finish(folder, run, val, test):

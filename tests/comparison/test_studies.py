@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from runs import command
+from warm import WarmPopen
 
 import tdtrain
 from tdtrain.comparison import tables
@@ -58,7 +59,7 @@ def test_the_table_is_tidy_and_holds_each_comparisons_own_figures(study):
 
 
 def test_a_killed_study_resumes_from_its_folder_alone_to_the_same_scores(study, tmp_path, refused):
-    process = subprocess.Popen(
+    process = WarmPopen(
         [sys.executable, "-m", "tdtrain", *STUDY, f"out={tmp_path}"], stdout=subprocess.DEVNULL
     )
     while not any(tmp_path.rglob("result.json")):

@@ -46,8 +46,8 @@ def forecast_from(task, data, **options):
 @pytest.mark.parametrize("form", FRAMES)
 def test_a_frame_is_its_file_and_keeps_its_types(tmp_path, form):
     frame, before = FRAMES[form], copy.deepcopy(FRAMES[form])
-    task, from_file = Table(frame, **COLUMNS), task_of(tmp_path, MONTHS)
-    assert task.description.labels == from_file.description.labels
+    task, from_file = Table(frame, **COLUMNS, smoothing=False), task_of(tmp_path, MONTHS)
+    assert task.description.facts["axes"] == from_file.description.facts["axes"]
     torch.testing.assert_close(whole(task, "train"), whole(from_file, "train"), equal_nan=True)
 
     forecast = forecast_from(task, frame)

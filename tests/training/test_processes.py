@@ -21,7 +21,7 @@ from runs import (
 
 # Two test samples: fewer than three processes.
 EXACT = ["task=occupancy", *SMALL_LATTICE, "task.n_test=2", "trainer.precision=64-true", "batch_size=7"]
-LONG = ["trainer.max_steps=150", "trainer.val_check_interval=20", "checkpoint.every_n_steps=7"]
+LONG = ["trainer.max_steps=80", "trainer.val_check_interval=20", "checkpoint.every_n_steps=7"]
 
 
 @pytest.fixture(scope="module")

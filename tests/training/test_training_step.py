@@ -74,7 +74,9 @@ def test_scores_are_those_of_the_best_validation_weights(tmp_path):
 
 
 def test_the_average_of_the_weights_is_what_is_tested(tmp_path):
-    assert train(tmp_path, *SMALL_LATTICE, "optim.ema=0.9")["best_step"] == 12
+    assert (
+        train(tmp_path, *SMALL_LATTICE, "optim=adamw", "scheduler=cosine", "optim.ema=0.9")["best_step"] == 12
+    )
     last = torch.load(tmp_path / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
     tested = load_file(tmp_path / "model.safetensors")["head.weight"]
     assert torch.equal(tested, last["average.model.head.weight"])
