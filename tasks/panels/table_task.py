@@ -21,7 +21,7 @@ from .tables import Columns, RawTable, plain_name
 from .task import PanelTask, listed
 from .time_formats import TimeFormat
 from .wide import TIME, series_columns, unpivot
-from .zero_rows import fill_absent_rows
+from .zero_rows import fill_absent_rows, note_likely_zeros
 
 VALUE = "value"
 KEYS_OF_KINDS = {
@@ -108,6 +108,8 @@ class TableTask(PanelTask):
         observations = long.observations(index, self.duplicates)
         if self.absent_rows == "zero":
             fill_absent_rows(observations.values[:], long, index, self.schema and self.schema.series)
+        elif not self.schema:
+            note_likely_zeros(observations.values[:], long, index)
         attributes = _read_values(table, index.static, categories, hints._replace(usual_decimal=decimal))[0]
         found = Conventions(
             time_format.dayfirst,

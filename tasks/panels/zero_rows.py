@@ -8,6 +8,8 @@ from .observations import forward_fill
 from .pivot import LongTable
 from .series import SeriesIndex
 
+MANY_ABSENT = 0.2  # of the steps between a series' first row and its last
+
 
 def fill_absent_rows(
     values: np.ndarray, rows: LongTable, index: SeriesIndex, trained: SeriesIndex | None
@@ -16,10 +18,7 @@ def fill_absent_rows(
 
     A series that is new to a finished run starts at its first row.
     """
-    n_targets, keys = len(index.targets), rows.keys(index)
-    used = (keys >= 0) & (rows.steps >= 0)
-    listed = np.zeros(values.shape[:2], bool)
-    listed[rows.steps[used], keys[used]] = True
+    n_targets, listed = len(index.targets), _listed(values, rows, index)
     absent = ~listed & listed.any(0)
     absent[np.flatnonzero(~np.isnan(values[..., :n_targets]).all((1, 2)))[-1] + 1 :] = False
     if trained:
@@ -37,3 +36,24 @@ def fill_absent_rows(
                 f"Where a row is absent, {name!r} keeps its last value. A change in it then gives away a "
                 "sale, which flatters the scores. If you can, list the rows without sales too."
             )
+
+
+def note_likely_zeros(values: np.ndarray, rows: LongTable, index: SeriesIndex) -> None:
+    """Counts that go down to 1 and never to 0, with many rows absent, are what a list of sales looks like."""
+    if np.fmin.reduce(values[..., 0], None) != 1:
+        return
+    listed = _listed(values, rows, index)
+    spanned = np.maximum.accumulate(listed) & np.maximum.accumulate(listed[::-1])[::-1]
+    if (share := 1 - listed.sum() / spanned.sum()) > MANY_ABSENT:
+        note(
+            f"{share:.0%} of the steps have no row, and {index.targets[0]!r} is never 0. Those steps are "
+            "taken as unknown. If they mean that nothing was sold, set task.absent_rows=zero."
+        )
+
+
+def _listed(values: np.ndarray, rows: LongTable, index: SeriesIndex) -> np.ndarray:
+    """`(steps, keys)`: where the table has a row."""
+    keys, listed = rows.keys(index), np.zeros(values.shape[:2], bool)
+    used = (keys >= 0) & (rows.steps >= 0)
+    listed[rows.steps[used], keys[used]] = True
+    return listed

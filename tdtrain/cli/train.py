@@ -28,8 +28,8 @@ from tdtrain.processes import call_in_workers
 from tdtrain.terminal import printing, say, warn
 
 
-class _StopSweep(BaseException):
-    """Hydra takes any `Exception` for one failed job, and goes on with the next."""
+class _PastHydra(BaseException):
+    """Carries an error that Hydra must not catch: it would go on with a sweep, or add to the message."""
 
 
 def main(arguments: list[str]) -> None:
@@ -67,7 +67,7 @@ def main(arguments: list[str]) -> None:
     ):
         try:
             hydra.main(SHIPPED, "train", version_base="1.3")(lambda config: job(config))()
-        except _StopSweep as stop:
+        except _PastHydra as stop:
             raise stop.args[0] from None
     return None
 
@@ -171,10 +171,11 @@ def _job(where: tuple[Any, ...], out_is_distinct: bool, config: DictConfig) -> f
             else:
                 result = train_and_print(keywords)
     except Interrupted as stop:
-        raise _StopSweep(stop) from None
+        raise _PastHydra(stop) from None
     except UsageError as error:
-        if is_sweep:
-            print(f"Job {state.job.num} failed: {error}", file=sys.stderr)
+        if not is_sweep:
+            raise _PastHydra(error) from None  # or Hydra would print every override before it
+        print(f"Job {state.job.num} failed: {error}", file=sys.stderr)
         raise
     finally:
         with suppress(OSError):

@@ -176,3 +176,7 @@ def test_a_users_file_chooses_a_preset_that_the_task_would_not(tmp_path):
     assert keywords == {
         "optim": {"name": "adamw"}
     }  # and not the task's scheduler, which would bind a stored run
+
+
+def test_a_mistake_in_the_data_is_all_that_is_printed(refused):
+    assert refused("train", "task=arrays", "task.path=nowhere.npz").startswith("Error: ")

@@ -11,7 +11,7 @@ import pytest
 import torch
 import xarray as xr
 import yaml
-from forecast_samples import COLUMNS, random_network, sales, task_of, whole
+from forecast_samples import COLUMNS, TOGETHER, random_network, sales, task_of, whole
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -46,7 +46,7 @@ def forecast_from(task, data, **options):
 @pytest.mark.parametrize("form", FRAMES)
 def test_a_frame_is_its_file_and_keeps_its_types(tmp_path, form):
     frame, before = FRAMES[form], copy.deepcopy(FRAMES[form])
-    task, from_file = Table(frame, **COLUMNS, smoothing=False), task_of(tmp_path, MONTHS)
+    task, from_file = Table(frame, **COLUMNS | TOGETHER), task_of(tmp_path, MONTHS)
     assert task.description.facts["axes"] == from_file.description.facts["axes"]
     torch.testing.assert_close(whole(task, "train"), whole(from_file, "train"), equal_nan=True)
 

@@ -209,11 +209,14 @@ def test_a_series_that_was_never_negative_stays_so(seed):
     assert (values.iloc[:, 1:].diff(axis=1).iloc[:, 1:] >= 0).all(axis=None)
 
 
-def test_a_table_without_its_zero_rows_is_the_whole_table():
+def test_a_table_without_its_zero_rows_is_the_whole_table(caplog):
     table = sales(steps=80).assign(sales=np.random.default_rng(0).poisson(0.6, 240).astype(float))
     table.loc[[0, 239], "sales"], table.loc[100, "sales"] = 1.0, np.nan
     listed = Table(table[table["sales"] != 0], **QUICK, absent_rows="zero", frequency="day")
     np.testing.assert_array_equal(listed.panel.values, Table(table, **QUICK).panel.values)
+    assert "absent_rows" not in caplog.text
+    Table(table[table["sales"] != 0], **QUICK).read()
+    assert "set task.absent_rows=zero" in caplog.text
 
 
 @pytest.mark.parametrize(
