@@ -15,7 +15,7 @@ STEPS, BATCH_SIZE = 100, 16
 
 
 def overhead(bench: Bench) -> None:
-    """The default cumsum run against a bare loop with the same model and optimiser, on one fixed batch."""
+    """The cumsum run with AdamW, against a bare loop with the same model on one fixed batch."""
     task, trainer = Cumsum(n_val=1, n_test=1), {"accelerator": bench.device.type, "max_steps": STEPS}
     model = tdtrain.LatticeModule.for_task(task).get_submodule("model.model").to(bench.device)
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
@@ -29,7 +29,7 @@ def overhead(bench: Bench) -> None:
 
     def framework() -> float:
         with tempfile.TemporaryDirectory() as out:
-            run = tdtrain.train(task, batch_size=BATCH_SIZE, trainer=trainer, out=out)
+            run = tdtrain.train(task, batch_size=BATCH_SIZE, optim="adamw", trainer=trainer, out=out)
             return float((BATCH_SIZE / run.history["samples_per_second"]).median())
 
     rounds = [(framework(), bench.timed(bare) / STEPS) for _ in range(bench.repeats)]

@@ -17,7 +17,10 @@ CHUNKS = (8, 16, 32, 64, 128, 256)  # of Mamba2's scan; its own default is the l
 def import_peer() -> Any:
     """Needs the `bench` extra."""
     os.environ["TD_NO_AUTO_INSTALL"] = "1"
-    return import_module("torch_dimensions")
+    td = import_module("torch_dimensions")
+    for frozen in (td.ScanPlan, td.Lattice):  # they refuse the copy that an average of the weights makes
+        frozen.__deepcopy__ = lambda self, memo: self
+    return td
 
 
 def peer_stacks(

@@ -24,6 +24,7 @@ from rivals import PeerModel
 from timing import print_header, print_row
 
 from tdtrain import GlobalLossCount, LatticeDataModule, LatticeModule
+from tdtrain.config import presets
 from tdtrain.config.build import build_task, with_task_defaults
 from tdtrain.config.request import Request
 from tdtrain.figures.style import new_figure, save_figure
@@ -59,8 +60,9 @@ class Race:
         self.prepared = cache(self._prepare)
 
     def rates(self) -> list[float]:
-        """About the task's own."""
-        return [float(f"{self.prepared()[1].optim.lr * factor:.1g}") for factor in (1 / 3, 1, 3)]
+        """About the one in the task's preset, which was tuned for AdamW."""
+        usual = presets.preset("task", self.keys["name"])["optim"]["lr"]
+        return [float(f"{usual * factor:.1g}") for factor in (1 / 3, 1, 3)]
 
     def ours(self, seconds: float, seed: int) -> float:
         return self._kept(f"tdtrain {seconds} {seed}", seconds, seed, lambda: {"model": self.model})

@@ -32,8 +32,8 @@ def sample_defaults(task: Task, fill: float | None) -> dict[str, Any]:
     return {
         "task": {} if fill is None else _harmless_moves(task, fill),
         "batch_size": min(64, max(n // 8, 8)),
-        "model": {"patch": patch, "d_model": 64},
-        "optim": {"name": "muon", "lr": 0.003, "weight_decay": 0.3, "ema": 0.995},
+        "model": {"patch": patch, "overlap": min(patch // 3, 4), "d_model": 64},
+        "optim": {"name": "muon", "lr": 0.0015, "weight_decay": 0.3, "ema": 0.995},
         "scheduler": {"name": "trapezoid"},
         "trainer": {"max_steps": steps, "val_check_interval": steps // 5},
     }

@@ -19,7 +19,7 @@ task:
   time_tokens: 1
   anchor: auto
   mix: auto
-  recency: 2.0
+  recency: null
   loss: z_mae
   metric: null
   smoothing: true

@@ -17,6 +17,7 @@ from .preprocessor import Choice, Preprocessor
 NAIVE = ("persistence", "seasonal", "mean")
 SURE = 2.0  # standard errors
 MOST_ERRORS = 2**21  # that the band is calibrated on
+PERIOD_LUCK = 0.15  # how far a calm or a stormy period alone may move a band, in widths
 
 
 def calibrate(
@@ -57,8 +58,13 @@ def calibrate(
         assert whole.extra
         forecast = objective.blended(whole.x, whole, added.choice)
         stretch = fit_stretch(forecast[:, 0], whole.y[:, 0], whole.extra["scale"][:, 0], fitted.quantiles)
-        added = replace(added, stretch=stretch)
+        added = replace(added, stretch=tempered(stretch, periods=1 + (len(groups[1]) - 1) / len(stretch)))
     return replace(fitted, added=added)
+
+
+def tempered(stretch: np.ndarray, periods: float) -> np.ndarray:
+    """All series share a period's luck, so a validation of few horizons does not get the whole say."""
+    return stretch - (stretch * 2 / (periods + 2)).clip(-PERIOD_LUCK, PERIOD_LUCK)
 
 
 def choose(choices: list[Choice], groups: list[np.ndarray]) -> Choice:

@@ -10,7 +10,7 @@ import numpy as np
 from .features import RECENT_CHANGES, RECENT_STEPS
 from .windows import Windows, WindowSpec, divide
 
-FLOOR = 0.15  # of the usual change in training: a calm window may still be followed by a jump
+FLOOR = 0.5  # of the usual change in training: a calm window may still be followed by a jump
 FEW_VALUES = 6
 FEW_COVARIATES = 2
 

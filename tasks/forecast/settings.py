@@ -45,8 +45,8 @@ class ForecastSettings(PanelTask):
         anchor: the simple forecast that the model corrects: `persistence`, `seasonal`, `mean`, `local` or
             `linear`. `auto` chooses on validation, and `best` on the training steps.
         mix: whether a series sees the others. `auto` lets validation decide, for up to 512 series.
-        recency: how much training favours recent origins, for series that are forecast alone. 0 is not at
-            all.
+        recency: how much training favours recent origins, for series that are forecast alone. By default
+            2; but 0, which is not at all, if training spans under two years, whose end is just one season.
         loss: `mae` or `z_mae` for the median; `mse` or `z_mse` for the mean, whose totals add up.
         metric: what chooses the weights: one of those, or `mase`. By default `mae`, or `mse` for a forecast
             of the mean.
@@ -66,7 +66,7 @@ class ForecastSettings(PanelTask):
     time_tokens: PositiveInt = 1
     anchor: Literal["auto", "best"] | Anchor = "auto"
     mix: bool | Literal["auto"] = "auto"
-    recency: Annotated[float, Field(ge=0, le=100)] = 2.0
+    recency: Annotated[float, Field(ge=0, le=100)] | None = None
     loss: Error = "z_mae"
     metric: Error | Literal["mase"] | None = None
     smoothing: bool = True
@@ -181,6 +181,12 @@ class ForecastSettings(PanelTask):
                 "fallback": (not self.fallback and bool(trained.choice.baseline) and "off", True),
             }
         )
+
+    @property
+    def usual_recency(self) -> float:
+        calendar = self.panel.calendar
+        year = max(calendar.frequency.cycles(calendar.year_days), default=0)
+        return 0.0 if len(self.steps["train"]) * calendar.frequency.every < 2 * year else 2.0
 
     @property
     def _season(self) -> int:

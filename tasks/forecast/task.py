@@ -241,7 +241,8 @@ class Forecasting(ForecastSettings):
         sizes = pd.Series(self.batcher.scales.naive_error[:, : len(self.panel.index.targets)].ravel())
         power = (not self.loss.startswith("z_")) / 2 + (self.main_metric in ("mae", "mse")) / 2
         weights = (sizes / sizes.median()).fillna(1).to_numpy() ** power
-        return TrainingWindows(self.panel, self.steps["train"].stop, self.spec.context, weights, self.recency)
+        recency = self.usual_recency if self.recency is None else self.recency
+        return TrainingWindows(self.panel, self.steps["train"].stop, self.spec.context, weights, recency)
 
     def _fit(self, inputs: Inputs, anchor: str, smoothers: list[str]) -> Preprocessor:
         panel, stop, train = self.panel, self.steps["train"].stop, self.picks["train"]

@@ -18,7 +18,8 @@ class AddedPositions(nn.Module):
     """A table per axis (`factorized`), one per cell (`full`), or fixed waves (`sincos`, and any time axis).
 
     They start at `scale` times the size of the inputs: with a std of 0.02, cumsum trains far slower.
-    They belong to `trained_shape`, and are resampled for a lattice of another shape.
+    They belong to `trained_shape`, and are resampled for a lattice of another shape. Values lie at the
+    centres of cells; on a periodic axis they lie at i/n, as a spectral solver has them.
     """
 
     def __init__(
@@ -56,7 +57,8 @@ class AddedPositions(nn.Module):
         size, wraps = lattice.shape[axis], lattice.wraps[axis]
         if self.kind == "factorized":
             return resample(self.tables[axis], [size], [wraps])
-        centres = (torch.arange(size, device=like.device, dtype=torch.float32) + 0.5) * (trained / size)
+        cells = torch.arange(size, device=like.device, dtype=torch.float32)
+        centres = cells * (trained / size) + 0.5 if wraps else (cells + 0.5) * (trained / size)
         period = trained if wraps else None
         return self._waves(centres, 2 * trained, axis + lattice.time, len(lattice.axis_names), period).to(
             like.dtype
@@ -85,13 +87,16 @@ def _outer_sum(tables: list[Tensor]) -> Tensor:
 
 
 def resample(table: Tensor, shape: Sequence[int], wraps: Sequence[bool] = ()) -> Tensor:
-    """`(*old, D)` to `(*shape, D)`: cubic interpolation between cell centres, one axis at a time."""
+    """`(*old, D)` to `(*shape, D)`, by cubic interpolation along one axis at a time."""
     for axis, size in enumerate(shape):
-        old = table.shape[axis]
+        old, ring = table.shape[axis], bool(wraps) and wraps[axis]
         if size != old:
-            impulses = torch.eye(old, dtype=table.dtype, device=table.device)[None, None]
-            turns = 3 if wraps and wraps[axis] else 1  # the middle of three turns has no edge
-            weights = F.interpolate(impulses.repeat(1, 1, turns, 1), (turns * size, old), mode="bicubic")
-            weights = weights[0, 0].narrow(0, turns // 2 * size, size)
+            impulses = torch.eye(old, dtype=table.dtype, device=table.device)
+            if ring:  # the middle of three turns has no edge
+                turns = torch.cat([impulses.repeat(3, 1), impulses[:1]])[None, None]
+                weights = F.interpolate(turns, (3 * size + 1, old), mode="bicubic", align_corners=True)
+                weights = weights[0, 0, size : 2 * size]
+            else:
+                weights = F.interpolate(impulses[None, None], (size, old), mode="bicubic")[0, 0]
             table = torch.tensordot(weights, table, dims=([1], [axis])).movedim(0, axis)
     return table

@@ -43,7 +43,7 @@ OTHER = {
     **{"anchor": "last", "metric": "mse", "max_values": 10, "time_format": "%H", "timezone": "Asia/Tokyo"},
     **{"encoding": "utf-16", "sheet": "a", "header": False, "decimal": "comma"},
     **{"future_covariates": ["price"], "static_covariates": ["price"], "method": 1, "smoothing": False},
-    **{"recency": 0, "max_forecasts": 4, "fallback": False, "refit": True, "mark": True},
+    **{"recency": 5, "max_forecasts": 4, "fallback": False, "refit": True, "mark": True},
 }
 WITH_OTHER_KEYS = {
     "mask": ({"occupancy": 0.5}, "fixed"),

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import tdtrain
+from tdtrain.data.draws import Draw
 from tdtrain.errors import Interrupted
 from tdtrain.tasks import Table
 from tdtrain.tasks.forecast import smoothing
-from tdtrain.tasks.forecast.calibration import choose
+from tdtrain.tasks.forecast.calibration import choose, tempered
 from tdtrain.tasks.forecast.preprocessor import Choice
 from tdtrain.tasks.panels.bands import fit_stretch, stretched
 
@@ -178,3 +179,18 @@ def test_the_command_line_and_python_agree_and_a_backtest_gives_the_score(tmp_pa
             run.result["test"]["mae"]
         )
     assert "data.csv" in refused("evaluate", f"run={run.path}", f"output={data}", "overwrite=true")
+
+
+def test_a_short_validation_moves_the_band_less_but_still_mends_a_bad_one():
+    stretch = np.array([[-0.2, 0.2], [-5.0, 5.0]])
+    np.testing.assert_allclose(tempered(stretch, periods=2), [[-0.1, 0.1], [-4.85, 4.85]])
+    np.testing.assert_allclose(tempered(stretch, periods=1e6), stretch, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("days", "favoured"), [(400, False), (1500, True)])
+def test_recent_origins_are_favoured_only_if_training_sees_each_season_twice(days, favoured):
+    table = pd.DataFrame({"day": pd.date_range("2020", periods=days), "y": np.sin(np.arange(days))})
+    task = Table(table, time="day", target="y", smoothing=False)
+    origins = task.train_batch(Draw(0, 0, 2000)).extra["origin"].double()
+    middle = (origins.min() + origins.max()) / 2
+    assert ((origins > middle).double().mean() > 0.6) == favoured
