@@ -4,6 +4,7 @@ defaults:
   - override /task: arrays
   - override /model: axial
   - override /mixer: lstm
+  - override /optim: muon
 
 task:
   loss: rel_l2
@@ -15,8 +16,8 @@ model:
   n_layers: 6
 optim:
   lr: 0.008
-  weight_decay: 0.1
+  weight_decay: 0.3
   ema: 0.998
 trainer:
-  max_steps: 6000
+  max_steps: 4000
   val_check_interval: 1000
