@@ -9,6 +9,7 @@ import os
 import runpy
 import subprocess
 import sys
+import threading
 from multiprocessing.reduction import DupFd
 from pathlib import Path
 
@@ -100,4 +101,5 @@ def _execute(words, env):
             sys.argv = words
             runpy.run_path(words[0], run_name="__main__")
     finally:
+        threading._shutdown()  # in the interpreter's order; joblib stops its workers here
         atexit._run_exitfuncs()

@@ -4,6 +4,8 @@ They are merged here in the order of Hydra's defaults list, but without Hydra: i
 state, and refuses to run inside a user's own Hydra application.
 """
 
+from copy import deepcopy
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -66,6 +68,11 @@ def _listed(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(file: Path) -> Any:
+    return deepcopy(_parsed(file))
+
+
+@cache
+def _parsed(file: Path) -> Any:
     from omegaconf import OmegaConf
 
     config: Any = OmegaConf.load(file)
