@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-slurm test-lowest format docs bench
+.PHONY: train test test-slow test-slurm test-lowest format docs bench
 
 train: .venv/ready
 	$(BIN)/python train.py model=flatten task=cumsum
@@ -12,7 +12,10 @@ test: .venv/ready-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/python -m compileall -q tdtrain tasks
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist worksteal
+
+test-slow: .venv/ready-dev
+	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
 test-slurm: .venv/ready-dev
 	scripts/with_slurm.sh $(BIN)/pytest -m slurm --numprocesses 2

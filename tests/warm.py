@@ -16,7 +16,9 @@ from pathlib import Path
 from tdtrain import processes
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["lightning", "pandas", "matplotlib.figure", "scipy.stats"])
+CONTEXT.set_forkserver_preload(
+    ["lightning", "pandas", "matplotlib.figure", "scipy.stats", "torch._dynamo", "hydra"]
+)
 
 
 class Sent:

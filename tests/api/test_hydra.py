@@ -133,12 +133,14 @@ def test_joblib_runs_the_jobs_side_by_side():
     assert result(Path("runs/seed0"))["test"] != result(Path("runs/seed1"))["test"]
 
 
+@pytest.mark.slow
 def test_submitit_runs_the_jobs():
     shell("-m", *QUICK, "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep")
     assert result(Path("sweep/0"))["steps"] == 12
     assert "scored targets" in next(Path("sweep/.submitit").glob("*/*.out")).read_text()
 
 
+@pytest.mark.slow
 def test_optuna_finds_the_best_validation_score():
     sweeper = [
         "hydra/sweeper=optuna",

@@ -14,7 +14,8 @@ import tdtrain
 from tdtrain.cli.main import main
 
 pytestmark = [pytest.mark.usefixtures("no_figures"), pytest.mark.filterwarnings("ignore::UserWarning")]
-GUIDES = ["tutorial", "forecasting", "filling-gaps", "simulation", "segmentation", "classification"]
+GUIDES = ["tutorial", "forecasting", "filling-gaps", "segmentation", "classification"]
+GUIDES += [pytest.param("simulation", marks=pytest.mark.slow)]
 SHORT = ["trainer.max_steps=2", "trainer.limit_val_batches=2", "trainer.limit_test_batches=2"]
 SHORTER = {"train": SHORT, "compare": [SHORT[0], "seeds=1", "lrs=0.01", "jobs=1"]}
 

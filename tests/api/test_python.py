@@ -166,6 +166,7 @@ def test_threads_and_second_calls_give_the_same_weights(tmp_path):
     assert weight_bytes(tmp_path / "a") == weight_bytes(tmp_path / "b") == weight_bytes(tmp_path / "c")
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_finds_its_process_as_it_left_it(tmp_path):
     script = """
 import logging, os, signal, sys, torch, tdtrain

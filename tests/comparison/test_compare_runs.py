@@ -125,6 +125,7 @@ def test_noise_beats_no_baseline_and_lost_runs_are_shown(tmp_path):
     assert "<b>" not in (tmp_path / "out" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_comparison_leaves_no_job_behind_and_resumes(tmp_path, capsys):
     keys = [*TINY, "candidates=[axial/attention]", "seeds=2", "lrs=0.01", "jobs=1", "trainer.max_steps=80"]
     keys += ["checkpoint.every_n_steps=10"]
@@ -163,6 +164,7 @@ def test_wandb_gets_one_group_and_a_summary_table(tmp_path, monkeypatch):
     assert {row[0] for row in json.loads(table.read_text())["data"]} == {"axial/gru", "chance"}
 
 
+@pytest.mark.slow
 def test_slurm_jobs_go_through_sbatch(tmp_path, monkeypatch):
     """The three commands are stand-ins that run submitit's real script here and now."""
     pytest.importorskip("submitit")

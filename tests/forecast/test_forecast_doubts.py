@@ -77,6 +77,7 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_a_long_context_needs_no_square_matrix():
     task = Table(sales(["a"], 30_400, "h"), **COLUMNS, context=30_000, split=[30_200, 100, 100])
     assert peak_bytes(lambda: whole(task, "val")) < 2**29

@@ -66,6 +66,7 @@ def test_masks_of_pictures_have_the_labels_that_were_trained_on(tmp_path):
 
 
 @pytest.mark.usefixtures("no_figures")
+@pytest.mark.slow
 def test_resuming_and_a_second_process_leave_weights_and_scores_as_they_are(tmp_path, stop_at):
     keys = ["task=segmentation", "task.window=[16,16]", "task.split=[8,3,3]", "optim=adamw", "optim.lr=0.002"]
     whole = train(tmp_path / "whole", *keys)

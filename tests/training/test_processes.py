@@ -51,6 +51,7 @@ def test_several_processes_train_as_one_does(alone, tmp_path, devices):
     assert errors == ""
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_train_as_one_process_does(alone, tmp_path):
     torchrun = [
         "-m",
@@ -68,6 +69,7 @@ def test_two_torchrun_nodes_train_as_one_process_does(alone, tmp_path):
     assert_same_run(tmp_path, alone)
 
 
+@pytest.mark.slow
 def test_slurm_tasks_train_as_one_process_does_even_if_one_has_no_sample(tmp_path):
     train(tmp_path / "alone", *EXACT, "batch_size=1")
     job = {
@@ -84,7 +86,9 @@ def test_slurm_tasks_train_as_one_process_does_even_if_one_has_no_sample(tmp_pat
     assert_same_run(tmp_path / "slurm", tmp_path / "alone")
 
 
-@pytest.mark.parametrize(("task", "devices"), [("occupancy", 1), ("arrays", 2)])
+@pytest.mark.parametrize(
+    ("task", "devices"), [("occupancy", 1), pytest.param("arrays", 2, marks=pytest.mark.slow)]
+)
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path, task, devices):
     data = SMALL_LATTICE if task == "occupancy" else [f"task.path={write_fields(tmp_path / 'data.npz')}"]
     arguments = [
@@ -134,6 +138,7 @@ def test_a_live_run_holds_its_folder_and_one_death_ends_all(tmp_path, refused):
     assert "SIGKILL" in finish(process, 128 + signal.SIGKILL)[1]
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_each_job_its_own_folder_and_wandb_run(alone, tmp_path):
     finish(start(tmp_path, "-m", *EXACT, "seed=0,1", "trainer.devices=2", "logger=wandb"))
     assert sorted(job.name for job in tmp_path.iterdir()) == ["0", "1", "multirun.yaml"]

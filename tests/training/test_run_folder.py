@@ -165,6 +165,7 @@ def test_an_exported_program_runs_without_tdtrain(run, tmp_path):
 @pytest.mark.parametrize(
     "choice", ["model=kernel mixer=lstm", "model=axial mixer=mamba", "model=flatten mixer=s4d"]
 )
+@pytest.mark.slow
 def test_models_with_time_export(tmp_path, choice):
     data = write_fields(tmp_path / "data.npz", shape=(4, 2, 5))
     train(tmp_path, "task=arrays", f"task.path={data}", "task.time=true", "model.n_layers=3", *choice.split())

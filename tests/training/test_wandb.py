@@ -97,7 +97,11 @@ def test_a_crash_is_recorded_as_a_crash(tmp_path, refused):
 
 
 @pytest.mark.parametrize(
-    ("key", "reason"), [({}, "not logged in"), ({"WANDB_API_KEY": "0" * 40}, "cannot be reached")]
+    ("key", "reason"),
+    [
+        ({}, "not logged in"),
+        pytest.param({"WANDB_API_KEY": "0" * 40}, "cannot be reached", marks=pytest.mark.slow),
+    ],
 )
 def test_without_a_login_or_a_server_it_goes_on_offline(tmp_path, key, reason):
     import wandb
@@ -130,6 +134,7 @@ def test_a_sigterm_that_reaches_the_service_too_loses_no_history(tmp_path):
     assert "W&B failed" not in printed
 
 
+@pytest.mark.slow
 def test_a_job_of_the_sweep_file_runs_as_an_agent_starts_it_and_reports_its_metric(tmp_path):
     from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
     from wandb.sdk.lib.config_util import save_config_file_from_dict

@@ -98,6 +98,7 @@ def test_arrays_are_continued_and_other_data_is_scored(model, tmp_path, refused,
 
 
 @pytest.mark.usefixtures("quick")
+@pytest.mark.slow
 def test_resuming_workers_and_a_second_process_leave_the_weights_as_they_are(tmp_path, stop_at):
     path = write_well(tmp_path / "a.h5")
     keys = ["task=trajectories", f"task.path={path}", "task.unroll=2", "task.symmetries=[flip,shift]"]
