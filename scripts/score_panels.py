@@ -120,7 +120,7 @@ def many_series(data: Path, train: Train) -> Scores:
             pd.date_range("2021", periods=1096),
             Path(folder, "a.parquet"),
         )
-        rates = rng.lognormal(1, 1, 30_000) * (1 + 0.3 * np.sin(days.dayofweek.to_numpy()))[:, None]
+        rates = rng.lognormal(1, 1, 30_000) * (1 + 0.3 * np.sin(days.day_of_week.to_numpy()))[:, None]
         index = pd.MultiIndex.from_product([days, range(30_000)], names=["day", "item"])
         pd.DataFrame({"units": rng.poisson(rates).ravel().astype("int32")}, index).to_parquet(file)
         del rates, index

@@ -1,5 +1,6 @@
 import gc
 import os
+import pickle
 
 import pytest
 
@@ -31,6 +32,26 @@ def warm_workers():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tdtrain.processes.Popen", WarmPopen)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def presets_parsed_once():
+    """Hydra parses each preset several times for one command, which is a tenth of the tests' time."""
+    from hydra._internal.core_plugins.importlib_resources_config_source import (
+        ImportlibResourcesConfigSource as Source,
+    )
+
+    load, kept = Source.load_config, {}
+
+    def load_once(source, config_path):
+        key = source.provider, source.path, config_path
+        if key not in kept:
+            kept[key] = pickle.dumps(load(source, config_path))
+        return pickle.loads(kept[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Source, "load_config", load_once)
         yield
 
 

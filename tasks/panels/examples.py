@@ -67,7 +67,7 @@ def promoted_sales(seed: int, n_products: int = 60, n_days: int = 730) -> pd.Dat
     )
     table["promotion"] = (rng.random(len(table)) < 0.15).astype(int)
     table["usual"] = rng.uniform(30, 200, n_products)[number] * (
-        1 + 0.25 * np.sin(2 * np.pi * table["date"].dt.dayofweek / 7)
+        1 + 0.25 * np.sin(2 * np.pi * table["date"].dt.day_of_week / 7)
     )
     table["uplift"] = np.array([2.0, 1.5, 1.2])[number % 3]
     return table.assign(

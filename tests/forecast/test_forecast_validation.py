@@ -123,7 +123,7 @@ def test_a_baseline_that_wins_is_tested_and_used_and_named(tmp_path, caplog, mon
 
 def test_the_anchor_is_chosen_on_validation():
     table = sales(steps=200)
-    wave = 20 * np.sin(table["date"].dt.dayofweek) * (table.index >= 3 * 130)
+    wave = 20 * np.sin(table["date"].dt.day_of_week) * (table.index >= 3 * 130)
     table = table.assign(sales=table["sales"] + wave)
     assert [
         Table(table, **KEYS, anchor=each).preprocessor.anchor == "seasonal" for each in ("auto", "best")
@@ -132,7 +132,7 @@ def test_the_anchor_is_chosen_on_validation():
 
 def weekly(steps=120):
     table = sales(steps=steps)
-    return table.assign(sales=table["sales"] + 9 * np.sin(table["date"].dt.dayofweek))
+    return table.assign(sales=table["sales"] + 9 * np.sin(table["date"].dt.day_of_week))
 
 
 def refitted(out, table, refit=True, steps=8):
