@@ -140,7 +140,8 @@ def test_a_job_that_is_queued_again_resumes(route, event):
     else:  # its warning, two minutes before the end, is then due
         slurm("scontrol", "update", f"job={job}", "TimeLimit=2")
     until(lambda: state(job) == "PENDING")
-    slurm("scontrol", "update", f"job={job}", "TimeLimit=10", "StartTime=now")
+    # SLURM would wait two minutes. With no wait at all, the node may still hold the job's credential revoked.
+    slurm("scontrol", "update", f"job={job}", "TimeLimit=10", "StartTime=now+3")
     finish(waiting)
     assert {each[0] for each in attempts()} == {job}
     require_resumed(route)
