@@ -87,6 +87,8 @@ def test_longitudes_match_modulo_360():
     ],
 )
 def test_values_are_those_that_netcdf4_reads(tmp_path, dtype, attributes):
+    if dtype == "i1":
+        pytest.importorskip("netCDF4", minversion="1.7.6")  # earlier ones cannot mask unsigned bytes
     limits = np.iinfo(dtype)
     stored = np.random.default_rng(0).integers(limits.min + 2, limits.max, (200, 4)).astype(dtype)
     stored[5] = -2
