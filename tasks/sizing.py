@@ -15,6 +15,8 @@ from .augmentation import mirrored, shifted
 from .simple_models import QUERIES, Examples
 
 SMALL = 32  # the longest side that is cut into about 16 tokens, rather than 64
+SMOOTH = 0.5  # the least correlation of neighbouring targets in a field
+WIDEST_WINDOW = 512  # the most values that a cell's neighbourhood may hold
 KEPT_HITS = 0.6  # of each class's, for a move to count as harmless
 
 
@@ -25,8 +27,10 @@ def sample_defaults(task: Task, fill: float | None) -> dict[str, Any]:
     steps = min(100 * max(round(math.sqrt(n) / 4), 5), 6000)
     if not described.pooled or math.prod(shape) <= SMALL:
         steps = max(steps, 1000)
-        return {"batch_size": fitting_batch(described)} | {
-            "trainer": {"max_steps": steps, "val_check_interval": steps // 10}
+        return {
+            "batch_size": fitting_batch(described),
+            "model": {"overlap": 1, "position_scale": 0.2} if _is_field(task) else {},
+            "trainer": {"max_steps": steps, "val_check_interval": steps // 10},
         }
     patch = math.ceil(max(shape) / round((16 if max(shape) <= SMALL else 64) ** (1 / len(shape))))
     return {
@@ -37,6 +41,26 @@ def sample_defaults(task: Task, fill: float | None) -> dict[str, Any]:
         "scheduler": {"name": "trapezoid"},
         "trainer": {"max_steps": steps, "val_check_interval": steps // 5},
     }
+
+
+def _is_field(task: Task) -> bool:
+    """Whether the targets vary smoothly along each of two or three axes, so that neighbours matter most."""
+    described, lattice = task.description, task.description.lattice
+    window = 3**lattice.rank * max(described.d_input, described.d_output)
+    if described.pooled or lattice.rank not in (2, 3) or min(lattice.shape) < 8 or window > WIDEST_WINDOW:
+        return False
+    batch = task.batch("train", torch.arange(min(task.size("train"), fitting_batch(described))))
+    if not batch.y.is_floating_point() or batch.y.shape[-1 - lattice.rank : -1] != lattice.shape:
+        return False
+    exists = lattice.mask if batch.present is None else lattice.mask & batch.present
+    y = torch.where(exists.unsqueeze(-1), batch.y.double(), torch.nan)
+
+    def mean(values: Tensor) -> Tensor:
+        return values.flatten(0, -2).nanmean(0)
+
+    variance = mean((y - mean(y)).square())
+    changes = [mean(y.diff(dim=-2 - axis).square()) for axis in range(lattice.rank)]
+    return all(1 - (change / variance).nanmean() / 2 > SMOOTH for change in changes)
 
 
 def _harmless_moves(task: Task, fill: float) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from tdtrain.lattice.geometry import Lattice, checked_trained_shape
 from tdtrain.lattice.limits import require_size
 from tdtrain.lattice.padding import wound, wrapped, zero_padded
 from tdtrain.mixers.autocast import autocast_dtype, without_autocast
+from tdtrain.mixers.base import trained_stride
 
 NARROW_INPUT = 32  # up to this width, a full-precision embedding costs less than the casts round a half one
 
@@ -71,7 +72,8 @@ class Patches(nn.Module):
 class OverlappingPatches(Patches):
     """Patches that also read and write `overlap` cells beyond each side, and round a periodic axis.
 
-    Embedding them is a strided convolution, and merging them is its transpose.
+    Embedding them is a strided convolution, and merging them is its transpose. On a finer grid, a patch of
+    one cell meets its neighbours at the trained distance.
     """
 
     def __init__(
@@ -82,6 +84,10 @@ class OverlappingPatches(Patches):
         trained_shape, self.wraps = checked_trained_shape(lattice, trained_shape), lattice.wraps
         self.margins = [overlap if length > 1 else 0 for length in trained_shape]
         self.windows = [size + 2 * margin for size, margin in zip(self.sizes, self.margins, strict=True)]
+        self.dilations = [
+            trained_stride(trained / length) if size == 1 else 1
+            for size, trained, length in zip(self.sizes, trained_shape, self.shape, strict=True)
+        ]
         self.gain = (self.volume / math.prod(self.windows)) ** 0.5  # many tokens write to each cell
         self.volume = math.prod(self.windows)
         if not all(self.wraps):  # what lies beyond an edge is absent
@@ -96,8 +102,9 @@ class OverlappingPatches(Patches):
         rank, lead = len(self.grid), patches.shape[: -1 - len(self.grid)]
         x = patches.reshape(-1, *self.grid, *self.windows, patches.shape[-1] // self.volume)
         for axis in range(rank):
-            x = _overlap_add(x.movedim(1 + rank, 2 + axis), 1 + axis, self.sizes[axis])
-            margin, length = self.margins[axis], self.shape[axis]
+            x = _dilated(x.movedim(1 + rank, 2 + axis), 2 + axis, self.dilations[axis])
+            x = _overlap_add(x, 1 + axis, self.sizes[axis])
+            margin, length = self.margins[axis] * self.dilations[axis], self.shape[axis]
             x = wound(x, 1 + axis, margin, length) if self.wraps[axis] else x.narrow(1 + axis, margin, length)
         x = (x * self.gain).reshape(*lead, *x.shape[1:])
         return x if mask is None else torch.where(mask, x, 0)
@@ -105,12 +112,25 @@ class OverlappingPatches(Patches):
     def _cut(self, x: Tensor) -> Tensor:
         rank = len(self.grid)
         first = x.ndim - 1 - rank
-        for axis, (margin, size, length) in enumerate(zip(self.margins, self.sizes, self.shape, strict=True)):
-            pad = wrapped if self.wraps[axis] else zero_padded
+        for axis, (size, length) in enumerate(zip(self.sizes, self.shape, strict=True)):
+            pad, margin = (
+                wrapped if self.wraps[axis] else zero_padded,
+                self.margins[axis] * self.dilations[axis],
+            )
             x = pad(x, first + axis, margin, margin + -length % size)
-        for axis in range(rank):
-            x = x.unfold(first + axis, self.windows[axis], self.sizes[axis])
+        for axis, (window, dilation) in enumerate(zip(self.windows, self.dilations, strict=True)):
+            x = x.unfold(first + axis, (window - 1) * dilation + 1, self.sizes[axis])
+            x = x if dilation == 1 else x[..., ::dilation]
         return x.movedim(first + rank, -1).flatten(first + rank)
+
+
+def _dilated(x: Tensor, dim: int, dilation: int) -> Tensor:
+    """With `dilation - 1` zeros after each value."""
+    return (
+        x
+        if dilation == 1
+        else zero_padded(x.unsqueeze(dim + 1), dim + 1, 0, dilation - 1).flatten(dim, dim + 1)
+    )
 
 
 def _overlap_add(x: Tensor, dim: int, stride: int) -> Tensor:

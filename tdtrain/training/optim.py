@@ -29,6 +29,7 @@ NEVER = 2**62
 CLOCK_SLACK = 0.05  # a run that keeps this close to its time limit's pace is not shaped by the clock
 Clock = Callable[[], float]
 """The share of the time limit that is spent."""
+POSITION_PACE = 8  # under Muon; tables of size 1 start about this much larger than the weights
 NARROWEST = 8  # a thinner matrix, such as a depthwise kernel, is not a map between features
 
 
@@ -44,11 +45,14 @@ def build_optimizer(
     matrices = {p for name, p in model.named_parameters() if p.ndim > 1 and "bias" not in name}
     matrices -= dynamics | positions
     built_in = config if isinstance(config, BuiltInOptimConfig) else None
-    hidden = matrices & _hidden_matrices(model) if built_in and built_in.name == "muon" else set()
+    is_muon = built_in is not None and built_in.name == "muon"
+    hidden = matrices & _hidden_matrices(model) if is_muon else set()
+    tables = [module for module in modules if is_muon and isinstance(module, AddedPositions)]
+    paces = {p: max(POSITION_PACE * each.scale, 1) for each in tables for p in each.parameters()}
     groups = defaultdict(list)
     for parameter in model.parameters():
         if parameter.requires_grad:
-            lr = config.state_space_lr if parameter in dynamics else config.lr
+            lr = config.state_space_lr if parameter in dynamics else config.lr * paces.get(parameter, 1)
             lr *= config.pretrained_scale if parameter in pretrained else 1.0
             decay = built_in.weight_decay * (parameter in matrices) if built_in else 0
             groups[lr, decay, parameter in hidden].append(parameter)
@@ -60,7 +64,7 @@ def build_optimizer(
             {"params": own, "lr": lr, "weight_decay": decay} | ({"orthogonal": True} if is_hidden else {})
             for (lr, decay, is_hidden), own in groups.items()
         ]
-        kind: Any = Muon if built_in.name == "muon" else torch.optim.AdamW
+        kind: Any = Muon if is_muon else torch.optim.AdamW
         return kind(by_rule, betas=built_in.betas, fused=fused)
     factory = instantiate(config.options | {"_partial_": True}, "optim", lr=config.lr)
     if isinstance(factory, Optimizer):

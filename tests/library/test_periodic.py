@@ -112,6 +112,17 @@ def test_overlapping_patches_read_their_windows_and_merging_is_the_transpose(see
     assert_exact(patches.merge(written, None), patches.gain * torch.autograd.grad(windows, x, written)[0])
 
 
+@pytest.mark.parametrize("periodic", [[], ["x"]])
+def test_on_a_finer_grid_overlapping_cells_meet_their_neighbours_at_the_trained_distance(periodic):
+    coarse = OverlappingPatches(Lattice((5, 4), XY, periodic=periodic), 1, None, 2)
+    fine = OverlappingPatches(Lattice((10, 12), XY, periodic=periodic), 1, (5, 4), 2)
+    x, written = torch.randn(2, 10, 12, 3).double(), torch.randn(2, 10, 12, 25).double()
+    for i, j in itertools.product(range(2), range(3)):
+        own = (slice(None), slice(i, None, 2), slice(j, None, 3))
+        assert_exact(fine.split(x, None)[0][own], coarse.split(x[own], None)[0])
+        assert_exact(fine.merge(written, None)[own], coarse.merge(written[own], None))
+
+
 def test_the_overlapping_embedding_is_a_strided_convolution():
     model = LatticeModel(Lattice((6, 8), XY, periodic=XY), 3, 1, d_model=8, patch=2, overlap=1).double()
     x, weight = torch.randn(2, 6, 8, 3).double(), model.embed.weight.view(8, 4, 4, 3).movedim(-1, 1)

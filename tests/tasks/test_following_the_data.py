@@ -60,6 +60,19 @@ def test_a_move_that_changes_a_class_is_not_used(centres, width, flip, crop):
     assert settled(Arrays(x=x, y=y, flip=not flip))["task"]["flip"] != flip
 
 
+def test_cells_are_embedded_with_their_neighbours_only_in_a_smooth_field():
+    noise = np.random.default_rng(0).normal(size=(40, 12, 12, 1))
+    field, holes = noise.cumsum(1).cumsum(2), noise[..., 0] < 1
+
+    def overlap(y, present=None, **model):
+        task = Arrays(x=noise, y=y, present=present)
+        return settled(task, model={"name": "axial"} | model)["model"]["overlap"]
+
+    assert overlap(field) == overlap(np.where(holes[..., None], field, 1e6), holes) == 1
+    assert overlap(noise) == overlap(noise.cumsum(1)) == 0
+    assert overlap(field, directions="forward") == 0
+
+
 def test_a_large_lattice_gets_a_small_batch_and_recomputes_its_activations():
     def choices(side):
         task = Cumsum(shape=[side] * 3, n_val=1, n_test=1)

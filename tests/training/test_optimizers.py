@@ -66,6 +66,20 @@ def test_hidden_matrices_follow_muon_and_the_rest_follows_adamw():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("name", "scale", "rate"), [("muon", 1, 0.08), ("muon", 0.05, 0.01), ("adamw", 1, 0.01)]
+)
+def test_under_muon_positions_move_in_proportion_to_their_size(name, scale, rate):
+    model = tdtrain.LatticeModel(tdtrain.Lattice((4, 4)), 1, 1, d_model=8, position_scale=scale)
+    rates = {
+        each: group["lr"]
+        for group in muon_for(model, name=name, lr=0.01).param_groups
+        for each in group["params"]
+    }
+    assert [rates.pop(each) for each in model.positions.tables] == [rate] * 2
+    assert set(rates.values()) == {0.01}
+
+
 def test_the_ends_the_positions_and_the_dynamics_are_left_to_adamw():
     model = tdtrain.LatticeModel(tdtrain.Lattice((9, 9)), 9, 9, "axial", "s4d", d_model=16, n_layers=2)
     assert {name.split(".", 3)[3] for name in orthogonal_names(model)} == {
