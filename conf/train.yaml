@@ -44,6 +44,7 @@ model:
   overlap: 0
   positions: factorized
   position_scale: 1.0
+  regrid: null
   pool: mean
   causal: true
   order: null

@@ -3,7 +3,7 @@
 defaults:
   - override /task: arrays
   - override /model: axial
-  - override /mixer: lstm
+  - override /mixer: longconv
   - override /optim: muon
 
 task:
@@ -14,10 +14,11 @@ batch_size: 8
 model:
   d_model: 32
   n_layers: 6
+  regrid: starts
 optim:
   lr: 0.008
   weight_decay: 0.3
   ema: 0.998
 trainer:
-  max_steps: 4000
+  max_steps: 6000
   val_check_interval: 1000

@@ -84,6 +84,8 @@ class ModelConfig(_Open):
         overlap: cells that a token also reads and writes beyond each side of its patch.
         positions: `factorized`, `full`, `sincos`, `rotary`, `relative` or `none`.
         position_scale: the starting size of added positions, beside inputs of size 1.
+        regrid: on another grid than the trained one, interpolate the data to that one and back. It says where
+            value i of n lies: `centres` (i + ½)/n, `starts` i/n, or `ends` i/(n − 1).
         pool: for one output per sample: the mean of the tokens, or a class token.
         causal: whether time is one-way.
         order: the axes that the layers take in turn.
@@ -106,6 +108,7 @@ class ModelConfig(_Open):
     overlap: NonNegativeInt = 0
     positions: str
     position_scale: Rate = 1.0
+    regrid: Literal["centres", "starts", "ends"] | None = None
     pool: Literal["mean", "cls"]
     causal: bool
     order: list[str] | None

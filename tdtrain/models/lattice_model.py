@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tdtrain.compose import COMPOSITIONS, Composition, Flatten
 from tdtrain.errors import UsageError, require_choice, require_count
-from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.geometry import Lattice, checked_trained_shape
 from tdtrain.lattice.layout import Layout
 from tdtrain.lattice.limits import require_size, require_within_limit
 from tdtrain.lattice.mask_index import MaskIndex
@@ -26,6 +26,7 @@ from tdtrain.models.mask_indexer import MaskIndexer
 from tdtrain.models.patches import Embedding, OverlappingPatches, Patches
 from tdtrain.models.pooling import ClassToken, mean_pool
 from tdtrain.models.positions import POSITIONS, AddedPositions
+from tdtrain.models.regridding import NEEDS_ALL_CELLS, PLACES, Regridding
 
 
 class LatticeModel(nn.Module):
@@ -34,8 +35,8 @@ class LatticeModel(nn.Module):
     `mixer` may map axis names to mixers; an axis left out gets attention. `n_layers=None` is twice the
     number of axes, and at least 4. `pool` is `mean` or `cls`. `order` and `directions` make the cyclic plan.
     `overlap` lets a patch read and write that many cells beyond each side. `position_scale` is the starting
-    size of added positions. `trained_shape` is the shape that the weights belong to. `options` go to the
-    composition.
+    size of added positions. `trained_shape` is the shape that the weights belong to. With `regrid`, which
+    says where values lie, the data is interpolated to that shape and back. `options` go to the composition.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class LatticeModel(nn.Module):
         order: Sequence[str] | None = None,
         directions: str | Mapping[str, str] | None = None,
         trained_shape: Sequence[int] | None = None,
+        regrid: str | None = None,
         norm_eps: float = 1e-5,
         **options: Any,
     ) -> None:
@@ -76,6 +78,11 @@ class LatticeModel(nn.Module):
             require_choice("composition", composition, COMPOSITIONS)
             composition = COMPOSITIONS[composition]
         self.lattice, self.d_input, self.pool = lattice, d_input, pool
+        self.regridding = None
+        if regrid is not None:
+            require_choice("regrid", regrid, PLACES)
+            if (shape := checked_trained_shape(lattice, trained_shape)) != lattice.shape:
+                self.regridding, lattice = Regridding(lattice, shape, regrid), lattice.resized(shape)
 
         patches = (
             OverlappingPatches(lattice, patch, trained_shape, overlap)
@@ -148,7 +155,12 @@ class LatticeModel(nn.Module):
         frames = math.prod(x.shape[: 1 + self.lattice.time])
         recomputes = self.stack.recomputes(frames * self.stack.lattice.n_cells * self.stack.d_model, x.device)
         with cast_together(() if recomputes else self._linears, x):
-            return self._predict(x, present)
+            if self.regridding is None:
+                return self._predict(x, present)
+            if present is not None:
+                raise UsageError(NEEDS_ALL_CELLS)
+            y = self._predict(self.regridding(x, "there"), None)
+            return y if self.pool else self.regridding(y, "back")
 
     def _predict(self, x: Tensor, present: Tensor | MaskIndex | None) -> Tensor:
         layouts = [self.stack.layout] if self.class_token is None else [self.layout, self.stack.layout]

@@ -84,6 +84,7 @@ SHOWN_BY = {
     "checkpoint.every_n_steps": "keys_that_leave_the_result_alone_do_their_job",
     "model.checkpoint": "keys_that_leave_the_result_alone_do_their_job",
     "model.chunk": "keys_that_leave_the_result_alone_do_their_job",
+    "model.regrid": "a_regridded_run_predicts_a_finer_grid_through_its_own",
     "trainer.tf32": "keys_that_leave_the_result_alone_do_their_job",
     "trainer.enable_progress_bar": "keys_that_leave_the_result_alone_do_their_job",
     "trainer.strategy": "keys_that_leave_the_result_alone_do_their_job",
