@@ -17,6 +17,7 @@ from .windows import Windows, divide
 Smoother = Literal["ets", "theta"]
 MOST_FITTED, SAMPLED = 2000, 200  # series
 FITTED_STEPS, LEAST_STEPS = 128, 10
+MOST_STEPS, MOST_SEASONS = 1024, 3  # a longer window is cut to whichever is more
 USUAL = (0.3, 0.3, 0.0, 0.0)
 SIGNIFICANT = 1.645  # standard errors of the autocorrelation at one season
 
@@ -62,8 +63,9 @@ def smoothed_forecasts(
     windows: Windows, constants: np.ndarray, season: int, names: list[str]
 ) -> dict[str, np.ndarray]:
     """`constants` broadcast to `(windows, keys, channels, 4)`: Theta's α, then ETS's α, β and φ."""
-    shape = windows.seasonal.shape
-    values = np.where(windows.begun, windows.filled, np.nan).reshape(-1, windows.filled.shape[-1])
+    shape, recent = windows.seasonal.shape, slice(-_steps_read(season), None)
+    values = np.where(windows.begun[..., recent], windows.filled[..., recent], np.nan)
+    values = values.reshape(-1, values.shape[-1])
     values[:, -1] = np.nan_to_num(values[:, -1])
     simple, alpha, beta, phi = np.broadcast_to(constants, (*shape[:-1], 4)).reshape(-1, 4).T
     cycle, leads = Season.find(values, season), np.arange(1, shape[-1] + 1)
@@ -88,7 +90,7 @@ def fit_constants(panel: Panel, stop: int, context: int, season: int, most: int)
     if shared := len(series) > most:
         series = np.sort(np.random.default_rng(0).choice(series, SAMPLED, replace=False))
     keys, targets = np.divmod(series, exists.shape[1])
-    steps = chunks(panel.values, max(stop - max(context, FITTED_STEPS), 0), stop)
+    steps = chunks(panel.values, max(stop - max(min(context, _steps_read(season)), FITTED_STEPS), 0), stop)
     values = pd.DataFrame(np.concatenate([panel.values[each][:, keys, targets] for each in steps]))
     usable = ((values.count() >= LEAST_STEPS) & (values.min() < values.max())).to_numpy()
     constants = np.full((exists.size, 4), np.nan)
@@ -102,6 +104,10 @@ def fit_constants(panel: Panel, stop: int, context: int, season: int, most: int)
 
 def typical(constants: np.ndarray) -> np.ndarray:
     return pd.DataFrame(constants.reshape(-1, 4)).median().fillna(pd.Series(USUAL)).to_numpy()
+
+
+def _steps_read(season: int) -> int:
+    return max(MOST_STEPS, MOST_SEASONS * season)
 
 
 def _estimate(values: np.ndarray) -> list[float]:

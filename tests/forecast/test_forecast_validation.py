@@ -1,6 +1,7 @@
 """What validation decides, the baselines that it chooses among, and the refit that follows."""
 
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -58,6 +59,19 @@ def test_the_recursion_is_that_of_statsmodels(seed):
     late = np.concatenate([np.full(5, np.nan), values])
     found = smoothing._last_states(late[None], *np.array([*constants.values()])[:, None])
     np.testing.assert_allclose(np.ravel(found), expected, atol=0.01)
+
+
+def test_smoothing_reads_only_the_end_of_a_long_window(monkeypatch):
+    def forecasts(values):
+        windows = SimpleNamespace(
+            filled=values[None], begun=np.isfinite(values[None]), seasonal=np.zeros((1, 3))
+        )
+        return smoothing.smoothed_forecasts(windows, np.array(smoothing.USUAL), 12, ["theta"])["theta"]
+
+    values = seasonal_series(0, 200)
+    whole, end = forecasts(values), forecasts(values[-36:])
+    monkeypatch.setattr(smoothing, "MOST_STEPS", 20)
+    assert (forecasts(values) == end).all() and (whole != end).all()
 
 
 @pytest.mark.parametrize("seed", range(2))
