@@ -1,6 +1,7 @@
 # @package _global_
 # Fill the gaps in a table or a grid; without task.path, a generated example.
 defaults:
+  - override /optim: muon
   - override /model: axial
   - override /mixer: lstm
 

@@ -1,0 +1,15 @@
+# @package _global_
+# Fill the gaps of AQI-36, hourly PM2.5 with a column for each station.
+defaults:
+  - override /task: impute
+  - override /model: axial
+  - override /mixer: lstm
+  - override /optim: muon
+
+task:
+  path: ???
+  time: datetime
+
+trainer:
+  max_steps: 4000
+  val_check_interval: 500
