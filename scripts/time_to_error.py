@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning
+import numpy as np
 import torch
 from rivals import PeerModel
 from timing import print_header, print_row
@@ -147,10 +148,11 @@ def main() -> None:
             plot.loglog(*zip(*sorted(curve.items()), strict=True), "o-", label=label)
         plot.axhline(error, color="0.5", linestyle=":")
         plot.set(title=name, xlabel="seconds of training")
-        plot.set_xticks([2, 5, 15, 60], ["2", "5", "15", "60"])
-        plot.set_xticks([], minor=True)
-        plot.yaxis.set_minor_formatter("{x:.2g}")
-        plot.yaxis.set_major_formatter("{x:.2g}")
+        plot.minorticks_off()
+        plot.set_xticks(sorted(ours[1] | theirs[1]))
+        plot.set_yticks(np.geomspace(*plot.dataLim.intervaly, 4))
+        for axis in (plot.xaxis, plot.yaxis):
+            axis.set_major_formatter("{x:.3g}")
     if gains:
         print(f"\nGeometric mean: {math.prod(gains) ** (1 / len(gains)):.1f}×")
         figure.axes[0].set_ylabel("validation error")

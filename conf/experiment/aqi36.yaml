@@ -10,6 +10,8 @@ task:
   path: ???
   time: datetime
 
+optim:
+  ema: 0.998
 trainer:
-  max_steps: 4000
-  val_check_interval: 500
+  max_steps: 5000
+  val_check_interval: 1000
