@@ -150,7 +150,7 @@ def main() -> None:
         plot.set(title=name, xlabel="seconds of training")
         plot.minorticks_off()
         plot.set_xticks(sorted(ours[1] | theirs[1]))
-        plot.set_yticks(np.geomspace(*plot.dataLim.intervaly, 4))
+        plot.set_yticks(np.geomspace(plot.dataLim.ymin, plot.dataLim.ymax, 4))
         for axis in (plot.xaxis, plot.yaxis):
             axis.set_major_formatter("{x:.3g}")
     if gains:
