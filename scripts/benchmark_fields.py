@@ -1,4 +1,4 @@
-"""The figures of docs/simulation.md and docs/segmentation.md.
+"""The figures for flow and volumes in docs/results.md.
 
     python scripts/benchmark_fields.py flow FOLDER [--rivals fno unet neuralop]
     python scripts/benchmark_fields.py volumes FOLDER [--experiment hippocampus] [--rivals unet]
