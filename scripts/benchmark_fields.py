@@ -4,7 +4,7 @@
     python scripts/benchmark_fields.py volumes FOLDER [--experiment hippocampus] [--rivals unet]
     python scripts/benchmark_fields.py memory SCRATCH_FOLDER
 
-The axial model trains with its defaults. Each rival then gets as many steps as fill the same CPU time.
+The axial model trains first. Each rival then gets the same task, and the steps that fill the same CPU time.
 Set OMP_NUM_THREADS=1 to measure one core. `neuralop` is neuraloperator's FNO, which must be installed.
 """
 
@@ -65,10 +65,11 @@ class CpuClock(Callback):
 
 
 def timed(keys: dict[str, Any], **trainer: Any) -> tuple[float, dict[str, Any]]:
+    """The seconds of training, and the run's result with the keys of its task."""
     clock, trainer = CpuClock(), {"name": "cpu", "enable_progress_bar": False} | trainer
     with tempfile.TemporaryDirectory() as out:
-        result = tdtrain.train(**keys, trainer=trainer, callbacks=[clock], out=out).result
-    return clock.seconds, result
+        run = tdtrain.train(**keys, trainer=trainer, callbacks=[clock], out=out)
+        return clock.seconds, run.result | {"task": run.config["task"]}
 
 
 def report(name: str, seed: int, seconds: float, result: dict[str, Any]) -> None:
@@ -86,9 +87,9 @@ def report(name: str, seed: int, seconds: float, result: dict[str, Any]) -> None
 def race(options: argparse.Namespace) -> None:
     task = {"name": TASKS[options.what], "path": str(options.folder)}
     for seed in options.seeds:
-        shared = {"task": task, "seed": seed}
-        seconds, result = timed(shared | {"experiment": options.experiment})
+        seconds, result = timed({"task": task, "seed": seed, "experiment": options.experiment})
         report("axial", seed, seconds, result)
+        shared = {"task": result["task"], "seed": seed}
         for name in options.rivals:
             model = {"model": PeerFNO, "standardize": True} if name == "neuralop" else {"model": name}
             keys = shared | model | RIVAL_KEYS.get((options.what, name), {})

@@ -6,9 +6,12 @@ defaults:
   - override /mixer: longconv
   - override /optim: muon
 
+task:
+  augment: 1.0
+  flip: [x] # the left hippocampus mirrors the right
 model:
   d_model: 32
   patch: 2
 trainer:
-  max_steps: 1600
-  val_check_interval: 400
+  max_steps: 3000
+  val_check_interval: 500
