@@ -123,15 +123,17 @@ def test_bf16_training_is_scored_in_float32(tmp_path):
 
 
 @pytest.mark.parametrize("mixer", ["s4d", "mamba"])
-def test_state_space_parameters_have_their_own_rate_and_no_decay(mixer):
+@pytest.mark.parametrize(("name", "position_rate"), [("adamw", 0.1), ("muon", 0.8)])
+def test_state_space_parameters_have_their_own_rate_and_no_decay(mixer, name, position_rate):
     model = tdtrain.LatticeModel(tdtrain.Lattice((3, 4)), 1, 1, mixer=mixer, d_model=8)
-    optimiser = build_optimizer(model, Request({"optim": {"lr": 0.1, "weight_decay": 0.5}}).config().optim)
+    keys = {"optim": {"name": name, "lr": 0.1, "weight_decay": 0.5}}
+    optimiser = build_optimizer(model, Request(keys).config().optim)
     rule = {
         p: (group["lr"], group["weight_decay"]) for group in optimiser.param_groups for p in group["params"]
     }
     dynamics = [p for name, p in model.named_parameters() if "log_" in name]
     assert {rule[p] for p in dynamics} == {(0.001, 0)}
-    assert (rule[model.head.weight], rule[model.positions.tables[0]]) == ((0.1, 0.5), (0.1, 0))
+    assert (rule[model.head.weight], rule[model.positions.tables[0]]) == ((0.1, 0.5), (position_rate, 0))
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
