@@ -40,9 +40,8 @@ class PeerFNO(nn.Module):
 
         super().__init__()
         self.net = FNO((16,) * lattice.rank, d_input, d_output, hidden_channels=32)
-        self.net.state_dict = nn.Module.state_dict.__get__(
-            self.net
-        )  # its own adds an entry that is no tensor
+        # Its own state_dict adds an entry that is no tensor.
+        self.net.state_dict = nn.Module.state_dict.__get__(self.net)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.net(x.movedim(-1, 1)).movedim(1, -1)

@@ -56,9 +56,8 @@ class Grid(GridTask, Forecasting):
         if not as_netcdf:
             table = result.to_dataframe().reset_index().dropna(subset=chosen.targets, how="all")
             table = table[[chosen.time, *chosen.axes, CUTOFF, *result.data_vars]]
-            result = table.astype(
-                dict.fromkeys(table.select_dtypes(object, exclude="str"), str)
-            )  # other calendars' dates
+            # Other calendars' dates become text.
+            result = table.astype(dict.fromkeys(table.select_dtypes(object, exclude="str"), str))
         write(target, result)
 
 

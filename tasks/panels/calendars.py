@@ -46,9 +46,8 @@ class Calendar:
     @classmethod
     def fit(cls, stamps: Timestamps, given: Frequency | None = None, zone: str | None = None) -> Self:
         """For training. Its frequency then holds all that is needed to read other data the same way."""
-        clock = (
-            Clock(zone, guessed=not stamps.times.tz) if zone else stamps.likely_clock()
-        )  # CF times are UTC
+        # CF times are UTC.
+        clock = Clock(zone, guessed=not stamps.times.tz) if zone else stamps.likely_clock()
         calendar = cls._by_clock(stamps, clock, given)
         if clock.guessed and calendar.on_instants and not zone:
             calendar = cls._by_clock(stamps, stamps.stated_clock, given)

@@ -67,9 +67,8 @@ def grid_times(
         codes, distinct = pd.factorize(times)
         if times.dtype.kind == "M":
             dates = pd.DatetimeIndex(distinct)
-            rounded = dates.round(
-                "s"
-            )  # a fraction of a day, stored as a float, decodes to just off the second
+            # A fraction of a day, stored as a float, decodes to just off the second.
+            rounded = dates.round("s")
             distinct = rounded if rounded.is_unique else dates
         return codes, Timestamps.of(distinct).rounded(max(map(_precision, coordinates))), None
     if times.dtype.kind == "f" and np.allclose(times, times.round(), rtol=0, atol=1e-4):

@@ -173,9 +173,8 @@ class LongTable:
                 f"Left out, because their labels never have a target: {self._rows_text(idle)} of "
                 f"{self.table.name}."
             )
-        places = np.where(
-            kept & (self.steps >= 0), self.steps * n_keys + keys, -1
-        )  # a spare row takes the rest
+        # A spare last row takes whatever is not kept.
+        places = np.where(kept & (self.steps >= 0), self.steps * n_keys + keys, -1)
         values = np.full((self.calendar.length * n_keys + 1, width), np.nan)
         if duplicates:
             groups = pd.DataFrame(self.numbers).groupby(places)

@@ -7,16 +7,16 @@ from tdtrain.comparison.statistics import for_all_pairs, to_separate
 from tdtrain.comparison.verdict import Ranking, listed
 from tdtrain.terminal import duration
 
-MOST_SEEDS, MOST_SAMPLES = (
-    50,
-    100,
-)  # beyond these, and this many times the samples, a gap is not worth chasing
+# A gap that needs more seeds, or more times the test data, is not worth chasing.
+MOST_SEEDS, MOST_SAMPLES = 50, 100
 
 
-def recommend(ranking: Ranking, verdict: dict[str, Any], seconds: dict[str, float]) -> tuple[str | None, str]:
+def recommend(
+    ranking: Ranking, verdict: dict[str, Any], seconds: dict[str, float], per: str = "run"
+) -> tuple[str | None, str]:
     """The cheapest of those tied for best that beat the baselines, or else the best baseline.
 
-    `seconds` is what each candidate takes for the same number of steps.
+    `seconds` is what each candidate takes `per` run or step.
     """
     if (best := verdict["best"]) is None:
         return None, ""
@@ -47,7 +47,7 @@ def recommend(ranking: Ranking, verdict: dict[str, Any], seconds: dict[str, floa
         if name != best
         else min(set(level) - {best}, key=lambda each: ranking.error(ranking.candidates[each].val))
     )
-    times = f"{duration(seconds[name])} a run against {duration(seconds[rival])} for {rival}"
+    times = f"{duration(seconds[name])} a {per} against {duration(seconds[rival])} for {rival}"
     needed = _needed(ranking, name, rival)
     return name, f"Use {name}: it is the cheapest of the {len(level)} leaders, at {times}; {needed}."
 

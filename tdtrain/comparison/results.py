@@ -43,9 +43,9 @@ def rows_and_verdict(
     )
     # Under a budget of seconds all take as long, and the cheaper one has done more steps.
     paces = {name: _pace(schedule, name) for name in complete}
-    steps = max((steps for _, steps in paces.values()), default=0) if timed else 0
-    seconds = {name: taken * (steps / max(done, 1) if timed else 1) for name, (taken, done) in paces.items()}
-    verdict["recommended"], verdict["recommendation"] = recommend(ranking, verdict, seconds)
+    seconds = {name: taken / max(steps, 1) if timed else taken for name, (taken, steps) in paces.items()}
+    advice = recommend(ranking, verdict, seconds, per="step" if timed else "run")
+    verdict["recommended"], verdict["recommendation"] = advice
     if lost := [name for name in sizings if name not in complete and complete]:
         verdict["sentence"] += f" Not judged, as runs diverged or failed: {', '.join(lost)}."
     return rows, verdict

@@ -114,9 +114,8 @@ class Session:
         self.plan.target = options.budget.parameters or self.plan.target
         self.left_out = self._admit()
         self.sizings = {name: self.plan.entrants[name] for name in self.configs if name not in self.left_out}
-        slowest_first = sorted(
-            self.sizings, key=lambda name: -self.sizings[name].run_seconds
-        )  # or one ends alone
+        # Otherwise a slow run may end alone, with the other cores idle.
+        slowest_first = sorted(self.sizings, key=lambda name: -self.sizings[name].run_seconds)
         rises = self.task.objective.higher_is_better
         self.schedule = Schedule(self.folder, slowest_first, lrs, self.shared.seed, options.seeds, rises)
         if self.schedule.due():

@@ -21,9 +21,8 @@ class StoredTask:
         self.record, self.trained, self.trust_code = folder.record(), folder.description(), trust_code
         self.spec = live.task.spec if live else folder.task(trust_code)
         self.factory, self.instance = task_class(self.spec), live and live._task
-        self.kind: type[Task] = (
-            self.factory if isinstance(self.factory, type) else Task
-        )  # or a function makes it
+        # The factory may be a function.
+        self.kind: type[Task] = self.factory if isinstance(self.factory, type) else Task
         self.stored = (live or Config.check(folder.config())).task.options
 
     def options_to_predict(self, changes: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from tdtrain.comparison.recommendation import recommend
 from tdtrain.comparison.statistics import Scores, for_all_pairs, to_separate
 from tdtrain.comparison.verdict import CandidateScores, Ranking
 from tdtrain.tasks import Cumsum
+from tdtrain.terminal import duration
 
 KEYS = [
     "model.d_model=8",
@@ -142,6 +143,17 @@ def test_the_cheapest_of_the_leaders_is_recommended(means, baseline, expected, r
     ranking = Ranking(candidates, {"chance": scores(baseline, seeds=1, seed=9, luck=0)})
     name, sentence = recommend(ranking, ranking.verdict(), {"dear": 9.0, "cheap": 2.0, "cheapest": 1.0})
     assert name == expected and reason in sentence
+
+
+@pytest.mark.parametrize(("timed", "unit"), [(False, "run"), (True, "step")])
+def test_the_recommendation_quotes_times_that_were_measured(timed, unit, monkeypatch, tmp_path):
+    monkeypatch.setattr(Ranking, "beats_baselines", lambda *_: True)
+    length = {"budget": {"seconds": 0.3}} if timed else {"trainer": {"max_steps": 3}}
+    task = Cumsum(shape=[3, 3], n_val=8, n_test=8)
+    result = tdtrain.compare(task, ["flatten", "axial"], seeds=1, lrs=0.01, jobs=1, out=tmp_path, **length)
+    run = tdtrain.Run(tmp_path / result.verdict["recommended_run"]).result
+    seconds = run["seconds"] / (run["steps"] if timed else 1)
+    assert f"at {duration(seconds)} a {unit} against" in result.verdict["recommendation"]
 
 
 def test_the_advised_seeds_and_data_separate_a_real_gap_about_half_of_the_time():
