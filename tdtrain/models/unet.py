@@ -99,7 +99,9 @@ class ConvNormAct(nn.Module):
 def _strides(shape: Sequence[int], levels: int) -> list[tuple[int, ...]]:
     """From each level to the next, until no axis is long enough to halve."""
     strides: list[tuple[int, ...]] = []
-    while len(strides) < levels - 1 and max(shape) >= 2 * SHORTEST_AXIS:
-        strides.append(tuple(2 if length >= 2 * SHORTEST_AXIS else 1 for length in shape))
+    # A tiny lattice is halved too, since the two convolutions of one level do not reach across it.
+    shortest = SHORTEST_AXIS if max(shape) >= 2 * SHORTEST_AXIS else 2
+    while len(strides) < levels - 1 and max(shape) >= 2 * shortest:
+        strides.append(tuple(2 if length >= 2 * shortest else 1 for length in shape))
         shape = [-(-length // stride) for length, stride in zip(shape, strides[-1], strict=True)]
     return strides

@@ -53,6 +53,14 @@ def test_a_unet_wraps_round_periodic_axes_only():
     assert errors[0] < 1e-10 < 1e-3 < errors[1]
 
 
+@pytest.mark.parametrize("side", [3, 4, 5, 7, 8, 16])
+def test_a_unets_convolutions_reach_across_a_small_lattice(side, monkeypatch):
+    monkeypatch.setattr(torch.nn.GroupNorm, "forward", lambda _, h: h)  # a norm sees every cell
+    x = torch.randn(1, side, side, 1, dtype=torch.float64, requires_grad=True)
+    UNet(Lattice((side, side)), 1, 1, 4).double()(x)[0, -1, -1].backward()
+    assert x.grad[0, 0, 0] != 0
+
+
 @pytest.mark.parametrize("pool", [False, True])
 @pytest.mark.parametrize(("shape", "mask"), [((19,), "fixed"), ((9, 3), "per_step"), ((9, 1, 8), "dense")])
 @pytest.mark.parametrize("kind", RIVALS)
