@@ -61,9 +61,9 @@ def _needed(ranking: Ranking, name: str, rival: str) -> str:
     )
     if not math.isfinite(seeds) or factor > MOST_SAMPLES:
         return "the gap between the two is too small for any practical test to show"
-    needs = [f"{seeds} seeds"] * (seeds > len(first.totals)) + [
-        f"{math.ceil(factor)} times the test data"
-    ] * (factor > 1)
+    needs = [f"{seeds} seeds"] if seeds > len(first.totals) else []
+    if factor > 1:
+        needs.append(f"{math.ceil(factor)} times the test data")
     if not needs:
         return "the two differ on test"
     return f"if the gap between the two is real, it would take about {listed(needs)} to show it"

@@ -1,6 +1,8 @@
 """Studies, budgets, named candidates and the recommendation."""
 
+import itertools
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -143,6 +145,21 @@ def test_the_cheapest_of_the_leaders_is_recommended(means, baseline, expected, r
     ranking = Ranking(candidates, {"chance": scores(baseline, seeds=1, seed=9, luck=0)})
     name, sentence = recommend(ranking, ranking.verdict(), {"dear": 9.0, "cheap": 2.0, "cheapest": 1.0})
     assert name == expected and reason in sentence
+
+
+def test_ties_of_every_width_get_advice():
+    sentences = []
+    for seed, luck in itertools.product(range(30), (0.001, 0.02)):
+        pair = {"dear": scores(1, seed=seed, luck=luck), "cheap": scores(1.01, seed=99 - seed, luck=luck)}
+        ranking = Ranking(pair, {})
+        sentences.append(recommend(ranking, ranking.verdict(), {"dear": 9.0, "cheap": 2.0})[1])
+    for advice in (
+        r"about \d+ seeds to",
+        r"about \d+ times the test data",
+        r"seeds and \d+ times",
+        "too small",
+    ):
+        assert any(re.search(advice, sentence) for sentence in sentences), advice
 
 
 @pytest.mark.parametrize(("timed", "unit"), [(False, "run"), (True, "step")])
