@@ -13,5 +13,5 @@ model:
   d_model: 32
   patch: 2
 trainer:
-  max_steps: 3000
-  val_check_interval: 500
+  max_steps: 1600
+  val_check_interval: 400

@@ -44,7 +44,7 @@ def intervals_figure(comparison: Result) -> Figure:
         axes.locator_params("x", nbins=4)
     scores.set_yticks(range(len(rows)), [short_label(row["name"]) for row in rows])
     scores.set(xlabel=literal(f"test {comparison['metric']}"), ylim=(len(rows) - 0.5, -0.5))
-    gaps.set_xlabel(f"worse than {short_label(best)} by" if best else "no candidate finished")
+    gaps.set_xlabel("worse than the best by" if best else "no candidate finished")
     return tidied(figure)
 
 

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+RESERVED = ("null", "true", "false", "inf", "nan")
+
 
 def quote(text: str) -> str:
     """As Hydra's grammar reads it back, letter for letter."""
@@ -15,12 +17,6 @@ def as_argument(value: Any) -> str:
     if isinstance(value, dict):
         return f"{{{','.join(f'{key}:{as_argument(each)}' for key, each in value.items())}}}"
     if isinstance(value, str):
-        is_word = re.fullmatch(r"[A-Za-z_][\w.-]*", value, re.ASCII) and value.lower() not in (
-            "null",
-            "true",
-            "false",
-            "inf",
-            "nan",
-        )
-        return value if is_word else quote(value.replace("${", r"\${"))
+        is_plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII) and value.lower() not in RESERVED
+        return value if is_plain else quote(value.replace("${", r"\${"))
     return "null" if value is None else str(value).lower()

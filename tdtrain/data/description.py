@@ -60,9 +60,8 @@ class Description:
 
     def input_shape(self, steps: int) -> list[int]:
         """Of one sample. A task whose `facts` have `shapes` hands on its `x` as it found it."""
-        shape = self.facts.get("shapes", [[*[steps] * self.lattice.time, *self.lattice.shape, self.d_input]])[
-            0
-        ]
+        usual = [*[steps] * self.lattice.time, *self.lattice.shape, self.d_input]
+        shape = self.facts.get("shapes", [usual])[0]
         return [steps, *shape[1:]] if self.lattice.time else list(shape)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

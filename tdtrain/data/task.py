@@ -105,7 +105,9 @@ class Task(ABC):
     def summary(self) -> dict[str, str]:
         """What was understood of the data, printed before training."""
         sizes = ", ".join(f"{self.size(split):,} {split}" for split in ("train", "val", "test"))
-        return {"lattice": str(self.description.lattice), "samples": sizes}
+        occupancy = self.description.occupancy
+        share = f", {occupancy:.0%} present in each sample" if occupancy < 1 else ""
+        return {"lattice": f"{self.description.lattice}{share}", "samples": sizes}
 
     def findings(self, predict: Predict, batch_size: int) -> Findings:
         """Figures, tables and further scores for the tested weights."""

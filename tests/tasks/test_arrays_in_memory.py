@@ -37,6 +37,15 @@ def test_arrays_in_memory_are_read_as_a_file_is_and_left_alone(tmp_path, convert
     assert all(np.array_equal(given[name], arrays[name]) for name in arrays)
 
 
+def test_the_summary_gives_the_share_of_present_cells():
+    assert (
+        Arrays(x=X, y=-X, present=PRESENT)
+        .summary()["lattice"]
+        .endswith(f"{PRESENT.mean():.0%} present in each sample")
+    )
+    assert "present" not in Arrays(x=X, y=-X).summary()["lattice"]
+
+
 def test_memory_maps_are_pickled_as_their_place_in_the_file(tmp_path):
     x = RNG.normal(size=(400, 16, 16))
     np.save(tmp_path / "x.npy", x)
