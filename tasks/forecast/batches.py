@@ -18,6 +18,7 @@ from .features import correction_scale, token_ends
 from .lone_features import change_scale, history_features, joined, lead_features
 from .preprocessor import Preprocessor
 from .smoothing import smoothed_forecasts, typical
+from .volatility import recent_volatility
 from .windows import Picked, Picks, Scales, Windows
 
 
@@ -79,6 +80,8 @@ class Batcher:
         if fitted.added:
             usual = self._of(self.scales.naive_error[:, : len(self.index.targets)], picks)
             extra |= {"floor": self._floor(picks), "naive_error": usual[..., None]}
+            if fitted.quantiles:
+                extra["volatility"] = recent_volatility(windows, fitted.spec.season, scale)
         chosen: Any = slice(None)
         if fitted.mixes and (members is not None or len(self.known) < self.index.exists.size):
             chosen = self.known if members is None else members

@@ -1,23 +1,30 @@
 """What validation decides once the weights are known: how far to trust them, and how wide the band is."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from tdtrain.data.batch import Batch
 from tdtrain.data.task import Forward
 
-from ..panels.bands import fit_stretch
+from ..panels.bands import fit_stretch, pinball, stretched
 from .objective import ForecastObjective
 from .preprocessor import Choice, Preprocessor
+from .volatility import Following
+from .windows import divide
 
 NAIVE = ("persistence", "seasonal", "mean")
 SURE = 2.0  # standard errors
 MOST_ERRORS = 2**21  # that the band is calibrated on
 PERIOD_LUCK = 0.15  # how far a calm or a stormy period alone may move a band, in widths
+USUAL_STRETCH = 0.05  # a model's own band fits the training steps, so it is a little narrow for later ones
+FOLLOWING_WEIGHTS = (0.5, 0.25, 0.0)
+HARMLESS = 0.02  # of the pinball loss
 
 
 def calibrate(
@@ -55,16 +62,33 @@ def calibrate(
     added = replace(fitted.added, choice=choose(choices, groups))
     if kept:
         whole = Batch.join(kept)
-        assert whole.extra
-        forecast = objective.blended(whole.x, whole, added.choice)
-        stretch = fit_stretch(forecast[:, 0], whole.y[:, 0], whole.extra["scale"][:, 0], fitted.quantiles)
-        added = replace(added, stretch=tempered(stretch, periods=1 + (len(groups[1]) - 1) / len(stretch)))
+        following, stretch = fit_band(
+            objective.blended(whole.x, whole, added.choice), whole, fitted.quantiles
+        )
+        periods = 1 + (len(groups[1]) - 1) / len(stretch)
+        added = replace(added, following=following, stretch=tempered(stretch, periods, fitted.quantiles))
     return replace(fitted, added=added)
 
 
-def tempered(stretch: np.ndarray, periods: float) -> np.ndarray:
+def fit_band(forecast: Tensor, batch: Batch, levels: Sequence[float]) -> tuple[Following, np.ndarray]:
+    """The band follows volatility as far as does no harm on validation, since that pays later."""
+    assert batch.extra
+    scale, volatility, found = batch.extra["scale"], batch.extra["volatility"], []
+    for weight in FOLLOWING_WEIGHTS:
+        following = Following.fit(weight, forecast, volatility)
+        band = following.applied(forecast, volatility)
+        stretch = fit_stretch(band[:, 0], batch.y[:, 0], scale[:, 0], levels)
+        errors = batch.y - stretched(band, torch.tensor(stretch), scale, levels)[..., 1:]
+        found.append((pinball(errors, torch.tensor(levels)).nansum().item(), following, stretch))
+    least = min(loss for loss, *_ in found)
+    return next((following, stretch) for loss, following, stretch in found if loss <= least * (1 + HARMLESS))
+
+
+def tempered(stretch: np.ndarray, periods: float, levels: Sequence[float]) -> np.ndarray:
     """All series share a period's luck, so a validation of few horizons does not get the whole say."""
-    return stretch - (stretch * 2 / (periods + 2)).clip(-PERIOD_LUCK, PERIOD_LUCK)
+    z = np.array([NormalDist().inv_cdf(level) for level in levels])
+    usual = USUAL_STRETCH * divide(z, np.abs(z).mean())
+    return stretch - ((stretch - usual) * 2 / (periods + 2)).clip(-PERIOD_LUCK, PERIOD_LUCK)
 
 
 def choose(choices: list[Choice], groups: list[np.ndarray]) -> Choice:

@@ -49,7 +49,9 @@ class ForecastObjective(Regression):
         if not (added := self.fitted.added):
             return forecast
         forecast = self.blended(forecast, batch, added.choice)
-        forecast = stretched(forecast, torch.tensor(added.stretch), batch.extra["scale"], self.quantiles)
+        if self.quantiles:
+            forecast = added.following.applied(forecast, batch.extra["volatility"])
+            forecast = stretched(forecast, torch.tensor(added.stretch), batch.extra["scale"], self.quantiles)
         return forecast.maximum(batch.extra["floor"])
 
     def of_model(self, output: Tensor, batch: Batch) -> Tensor:

@@ -16,6 +16,7 @@ from ..panels.series import SeriesIndex, unused_name
 from .baselines import BASELINES, Ridges
 from .features import Inputs
 from .lone_features import Typical
+from .volatility import Following
 from .windows import Scales, WindowSpec
 
 METHOD = 2
@@ -50,6 +51,7 @@ class Additions:
     stretch: np.ndarray
     """`(horizon, quantiles)`: the band's calibration."""
     choice: Choice = field(default_factory=Choice)
+    following: Following = field(default_factory=Following)
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Preprocessor:
                 facts["smoothers"],
                 **{name: arrays[name] for name in ("constants", "negative", "pooled", "stretch")},
                 choice=Choice(**facts["choice"]),
+                following=Following(**facts.get("following", {})),
             )
         return cls(
             Schema.restore(description),
@@ -119,6 +122,7 @@ class Preprocessor:
                 "typical": added.typical._asdict(),
                 "smoothers": added.smoothers,
                 "choice": added.choice._asdict(),
+                "following": added.following._asdict(),
             }
             arrays |= self.index.arrays() | added.attributes._asdict()
             arrays |= {name: each for name, each in vars(added).items() if isinstance(each, np.ndarray)}

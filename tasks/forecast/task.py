@@ -184,9 +184,8 @@ class Forecasting(ForecastSettings):
         used = [name for name in self.smoothers if name == tested.choice.baseline]
         fitted = task._fit(tested.inputs, tested.anchor, used)
         if fitted.added and tested.added:
-            fitted = replace(
-                fitted, added=replace(fitted.added, choice=tested.choice, stretch=tested.added.stretch)
-            )
+            kept = {name: getattr(tested.added, name) for name in ("choice", "following", "stretch")}
+            fitted = replace(fitted, added=replace(fitted.added, **kept))
         task.preprocessor = fitted
         return task
 

@@ -132,7 +132,7 @@ class Windows:
 
     observed: np.ndarray
     filled: np.ndarray
-    """Without gaps: the last value, or the first where a series starts late. 0 if it has not started."""
+    """Without gaps, which take the last value. A series that starts late is extended back, or else is 0."""
     begun: np.ndarray
     """For each step, whether there is an observation at it or before it."""
     seasonal: np.ndarray
@@ -151,8 +151,8 @@ class Windows:
         observed, filled = observations.read(origins - spec.context, spec.context)
         seasonal = _last_season(observations, origins, spec, filled)
         if (leading := np.isnan(filled)).any():
-            first = np.take_along_axis(filled, leading.argmin(-1, keepdims=True), -1)
-            filled = np.where(leading, np.nan_to_num(first), filled)
+            # Series that are forecast together keep the first release's fill, the first value.
+            filled = _extended_back(filled, leading, spec.season if isinstance(observations, Picked) else 1)
         last = filled[..., -1:]
         offsets = filled - last  # exactly 0 in a flat window, where a mean would round
         level, spread = last + offsets.mean(-1, keepdims=True), offsets.std(-1, keepdims=True)
@@ -177,6 +177,15 @@ class Windows:
         """The observed horizon of these channels, NaN where it is missing or its series has no past."""
         future = observations.observed(origins, self.seasonal.shape[-1])
         return np.where(self.started, future[:, :, : self.filled.shape[2]], np.nan)
+
+
+def _extended_back(filled: np.ndarray, leading: np.ndarray, steps: int) -> np.ndarray:
+    """Before a late start, the mean of the first `steps`. The first value alone may be an odd one."""
+    start = leading.argmin(-1, keepdims=True)
+    first = np.nan_to_num(np.take_along_axis(filled, start, -1))
+    early = ~leading & (np.arange(filled.shape[-1]) < start + steps)
+    offset = divide(np.where(early, filled - first, 0).sum(-1, keepdims=True), early.sum(-1, keepdims=True))
+    return np.where(leading, first + offset, filled)
 
 
 def _last_season(

@@ -11,6 +11,7 @@ import tdtrain
 from tdtrain.data.draws import Draw
 from tdtrain.errors import UsageError
 from tdtrain.tasks import Grid, Table
+from tdtrain.tasks.forecast.windows import Picks
 from tdtrain.tasks.panels.examples import drifting_waves, promoted_sales, shop_sales
 from tdtrain.testing import check_task
 
@@ -267,3 +268,12 @@ def test_a_grid_has_plans_attributes_and_a_backtest(tmp_path):
         list(rows) == ["time", "lat", "lon", "cutoff", "temperature", "temperature_actual"]
         and len(rows) == 132
     )
+
+
+@pytest.mark.parametrize(("values", "earlier"), [([91, 1, 2, 3, 4, 5, 6, 70, 80], 16), ([90, 1, 2], 31)])
+def test_a_new_series_is_extended_back_by_the_mean_of_its_first_season(values, earlier):
+    table = sales(["a", "b"], 80)
+    table.loc[table["shop"] == "b", "sales"] = [np.nan] * (80 - len(values)) + values
+    windows, _ = Table(table, **QUICK, mix=False).batcher.cut(Picks(np.array([80]), np.array([1])))
+    assert windows.filled.ravel().tolist() == [earlier] * (14 - len(values)) + values
+    assert windows.begun.sum() == len(values)

@@ -17,7 +17,7 @@ from tdtrain.data.draws import Draw
 from tdtrain.errors import Interrupted
 from tdtrain.tasks import Table
 from tdtrain.tasks.forecast import smoothing
-from tdtrain.tasks.forecast.calibration import choose, tempered
+from tdtrain.tasks.forecast.calibration import choose
 from tdtrain.tasks.forecast.preprocessor import Choice
 from tdtrain.tasks.panels.bands import fit_stretch, stretched
 
@@ -194,12 +194,6 @@ def test_the_command_line_and_python_agree_and_a_backtest_gives_the_score(tmp_pa
             run.result["test"]["mae"]
         )
     assert "data.csv" in refused("evaluate", f"run={run.path}", f"output={data}", "overwrite=true")
-
-
-def test_a_short_validation_moves_the_band_less_but_still_mends_a_bad_one():
-    stretch = np.array([[-0.2, 0.2], [-5.0, 5.0]])
-    np.testing.assert_allclose(tempered(stretch, periods=2), [[-0.1, 0.1], [-4.85, 4.85]])
-    np.testing.assert_allclose(tempered(stretch, periods=1e6), stretch, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("days", "favoured"), [(400, False), (1500, True)])
