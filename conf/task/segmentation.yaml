@@ -18,6 +18,7 @@ task:
   normalize: sample
   foreground: 0.5
   augment: 0.5
+  distort: 0.0
   flip: []
   split: [0.8, 0.1, 0.1]
   seed: 0

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from tdtrain.data import Batch
 from tdtrain.data.draws import Draw
 
+from .distortion import shaded, warp
 from .samples import Sample
 
 # The most that `augment=1` does, either way.
@@ -27,6 +28,7 @@ class Cropper(NamedTuple):
     foreground: float
     augment: float
     flips: Sequence[int]
+    distort: float = 0.0
 
     def batch(self, samples: Sequence[Sample], draw: Draw) -> Batch:
         chosen, numbers = draw.samples(len(samples)).tolist(), draw.uniform(5, 3).double().numpy()
@@ -48,7 +50,13 @@ class Cropper(NamedTuple):
         ).numpy()
         signs = [-1 if axis in self.flips and numbers[4, axis] < 0.5 else 1 for axis in range(rank)]
         matrix = in_millimetres * np.divide.outer(self.spacing, self.spacing).T * signs
-        x, y = _resampled(sample, self._corner(sample, numbers) + (window - 1) / 2, matrix, self.window)
+        centre = self._corner(sample, numbers) + (window - 1) / 2
+        if self.distort:
+            rng = np.random.default_rng(numbers.view(np.uint32).ravel())  # this crop's own, on any process
+            x, y = _resampled(sample, centre, matrix, self.window, warp(self.window, self.distort, rng))
+            x = shaded(x, self.distort, rng)
+        else:
+            x, y = _resampled(sample, centre, matrix, self.window)
         return x * float(np.exp(contrast)) + float(brightness), y
 
     def _corner(self, sample: Sample, numbers: np.ndarray) -> np.ndarray:
@@ -64,11 +72,11 @@ class Cropper(NamedTuple):
 
 
 def _resampled(
-    sample: Sample, centre: np.ndarray, matrix: np.ndarray, window: Sequence[int]
+    sample: Sample, centre: np.ndarray, matrix: np.ndarray, window: Sequence[int], moves: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The window's cells lie at `centre + matrix @ offset`. Beyond the sample, x is 0 and y is not scored."""
+    """The window's cells lie at `centre + matrix @ offset + moves`. Outside, x is 0 and y is not scored."""
     rank, shape = len(window), np.array(sample.y.shape)
-    reach = np.abs(matrix) @ (np.array(window) - 1) / 2
+    reach = np.abs(matrix) @ (np.array(window) - 1) / 2 + (0 if moves is None else float(moves.abs().max()))
     first = np.floor(centre - reach).astype(int).clip(0, shape - 1)
     last = np.ceil(centre + reach).astype(int).clip(0, shape - 1)
     box, size = tuple(map(slice, first, last + 1)), last + 1 - first
@@ -79,6 +87,8 @@ def _resampled(
     for axis, length in enumerate(window):
         step = torch.tensor((2 * matrix[:, axis] / size)[::-1].copy(), dtype=torch.float32)
         grid = grid.unsqueeze(-2) + (torch.arange(length) - (length - 1) / 2).unsqueeze(1) * step
+    if moves is not None:
+        grid += moves @ torch.tensor(np.diag(2 / size)[:, ::-1].copy(), dtype=torch.float32)
     # Each class is interpolated, since taking the nearest label would roughen every edge.
     classes = torch.nonzero(torch.bincount(y.flatten() + 1))[:, 0] - 1
     planes = torch.cat([x, (y == classes.view(-1, *[1] * rank)).float()])

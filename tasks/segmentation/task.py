@@ -52,6 +52,7 @@ class Segmentation(Task):
         normalize: standardise each `sample` by itself, or all by the `dataset`'s values, as suits CT.
         foreground: the share of crops that are made to hold some foreground.
         augment: how much crops are turned, scaled and brightened. 0 is not at all.
+        distort: how much crops are warped, shaded and made noisy. It pays in long runs on few samples.
         flip: axes along which crops are mirrored, and mirrored windows are averaged.
         split: train, validation and test, as shares or counts, after a shuffle.
         seed: of that shuffle.
@@ -76,6 +77,7 @@ class Segmentation(Task):
         flip: Sequence[str] = (),
         split: Shares = (0.8, 0.1, 0.1),
         seed: int = 0,
+        distort: Annotated[float, Field(ge=0, le=4)] = 0.0,
         _trained: Description | None = None,
     ) -> None:
         in_memory = images is not None or masks is not None
@@ -118,7 +120,9 @@ class Segmentation(Task):
         source = str(test_path or path or "the arrays")
         check_unseen(self.description.arrays, digests["test"], source, cut=not is_other_data)
         self.objective: Overlap = Overlap(windows, labels)
-        self.cropper = Cropper(lattice.shape, preprocessor.spacing, foreground, augment, windows.flips)
+        self.cropper = Cropper(
+            lattice.shape, preprocessor.spacing, foreground, augment, windows.flips, distort
+        )
 
     @classmethod
     def for_evaluation(cls, trained: Description, **options: Any) -> Self:

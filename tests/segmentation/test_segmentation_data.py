@@ -1,5 +1,7 @@
 """Reading, cropping and scoring images and volumes."""
 
+from types import SimpleNamespace
+
 import nibabel
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from tdtrain import UsageError
 from tdtrain.data import Batch
 from tdtrain.data.draws import Draw
 from tdtrain.tasks import Segmentation
-from tdtrain.tasks.segmentation import samples, windows
+from tdtrain.tasks.segmentation import crops, distortion, samples, windows
 from tdtrain.tasks.segmentation.objective import Overlap
 from tdtrain.tasks.segmentation.windows import SlidingWindows
 from tdtrain.testing import check_task
@@ -92,6 +94,28 @@ def test_without_augmentation_a_crop_is_a_plain_part_of_its_sample():
     parts = torch.tensor(task.samples["train"][0].x[..., 0]).unfold(0, 4, 1).unfold(1, 5, 1)
     for crop in task.train_batch(DRAW).x[..., 0]:
         assert (parts - crop).abs().amax((2, 3)).min() < 1e-4
+
+
+@pytest.mark.parametrize("window", [(9, 14), (8, 12, 10), (8, 1, 10)])
+def test_a_warped_crop_reads_image_and_mask_where_scipy_does(window):
+    rng, rank = np.random.default_rng(0), len(window)
+    image = ndimage.gaussian_filter(rng.normal(size=[30] * rank), 2).astype(np.float32)
+    sample = SimpleNamespace(x=image[..., None], y=(image > 0).astype(np.int8))
+    moves, centre = distortion.warp(window, 4, rng), np.full(rank, 14.2)
+    x, y = crops._resampled(sample, centre, np.eye(rank), window, moves)
+    offsets = np.moveaxis(np.indices(window), 0, -1) - (np.array(window) - 1) / 2
+    places = np.moveaxis(centre + offsets + moves.numpy(), -1, 0)
+    np.testing.assert_allclose(x[..., 0], ndimage.map_coordinates(image, places, order=1), atol=1e-5)
+    assert np.array_equal(y, ndimage.map_coordinates(sample.y.astype(float), places, order=1) > 0.5)
+    assert [bool(each.abs().max() > 1) for each in moves.unbind(-1)] == [length > 1 for length in window]
+
+
+def test_distorted_crops_do_not_depend_on_how_a_batch_is_shared_out():
+    image, mask = blobs((24, 26), 0)
+    plain, task = (Segmentation(images=[image] * 10, masks=[mask] * 10, distort=each) for each in (0, 1))
+    whole, half = task.train_batch(DRAW), task.train_batch(DRAW._replace(share=slice(1, None, 2)))
+    assert torch.equal(whole.x[1::2], half.x) and torch.equal(whole.y[1::2], half.y)
+    assert 0.8 < (whole.y == plain.train_batch(DRAW).y).float().mean() < 1
 
 
 @pytest.mark.parametrize("seed", range(6))

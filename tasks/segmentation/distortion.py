@@ -1,0 +1,48 @@
+"""What differs between anatomies and scanners: smooth warps, uneven shading, bent intensities and noise."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# What `distort=1` does. Intensities are in standard deviations.
+WARP, WARP_KNOTS = 1 / 36, 4  # a knot's usual move, as a share of the window, and the knots along each axis
+SHADING, SHADING_KNOTS = 0.15, 3
+MOST_BEND = MOST_NOISE = 0.2
+
+
+def warp(window: Sequence[int], strength: float, rng: np.random.Generator) -> Tensor:
+    """`(*window, rank)`: how many cells each is moved by. Nothing moves along an axis of one cell."""
+    usual = strength * WARP * np.where(np.greater(window, 1), window, 0)
+    return _smooth(window, usual * rng.standard_normal((*[WARP_KNOTS] * len(window), len(window))))
+
+
+def shaded(x: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
+    """`x` is `(*window, channels)`, and each channel is treated differently."""
+    *window, channels = x.shape
+    shading = _smooth(window, SHADING * rng.standard_normal((*[SHADING_KNOTS] * len(window), channels)))
+    bend, level = torch.from_numpy(rng.random((2, channels), np.float32))
+    noise = torch.randn(
+        x.shape, generator=torch.Generator().manual_seed(int(rng.integers(2**62))), dtype=x.dtype
+    )
+    return x + strength * (shading + MOST_BEND * (2 * bend - 1) * x.abs() + MOST_NOISE * level * noise)
+
+
+def _smooth(window: Sequence[int], knots: np.ndarray) -> Tensor:
+    """`(*knots, channels)` to `(*window, channels)`. A product for each axis beats `interpolate`."""
+    field = torch.tensor(knots, dtype=torch.float32)
+    for axis in reversed(range(len(window))):
+        shape = field.shape
+        field = _interpolation(shape[axis], window[axis]) @ field.flatten(axis + 1)
+        field = field.view(*shape[:axis], window[axis], *shape[axis + 1 :])
+    return field
+
+
+@cache
+def _interpolation(knots: int, length: int) -> Tensor:
+    return F.interpolate(
+        torch.eye(knots, dtype=torch.float32)[None], length, mode="linear", align_corners=True
+    )[0].T.contiguous()
