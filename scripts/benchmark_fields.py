@@ -4,7 +4,8 @@
     python scripts/benchmark_fields.py volumes FOLDER [--experiment hippocampus] [--rivals unet]
     python scripts/benchmark_fields.py memory SCRATCH_FOLDER
 
-The axial model trains first. Each rival then gets the same task, and the steps that fill the same CPU time.
+The axial model trains first. Each rival then gets the same task and regularisation, and the steps that fill
+the same CPU time. A seed also draws the split, unless folders fix it.
 Set OMP_NUM_THREADS=1 to measure one core. `neuralop` is neuraloperator's FNO, which must be installed.
 """
 
@@ -64,11 +65,11 @@ class CpuClock(Callback):
 
 
 def timed(keys: dict[str, Any], **trainer: Any) -> tuple[float, dict[str, Any]]:
-    """The seconds of training, and the run's result with the keys of its task."""
+    """The seconds of training, and the run's result with its config."""
     clock, trainer = CpuClock(), {"name": "cpu", "enable_progress_bar": False} | trainer
     with tempfile.TemporaryDirectory() as out:
         run = tdtrain.train(**keys, trainer=trainer, callbacks=[clock], out=out)
-        return clock.seconds, run.result | {"task": run.config["task"]}
+        return clock.seconds, run.result | {"config": run.config}
 
 
 def report(name: str, seed: int, seconds: float, result: dict[str, Any]) -> None:
@@ -84,16 +85,20 @@ def report(name: str, seed: int, seconds: float, result: dict[str, Any]) -> None
 
 
 def race(options: argparse.Namespace) -> None:
-    task = {"name": TASKS[options.what], "path": str(options.folder)}
     for seed in options.seeds:
+        task = {"name": TASKS[options.what], "path": str(options.folder), "seed": seed}
         seconds, result = timed({"task": task, "seed": seed, "experiment": options.experiment})
         report("axial", seed, seconds, result)
-        shared = {"task": result["task"], "seed": seed}
+        config = result["config"]
+        optim = {key: config["optim"][key] for key in ("weight_decay", "ema")}
         for name in options.rivals:
             model = {"model": PeerFNO, "standardize": True} if name == "neuralop" else {"model": name}
-            keys = shared | model | RIVAL_KEYS.get((options.what, name), {})
+            keys = {"task": config["task"], "seed": seed} | model | RIVAL_KEYS.get((options.what, name), {})
+            keys["optim"] = optim | keys.get("optim", {})
             trial, _ = timed(keys, max_steps=TRIAL_STEPS, limit_val_batches=1, limit_test_batches=1)
-            report(name, seed, *timed(keys, max_steps=round(TRIAL_STEPS * seconds / trial)))
+            steps = round(TRIAL_STEPS * seconds / trial)
+            interval = max(round(config["trainer"]["val_check_interval"] * steps / result["steps"]), 1)
+            report(name, seed, *timed(keys, max_steps=steps, val_check_interval=interval))
 
 
 def peak_gibibytes(*arguments: object) -> float:
