@@ -20,6 +20,7 @@ from .windows import divide
 
 NAIVE = ("persistence", "seasonal", "mean")
 SURE = 2.0  # standard errors
+CLEAR_LEAD = 0.01  # of the error: the model's lead over its mean with a baseline that counts in any case
 MOST_ERRORS = 2**21  # that the band is calibrated on
 PERIOD_LUCK = 0.15  # how far a calm or a stormy period alone may move a band, in widths
 USUAL_STRETCH = 0.05  # a model's own band fits the training steps, so it is a little narrow for later ones
@@ -110,6 +111,7 @@ def choose(choices: list[Choice], groups: list[np.ndarray]) -> Choice:
         return choices[0]
     chosen, mean = best(lambda each: True), best(lambda each: each.weight == 0.5)
     if not choices[chosen].baseline and totals[mean] < totals[best(lambda each: each.weight == 1)]:
-        chosen = chosen if leads(chosen, mean, 1) else mean
+        is_clear = totals[mean] > (1 + CLEAR_LEAD) * totals[chosen]
+        chosen = chosen if is_clear or leads(chosen, mean, 1) else mean
     naive = best(lambda each: each.weight == 1 and each.baseline in NAIVE)
     return choices[chosen if choices[chosen].weight == 1 or leads(chosen, naive, SURE) else naive]

@@ -25,9 +25,8 @@ def shaded(x: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
     *window, channels = x.shape
     shading = _smooth(window, SHADING * rng.standard_normal((*[SHADING_KNOTS] * len(window), channels)))
     bend, level = torch.from_numpy(rng.random((2, channels), np.float32))
-    noise = torch.randn(
-        x.shape, generator=torch.Generator().manual_seed(int(rng.integers(2**62))), dtype=x.dtype
-    )
+    faster = torch.Generator().manual_seed(int(rng.integers(2**62)))  # than NumPy's, for so many numbers
+    noise = torch.randn(x.shape, generator=faster, dtype=x.dtype)
     return x + strength * (shading + MOST_BEND * (2 * bend - 1) * x.abs() + MOST_NOISE * level * noise)
 
 
@@ -43,6 +42,5 @@ def _smooth(window: Sequence[int], knots: np.ndarray) -> Tensor:
 
 @cache
 def _interpolation(knots: int, length: int) -> Tensor:
-    return F.interpolate(
-        torch.eye(knots, dtype=torch.float32)[None], length, mode="linear", align_corners=True
-    )[0].T.contiguous()
+    identity = torch.eye(knots, dtype=torch.float32)[None]
+    return F.interpolate(identity, length, mode="linear", align_corners=True)[0].T.contiguous()

@@ -112,7 +112,13 @@ CHOICES = [Choice("persistence", 1), Choice("theta", 1), Choice(), Choice("theta
 
 @pytest.mark.parametrize(
     ("means", "chosen"),
-    [([10, 8, 9, 8.5], 1), ([10, 9, 7, 8], 2), ([10, 9, 7.99, 8], 3), ([10, 11, 9.9, 9.95], 0)],
+    [
+        ([10, 8, 9, 8.5], 1),
+        ([10, 9, 7, 8], 2),
+        ([10, 9, 7.99, 8], 3),
+        ([10, 9, 7.9, 8], 2),
+        ([10, 11, 9.9, 9.95], 0),
+    ],
 )
 def test_a_lead_that_luck_explains_does_not_count(means, chosen):
     noise = np.random.default_rng(0).normal(size=(100, 4))
