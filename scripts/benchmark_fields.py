@@ -93,8 +93,9 @@ def race(options: argparse.Namespace) -> None:
         optim = {key: config["optim"][key] for key in ("weight_decay", "ema")}
         for name in options.rivals:
             model = {"model": PeerFNO, "standardize": True} if name == "neuralop" else {"model": name}
-            keys = {"task": config["task"], "seed": seed} | model | RIVAL_KEYS.get((options.what, name), {})
-            keys["optim"] = optim | keys.get("optim", {})
+            best = RIVAL_KEYS.get((options.what, name), {})
+            keys = {"task": config["task"], "seed": seed, **model, **best}
+            keys["optim"] = optim | best.get("optim", {})
             trial, _ = timed(keys, max_steps=TRIAL_STEPS, limit_val_batches=1, limit_test_batches=1)
             steps = round(TRIAL_STEPS * seconds / trial)
             interval = max(round(config["trainer"]["val_check_interval"] * steps / result["steps"]), 1)
