@@ -29,7 +29,7 @@ def test_a_band_follows_volatility_unless_validation_shows_harm(telling, weight)
     forecast = torch.tensor([0, -1.28, 1.28]).double().expand(4000, 1, 2, 3)
     batch = Batch(forecast, y, None, {"scale": torch.ones_like(volatility), "volatility": volatility})
     following, _ = fit_band(forecast, batch, LEVELS)
-    assert following.weight <= 0.25 if weight == 0 else following.weight == weight
+    assert following.weight == weight
 
 
 def test_volatility_is_the_mean_of_the_latest_seasonal_changes():
