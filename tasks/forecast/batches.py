@@ -17,16 +17,21 @@ from .baselines import simple_forecast
 from .features import correction_scale, token_ends
 from .lone_features import change_scale, history_features, joined, lead_features
 from .preprocessor import Preprocessor
+from .profiles import Profiles
 from .smoothing import smoothed_forecasts, typical
 from .volatility import recent_volatility
-from .windows import Picked, Picks, Scales, Windows
+from .windows import Picked, Picks, Scales, Windows, divide
 
 
 class Batcher:
-    """`panel` may have more series than the run that `preprocessor` is from."""
+    """`panel` may have more series than the run that `preprocessor` is from.
 
-    def __init__(self, preprocessor: Preprocessor, panel: Panel) -> None:
+    Training is on its first `training_steps`.
+    """
+
+    def __init__(self, preprocessor: Preprocessor, panel: Panel, training_steps: int = 0) -> None:
         self.fitted, self.panel, self.index = preprocessor, panel, panel.index
+        self.training_steps = training_steps
         trained, n_targets = preprocessor.index, len(panel.index.targets)
         self._keys = trained.keys_in(panel.index)
         self.known = (self._keys[:, None] * n_targets + np.arange(len(trained.targets))).ravel()
@@ -153,6 +158,8 @@ class Batcher:
             is_cut = picks.since is not None and (picks.since > 0)[:, None, None, None, None]
             # A window that is cut short stands for a new series, whose rarest label is unknown.
             parts.append(np.where(is_cut & self._is_rarest, 0, codes).sum(-2)[:, None])
+        if inputs.profile:
+            parts.append(np.arcsinh(divide(self._profiles.at(picks), scale))[:, None])
         features = joined(parts, parts[0].shape[:-1])
         if index.future:
             steps = picks.origins[:, None] + np.arange(spec.horizon)
@@ -229,6 +236,12 @@ class Batcher:
     def _constants(self) -> np.ndarray:
         assert self.fitted.added
         return self._placed(self.fitted.added.constants, typical(self.fitted.added.constants))
+
+    @cached_property
+    def _profiles(self) -> Profiles:
+        assert self.fitted.added
+        learned = self._placed(self.fitted.added.profile, 0)
+        return Profiles(learned, self.panel, self.fitted.spec, self.training_steps)
 
     @cached_property
     def _attributes(self) -> np.ndarray:

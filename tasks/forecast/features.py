@@ -22,6 +22,8 @@ class Inputs(NamedTuple):
     """Only if training has missing inputs: without them a model cannot learn what their flags mean."""
     levels: bool
     """Where targets lie in their training range. It misleads a model once they leave that range."""
+    profile: bool = False
+    """The series' usual shape over a season."""
 
     def surroundings(self, covariates: Windows, calendar: Calendar, ends: np.ndarray) -> list[np.ndarray]:
         """Each is `(windows, tokens, keys or 1, 1, features)`: what all the targets of a key are shown."""

@@ -14,6 +14,7 @@ from .batches import Batcher
 from .features import Inputs
 from .lone_features import Typical
 from .preprocessor import Additions, Preprocessor
+from .profiles import fit_profile
 from .sampling import some_of
 from .smoothing import MOST_FITTED, SAMPLED, USUAL, fit_constants
 from .windows import Picks, Scales, Windows, WindowSpec, divide
@@ -58,6 +59,7 @@ def fit_additions(panel: Panel, fitted: Preprocessor, stop: int, smoothers: Sequ
         negative,
         np.stack([means.mean().fillna(0), spread.where(spread > 0, 1)]),
         np.zeros_like(fitted.band),
+        fit_profile(panel, stop, spec.season) if fitted.inputs.profile else np.zeros((*exists.shape, 0)),
     )
 
 

@@ -50,6 +50,8 @@ class Additions:
     """`(2, channels)`: the mean and standard deviation over all series."""
     stretch: np.ndarray
     """`(horizon, quantiles)`: the band's calibration."""
+    profile: np.ndarray
+    """`(keys, targets, season or 0)`: the usual shape over a season."""
     choice: Choice = field(default_factory=Choice)
     following: Following = field(default_factory=Following)
 
@@ -88,6 +90,7 @@ class Preprocessor:
                 Typical(**facts["typical"]),
                 facts["smoothers"],
                 **{name: arrays[name] for name in ("constants", "negative", "pooled", "stretch")},
+                profile=arrays.get("profile", np.zeros((*arrays["negative"].shape, 0))),
                 choice=Choice(**facts["choice"]),
                 following=Following(**facts.get("following", {})),
             )

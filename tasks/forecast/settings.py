@@ -22,7 +22,7 @@ from .objective import Error
 from .preprocessor import Preprocessor
 from .smoothing import Smoother
 from .splits import observed_spans, split_at_dates, split_steps
-from .windows import WindowSpec, long_context, usual_context
+from .windows import ENOUGH_SEASONS, WindowSpec, long_context, usual_context
 
 ALONE_KEYS = ("recency", "max_forecasts")
 METHOD_2_KEYS = ("future_covariates", "static_covariates", "smoothing", "fallback", *ALONE_KEYS)
@@ -187,6 +187,13 @@ class ForecastSettings(PanelTask):
         calendar = self.panel.calendar
         year = max(calendar.frequency.cycles(calendar.year_days), default=0)
         return 0.0 if len(self.steps["train"]) * calendar.frequency.every < 2 * year else 2.0
+
+    @property
+    def needs_profile(self) -> bool:
+        """Whether training knows much more of a series' seasons than a context does."""
+        context, _, season, _ = self.spec
+        is_short = context < ENOUGH_SEASONS * season and 2 * max(context, season) <= len(self.steps["train"])
+        return season > 1 and is_short and not (self.mixes or self.panel.index.future)
 
     @property
     def _season(self) -> int:

@@ -78,7 +78,8 @@ class Forecasting(ForecastSettings):
             return self.trained
         calendar, stop, dated = self.panel.calendar, self.steps["train"].stop, self.calendar_features
         cycles = cycle_lengths(calendar, self.spec.season, stop) if dated else []
-        inputs = Inputs(cycles, dated and has_weekday_effects(calendar, stop), gaps=False, levels=False)
+        weekdays = dated and has_weekday_effects(calendar, stop)
+        inputs = Inputs(cycles, weekdays, gaps=False, levels=False, profile=self.needs_profile)
         fitted = self._fit(inputs, self.anchor, self.smoothers if self.method > 1 else [])
         return replace(
             fitted, first_unseen=calendar.first + self.steps["val"].stop * calendar.frequency.every
@@ -86,7 +87,7 @@ class Forecasting(ForecastSettings):
 
     @cached_property
     def batcher(self) -> Batcher:
-        return Batcher(self.preprocessor, self.panel)
+        return Batcher(self.preprocessor, self.panel, 0 if self.trained else self.steps["train"].stop)
 
     @cached_property
     def description(self) -> Description:  # type: ignore[override]

@@ -12,6 +12,7 @@ from ..panels.panel import Panel
 
 STEPS_IN_A_DAY = (24, 48)
 LONG_CONTEXT = 336
+ENOUGH_SEASONS = 5
 ROUNDING = 1e-13  # of a value's size
 
 
@@ -209,7 +210,7 @@ def long_context(season: int, horizon: int, training_steps: int) -> int:
 
     Five seasons, or seven where they are days, so that last week's is among them.
     """
-    seasons = 7 if season in STEPS_IN_A_DAY else 5
+    seasons = 7 if season in STEPS_IN_A_DAY else ENOUGH_SEASONS
     wanted = max(min(seasons * season, max(LONG_CONTEXT, 2 * season)), 48 if season > 1 else 24, 2 * horizon)
     return _within(wanted, season, training_steps * 3 // 4)
 
