@@ -42,6 +42,7 @@ model:
   dropout: 0.0
   patch: auto
   overlap: 0
+  d_cell: 0
   positions: factorized
   position_scale: 1.0
   regrid: null

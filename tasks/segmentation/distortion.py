@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tdtrain.data.draws import generator
+
 # What `distort=1` does. Intensities are in standard deviations.
 WARP, WARP_KNOTS = 1 / 36, 4  # a knot's usual move, as a share of the window, and the knots along each axis
 SHADING, SHADING_KNOTS = 0.15, 3
@@ -25,7 +27,7 @@ def shaded(x: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
     *window, channels = x.shape
     shading = _smooth(window, SHADING * rng.standard_normal((*[SHADING_KNOTS] * len(window), channels)))
     bend, level = torch.from_numpy(rng.random((2, channels), np.float32))
-    faster = torch.Generator().manual_seed(int(rng.integers(2**62)))  # than NumPy's, for so many numbers
+    faster = generator("noise", int(rng.integers(2**62)))  # than NumPy's, for so many numbers
     noise = torch.randn(x.shape, generator=faster, dtype=x.dtype)
     return x + strength * (shading + MOST_BEND * (2 * bend - 1) * x.abs() + MOST_NOISE * level * noise)
 

@@ -82,6 +82,7 @@ class ModelConfig(_Open):
         dropout: of each block's output.
         patch: cells in a token along each axis. `auto` follows the data, and leaves a ViT at most 256 tokens.
         overlap: cells that a token also reads and writes beyond each side of its patch.
+        d_cell: above 0, the width of a convolution on the cells before the patches, and of one after them.
         positions: `factorized`, `full`, `sincos`, `rotary`, `relative` or `none`.
         position_scale: the starting size of added positions, beside inputs of size 1.
         regrid: on another grid than the trained one, interpolate the data to that one and back. It says where
@@ -106,6 +107,7 @@ class ModelConfig(_Open):
     dropout: Decay
     patch: Literal["auto"] | PositiveInt | list[PositiveInt]
     overlap: NonNegativeInt = 0
+    d_cell: NonNegativeInt = 0
     positions: str
     position_scale: Rate = 1.0
     regrid: Literal["centres", "starts", "ends"] | None = None

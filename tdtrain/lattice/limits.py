@@ -5,6 +5,7 @@ from tdtrain.errors import UsageError, require_count
 LIMITS = {
     "n_layers": 4096,
     "d_model": 65_536,
+    "d_cell": 1024,
     "d_state": 16_384,
     "kernel_size": 16_384,
     "d_conv": 16_384,

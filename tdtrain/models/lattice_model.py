@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from tdtrain.compose import COMPOSITIONS, Composition, Flatten
 from tdtrain.errors import UsageError, require_choice, require_count
@@ -15,6 +16,7 @@ from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input
 from tdtrain.mixers.autocast import Linear, cast_together
 from tdtrain.mixers.encodings import ENCODINGS
+from tdtrain.models.cell_layers import CellConv, Refinement
 from tdtrain.models.choices import (
     MixerChoice,
     cyclic_plan,
@@ -34,7 +36,8 @@ class LatticeModel(nn.Module):
 
     `mixer` may map axis names to mixers; an axis left out gets attention. `n_layers=None` is twice the
     number of axes, and at least 4. `pool` is `mean` or `cls`. `order` and `directions` make the cyclic plan.
-    `overlap` lets a patch read and write that many cells beyond each side. `position_scale` is the starting
+    `overlap` lets a patch read and write that many cells beyond each side. `d_cell` is the width of a
+    convolution on the cells before the patches, and of one after them. `position_scale` is the starting
     size of added positions. `trained_shape` is the shape that the weights belong to. With `regrid`, which
     says where values lie, the data is interpolated to that shape and back. `options` go to the composition.
     """
@@ -55,6 +58,7 @@ class LatticeModel(nn.Module):
         *,
         patch: int | Sequence[int] = 1,
         overlap: int = 0,
+        d_cell: int = 0,
         position_scale: float = 1.0,
         pool: str | None = None,
         order: Sequence[str] | None = None,
@@ -69,6 +73,8 @@ class LatticeModel(nn.Module):
         require_count("d_output", d_output)
         require_size("d_model", d_model)
         require_within_limit("mlp_ratio", mlp_ratio)
+        if d_cell:
+            require_size("d_cell", d_cell)
         if n_layers is not None:
             require_size("n_layers", n_layers)
         require_choice("positions", positions, POSITIONS)
@@ -92,7 +98,8 @@ class LatticeModel(nn.Module):
         self.patches = patches if patches.volume > 1 else None
         self.tokens = patches.lattice
         self.layout = None if self.tokens.is_dense else Layout(self.tokens.mask)
-        self.embed = Embedding(d_input, patches.volume, d_model)
+        self.stem = CellConv(lattice, patches, d_input, d_cell) if d_cell else None
+        self.embed = Embedding(d_cell or d_input, patches.volume, d_model)
         added = positions not in (*ENCODINGS, "none")
         self.positions = (
             AddedPositions(positions, patches.trained_grid, d_model, lattice.time, position_scale)
@@ -123,7 +130,12 @@ class LatticeModel(nn.Module):
             **options,
         )
         self.norm = nn.LayerNorm(d_model)
-        self.head = Linear(d_model, d_output if pool else d_output * patches.volume)
+        self.refinement = Refinement(lattice, patches, d_model, d_cell) if d_cell and not pool else None
+        self.head = (
+            Linear(d_model, d_output if pool else d_output * patches.volume)
+            if self.refinement is None
+            else Linear(d_cell, d_output)
+        )
         for norm in (self.norm, *(block.norm for block in self.stack.branches)):
             norm.eps = norm_eps  # type: ignore[union-attr]
         for tables in filter(
@@ -168,6 +180,8 @@ class LatticeModel(nn.Module):
         if present is not None:
             index = self.mask_indexer().index(present).to(x.device)
             mask, layouts = index.mask, [*index.layouts]
+        if self.stem is not None:
+            x = F.gelu(own := self.stem(x, mask))
         if self.patches is not None:
             cell_mask = self.patches.cell_mask(x, mask)
             x, exists = self.patches.split(x, cell_mask)
@@ -183,5 +197,8 @@ class LatticeModel(nn.Module):
         h = self.norm(self.stack.run_packed(h, packing))
         if self.pool:
             return self.head(mean_pool(h, packing))
-        y = packing.unpack(self.head(h))
-        return y if self.patches is None else self.patches.merge(y, cell_mask)
+        y = packing.unpack((self.refinement or self).head(h))
+        y = y if self.patches is None else self.patches.merge(y, cell_mask)
+        if self.refinement is None:
+            return y
+        return self.refinement.join.zeroed(self.head(self.refinement(y, own, mask)), mask)

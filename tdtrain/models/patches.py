@@ -34,6 +34,12 @@ class Patches(nn.Module):
         self.shape = lattice.shape
         trained_shape = checked_trained_shape(lattice, trained_shape)  # the weights fix the size of a patch
         self.sizes = [min(size, length) for size, length in zip(sizes, trained_shape, strict=True)]
+        self.trained_shape = trained_shape
+        self.dilations = [
+            trained_stride(trained / length) if size == 1 else 1
+            for size, trained, length in zip(self.sizes, trained_shape, self.shape, strict=True)
+        ]
+        """How far apart neighbours are: on a finer grid, patches of one cell keep the trained distance."""
         self.volume = math.prod(self.sizes)
         """The cells that a token reads and writes."""
         self.grid, self.trained_grid = self.grid_for(lattice.shape), self.grid_for(trained_shape)
@@ -72,8 +78,7 @@ class Patches(nn.Module):
 class OverlappingPatches(Patches):
     """Patches that also read and write `overlap` cells beyond each side, and round a periodic axis.
 
-    Embedding them is a strided convolution, and merging them is its transpose. On a finer grid, a patch of
-    one cell meets its neighbours at the trained distance.
+    Embedding them is a strided convolution, and merging them is its transpose.
     """
 
     def __init__(
@@ -81,13 +86,9 @@ class OverlappingPatches(Patches):
     ) -> None:
         super().__init__(lattice, patch, trained_shape)
         require_size("overlap", overlap)
-        trained_shape, self.wraps = checked_trained_shape(lattice, trained_shape), lattice.wraps
-        self.margins = [overlap if length > 1 else 0 for length in trained_shape]
+        self.wraps = lattice.wraps
+        self.margins = [overlap if length > 1 else 0 for length in self.trained_shape]
         self.windows = [size + 2 * margin for size, margin in zip(self.sizes, self.margins, strict=True)]
-        self.dilations = [
-            trained_stride(trained / length) if size == 1 else 1
-            for size, trained, length in zip(self.sizes, trained_shape, self.shape, strict=True)
-        ]
         self.gain = (self.volume / math.prod(self.windows)) ** 0.5  # many tokens write to each cell
         self.volume = math.prod(self.windows)
         if not all(self.wraps):  # what lies beyond an edge is absent

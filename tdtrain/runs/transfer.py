@@ -190,7 +190,7 @@ def _copy_weights(scaled: ScaledModel, source: RunFolder) -> None:
     }
     if trained.facts.get("classes") != description.facts.get("classes") and "head.weight" in own:
         unfit.add("head.weight")
-    fresh = {name.partition(".")[0] for name in unfit} & {"embed", "head"}
+    fresh = {name.partition(".")[0] for name in unfit} & {"stem", "embed", "head"}
     if inner := sorted(name for name in unfit if name.partition(".")[0] not in fresh):
         raise UsageError(
             f"The weights in init_from={source.path} do not fit this model, first at {inner[0]}. "

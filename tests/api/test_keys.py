@@ -55,6 +55,7 @@ OTHER = {
     },
     **{
         "model.overlap": 1,
+        "model.d_cell": 2,
         "model.position_scale": 0.5,
         "model.modes": 1,
         "model.levels": 1,

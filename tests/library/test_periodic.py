@@ -53,6 +53,7 @@ def shift_error(periodic, shape=(6, 4), by=2, **options):
         {"positions": "rotary", "composition": "flatten"},
         {"overlap": 2, "by": 1},
         {"mixer": "longconv", "patch": 2, "overlap": 1},
+        {"patch": 2, "d_cell": 3},
     ],
     ids=str,
 )
@@ -145,9 +146,11 @@ def test_overlapping_patches_never_read_an_absent_cell(time, mask, pool):
 
 
 @pytest.mark.parametrize("mixer", ["longconv", "conv"])
-def test_the_new_parts_keep_the_rules_for_gpus(mixer):
+@pytest.mark.parametrize("d_cell", [0, 4])
+def test_the_new_parts_keep_the_rules_for_gpus(mixer, d_cell):
     torch.manual_seed(0)
-    model = LatticeModel(Lattice((12, 9), XY, periodic=["x"]), 2, 2, "axial", mixer, 16, patch=2, overlap=1)
+    lattice = Lattice((12, 9), XY, periodic=["x"])
+    model = LatticeModel(lattice, 2, 2, "axial", mixer, 16, patch=2, overlap=1, d_cell=d_cell)
     x, present = torch.randn(2, 12, 9, 2), torch.rand(2, 12, 9) < 0.8
     with cuda_autocast():
         y = model(x, present)
