@@ -11,10 +11,11 @@ from torch import Tensor
 from tdtrain.data import Task
 from tdtrain.data.description import fitting_batch
 
-from .augmentation import mirrored, shifted
+from .augmentation import is_pictures, mirrored, shifted
 from .simple_models import QUERIES, Examples
 
 SMALL = 32  # the longest side that is cut into about 16 tokens, rather than 64
+COLOURS = 4  # the most channels of a picture
 SMOOTH = 0.5  # the least correlation of neighbouring targets in a field
 WIDEST_WINDOW = 512  # the most values that a cell's neighbourhood may hold
 KEPT_HITS = 0.6  # of each class's, for a move to count as harmless
@@ -33,10 +34,17 @@ def sample_defaults(task: Task, fill: float | None) -> dict[str, Any]:
             "trainer": {"max_steps": steps, "val_check_interval": steps // 10},
         }
     patch = math.ceil(max(shape) / round((16 if max(shape) <= SMALL else 64) ** (1 / len(shape))))
+    model = {"patch": patch, "overlap": min(patch // 3, 4), "d_model": 64}
+    if is_pictures(described) and max(shape) <= SMALL and described.d_input <= COLOURS:
+        model |= {
+            "d_cell": 16,
+            "overlap": 0,
+            "n_layers": 2,
+        }  # a convolution gains more than two further layers
     return {
         "task": {} if fill is None else _harmless_moves(task, fill),
         "batch_size": min(64, max(n // 8, 8)),
-        "model": {"patch": patch, "overlap": min(patch // 3, 4), "d_model": 64},
+        "model": model,
         "optim": {"name": "muon", "lr": 0.0015, "weight_decay": 0.3, "ema": 0.995},
         "scheduler": {"name": "trapezoid"},
         "trainer": {"max_steps": steps, "val_check_interval": steps // 5},

@@ -71,8 +71,8 @@ def with_task_defaults(config: Config, task: Task) -> Config:
     if not config._open or getattr(config.model, "pretrained", None):  # the presets are tuned for that
         return config
     chosen = {key: each for key, each in flatten(simplified(task.defaults())).items() if key in config._open}
-    if getattr(config.model, "directions", None):  # an overlap would look against the direction
-        chosen.pop("model.overlap", None)
+    if getattr(config.model, "directions", None):  # these would look against the direction
+        chosen = {key: each for key, each in chosen.items() if key not in ("model.overlap", "model.d_cell")}
     settled = Config.check(merge(config.values(), unflatten(chosen)))
     for key, value in unflatten(chosen).get("task", {}).items():
         setattr(task, key, value)

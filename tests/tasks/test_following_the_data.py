@@ -73,6 +73,22 @@ def test_cells_are_embedded_with_their_neighbours_only_in_a_smooth_field():
     assert overlap(field, directions="forward") == 0
 
 
+@pytest.mark.parametrize(
+    ("shape", "model", "expected"),
+    [
+        ((28, 28, 1), {}, (16, 0, 2)),
+        ((32, 32, 3), {"n_layers": 5}, (16, 0, 5)),
+        ((28, 28, 1), {"directions": "forward"}, (0, 0, 2)),
+        ((48, 48, 1), {}, (0, 2, None)),
+        ((28, 28, 9), {}, (0, 2, None)),
+    ],
+)
+def test_only_small_pictures_get_a_convolution_before_their_patches(shape, model, expected):
+    task = Arrays(x=np.random.default_rng(0).random((40, *shape)), y=np.arange(40) % 2)
+    chosen = settled(task, model={"name": "axial"} | model)["model"]
+    assert (chosen["d_cell"], chosen["overlap"], chosen["n_layers"]) == expected
+
+
 def test_a_large_lattice_gets_a_small_batch_and_recomputes_its_activations():
     def choices(side):
         task = Cumsum(shape=[side] * 3, n_val=1, n_test=1)
