@@ -84,7 +84,7 @@ def test_cells_are_embedded_with_their_neighbours_only_in_a_smooth_field():
     ],
 )
 def test_only_small_pictures_get_a_convolution_before_their_patches(shape, model, expected):
-    task = Arrays(x=np.random.default_rng(0).random((40, *shape)), y=np.arange(40) % 2)
+    task = Arrays(x=np.random.default_rng(0).random((40, *shape)), y=np.arange(40) % 2, rank=2)
     chosen = settled(task, model={"name": "axial"} | model)["model"]
     assert (chosen["d_cell"], chosen["overlap"], chosen["n_layers"]) == expected
 
