@@ -46,6 +46,8 @@ RACES: dict[str, tuple[str, dict[str, Any]]] = {
     "fashion": ("vit", {"name": "images", "path": "images/fashion_mnist"}),
     "beijing": ("axial", {"name": "table", "path": "panels/beijing_air.csv.gz", "mix": True} | BEIJING),
 }
+MODEL_KEYS = {"fashion": {"n_layers": 4, "overlap": 2, "d_cell": 0}}
+"""The default has two layers and a convolution. The peer would get that depth, and has no convolution."""
 Curve = dict[float, float]
 """The median error after each budget of seconds."""
 
@@ -54,7 +56,8 @@ class Race:
     """Both sides get the same batches, width, depth and patches, and the same loop."""
 
     def __init__(self, name: str, data: Path, out: Path) -> None:
-        self.model, self.keys = RACES[name]
+        self.composition, self.keys = RACES[name]
+        self.model = {"name": self.composition} | MODEL_KEYS.get(name, {})
         self.keys = self.keys | ({"path": str(data / self.keys["path"])} if "path" in self.keys else {})
         self.file = out / f"{name}.json"
         self.errors: dict[str, float] = json.loads(self.file.read_text()) if self.file.exists() else {}
@@ -74,7 +77,9 @@ class Race:
             ours: Any = LatticeModule.for_task(task, model=self.model).get_submodule("model.model")
             patch = ours.patches.sizes[0] if ours.patches else 1
             torch.manual_seed(seed)
-            model = PeerModel(task.description, self.model, config.model.d_model, len(ours.stack.plan), patch)
+            model = PeerModel(
+                task.description, self.composition, config.model.d_model, len(ours.stack.plan), patch
+            )
             optim = {"name": "adamw", "lr": rate}
             return {"model": model, "standardize": True, "optim": optim, "scheduler": "cosine"}
 
