@@ -1,5 +1,5 @@
 # @package _global_
-# The hippocampus volumes of the Medical Segmentation Decathlon, in finer patches; give task.path.
+# The hippocampus volumes of the Medical Segmentation Decathlon, in finer patches with convolutions round them; give task.path.
 defaults:
   - override /task: segmentation
   - override /model: axial
@@ -13,9 +13,11 @@ task:
 model:
   d_model: 32
   patch: 2
+  overlap: 0
+  d_cell: 8
 optim:
   weight_decay: 0.2
   ema: 0.998
 trainer:
-  max_steps: 2200
-  val_check_interval: 1100
+  max_steps: 1800
+  val_check_interval: 900

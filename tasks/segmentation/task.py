@@ -52,7 +52,7 @@ class Segmentation(Task):
         normalize: standardise each `sample` by itself, or all by the `dataset`'s values, as suits CT.
         foreground: the share of crops that are made to hold some foreground.
         augment: how much crops are turned, scaled and brightened. 0 is not at all.
-        distort: how much crops are warped, shaded and made noisy. It pays in long runs on few samples.
+        distort: how much crops are warped, shaded and made noisy. It is for long runs on few samples.
         flip: axes along which crops are mirrored, and mirrored windows are averaged.
         split: train, validation and test, as shares or counts, after a shuffle.
         seed: of that shuffle.
