@@ -36,11 +36,8 @@ def sample_defaults(task: Task, fill: float | None) -> dict[str, Any]:
     patch = math.ceil(max(shape) / round((16 if max(shape) <= SMALL else 64) ** (1 / len(shape))))
     model = {"patch": patch, "overlap": min(patch // 3, 4), "d_model": 64}
     if is_pictures(described) and max(shape) <= SMALL and described.d_input <= COLOURS:
-        model |= {
-            "d_cell": 16,
-            "overlap": 0,
-            "n_layers": 2,
-        }  # a convolution gains more than two further layers
+        # A convolution gains more than two further layers would, in less time.
+        model |= {"d_cell": 16, "overlap": 0, "n_layers": 2}
     return {
         "task": {} if fill is None else _harmless_moves(task, fill),
         "batch_size": min(64, max(n // 8, 8)),
