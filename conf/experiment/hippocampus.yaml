@@ -9,6 +9,7 @@ defaults:
 task:
   augment: 1.0
   distort: 1.0
+  slice_axis: y # the two parts meet at a coronal slice
   flip: [x] # the left hippocampus mirrors the right
 model:
   d_model: 32

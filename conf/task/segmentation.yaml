@@ -19,6 +19,7 @@ task:
   foreground: 0.5
   augment: 0.5
   distort: 0.0
+  slice_axis: null
   flip: []
   split: [0.8, 0.1, 0.1]
   seed: 0

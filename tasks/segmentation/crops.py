@@ -29,6 +29,8 @@ class Cropper(NamedTuple):
     augment: float
     flips: Sequence[int]
     distort: float = 0.0
+    slice_axis: int | None = None
+    """Nothing is moved along it, so each slice of a crop comes from one slice of its sample."""
 
     def batch(self, samples: Sequence[Sample], draw: Draw) -> Batch:
         chosen, numbers = draw.samples(len(samples)).tolist(), draw.uniform(5, 3).double().numpy()
@@ -49,11 +51,14 @@ class Cropper(NamedTuple):
             torch.from_numpy(turn - turn.T + zoom * np.eye(rank))
         ).numpy()
         signs = [-1 if axis in self.flips and numbers[4, axis] < 0.5 else 1 for axis in range(rank)]
-        matrix = in_millimetres * np.divide.outer(self.spacing, self.spacing).T * signs
+        matrix = in_millimetres * np.divide.outer(self.spacing, self.spacing).T
+        movable = np.arange(rank) != self.slice_axis
+        matrix = np.where(movable[:, None], matrix, np.eye(rank)) * signs
         centre = self._corner(sample, numbers) + (window - 1) / 2
         if self.distort:
             rng = np.random.default_rng(numbers.view(np.uint32).ravel())  # this crop's own, on any process
-            x, y = _resampled(sample, centre, matrix, self.window, warp(self.window, self.distort, rng))
+            moves = warp(self.window, self.distort * movable, rng)
+            x, y = _resampled(sample, centre, matrix, self.window, moves)
             x = shaded(x, self.distort, rng)
         else:
             x, y = _resampled(sample, centre, matrix, self.window)

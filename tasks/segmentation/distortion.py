@@ -16,7 +16,7 @@ SHADING, SHADING_KNOTS = 0.15, 3
 MOST_BEND = MOST_NOISE = 0.2
 
 
-def warp(window: Sequence[int], strength: float, rng: np.random.Generator) -> Tensor:
+def warp(window: Sequence[int], strength: float | np.ndarray, rng: np.random.Generator) -> Tensor:
     """`(*window, rank)`: how many cells each is moved by. Nothing moves along an axis of one cell."""
     usual = strength * WARP * np.where(np.greater(window, 1), window, 0)
     return _smooth(window, usual * rng.standard_normal((*[WARP_KNOTS] * len(window), len(window))))

@@ -53,6 +53,8 @@ class Segmentation(Task):
         foreground: the share of crops that are made to hold some foreground.
         augment: how much crops are turned, scaled and brightened. 0 is not at all.
         distort: how much crops are warped, shaded and made noisy. It is for long runs on few samples.
+        slice_axis: the axis across the slices that were scanned or labelled one by one. Crops are then
+            turned, scaled and warped only within slices.
         flip: axes along which crops are mirrored, and mirrored windows are averaged.
         split: train, validation and test, as shares or counts, after a shuffle.
         seed: of that shuffle.
@@ -78,6 +80,7 @@ class Segmentation(Task):
         split: Shares = (0.8, 0.1, 0.1),
         seed: int = 0,
         distort: Annotated[float, Field(ge=0, le=4)] = 0.0,
+        slice_axis: str | None = None,
         _trained: Description | None = None,
     ) -> None:
         in_memory = images is not None or masks is not None
@@ -102,6 +105,8 @@ class Segmentation(Task):
             lattice = _lattice(window or window_for(shapes), len(preprocessor.spacing))
         lattice = _trained.lattice if _trained else lattice
         windows = _windows(lattice, labels, overlap, flip)
+        if slice_axis is not None:
+            require_choice("task.slice_axis", slice_axis, lattice.names)
         store = Store(preprocessor, labels, ignore)
         self.samples = {name: store.samples(each, to_crop=name == "train") for name, each in items.items()}
         digests = {name: np.array([each.digest for each in own]) for name, own in self.samples.items()}
@@ -120,8 +125,9 @@ class Segmentation(Task):
         source = str(test_path or path or "the arrays")
         check_unseen(self.description.arrays, digests["test"], source, cut=not is_other_data)
         self.objective: Overlap = Overlap(windows, labels)
+        across = lattice.names.index(slice_axis) if slice_axis else None
         self.cropper = Cropper(
-            lattice.shape, preprocessor.spacing, foreground, augment, windows.flips, distort
+            lattice.shape, preprocessor.spacing, foreground, augment, windows.flips, distort, across
         )
 
     @classmethod

@@ -75,7 +75,7 @@ OF_ONE_TASK = {
         **{"images": ({}, [0]), "masks": ({}, [0]), "ignore": ({}, 2), "window": ({}, [16, 16])},
         **{"overlap": ({"window": [16, 16]}, 0.8), "spacing": ({}, [1, 1]), "normalize": ({}, "dataset")},
         **{"foreground": ({"window": [16, 16]}, 1), "augment": ({}, 0), "flip": ({}, ["width"])},
-        "distort": ({}, 1),
+        **{"distort": ({}, 1), "slice_axis": ({}, "height")},
         "split": ({}, [4, 2, 2]),
     },
 }

@@ -118,6 +118,23 @@ def test_distorted_crops_do_not_depend_on_how_a_batch_is_shared_out():
     assert 0.8 < (whole.y == plain.train_batch(DRAW).y).float().mean() < 1
 
 
+@pytest.mark.parametrize("axis", range(3))
+def test_each_slice_of_a_crop_comes_from_one_slice_of_its_sample(axis):
+    numbered = np.indices((14, 15, 16))[axis]
+    keys = {"images": [numbered.astype(float)] * 10, "masks": [numbered] * 10, "window": [8, 8, 8]}
+    keys |= {"augment": 3, "distort": 2, "flip": ["x", "y", "z"]}
+
+    def steps_between_slices(slice_axis):
+        y = Segmentation(**keys, slice_axis=slice_axis).train_batch(Draw(0, 0, 16)).y
+        steps = torch.where(y < 0, torch.nan, y.double()).movedim(1 + axis, 1)
+        return [set(steps.diff(dim=dim).abs().nan_to_num(dim == 1).unique().tolist()) for dim in (1, 2, 3)]
+
+    assert steps_between_slices("xyz"[axis]) == [{1}, {0}, {0}]
+    assert all(len(steps) > 1 for steps in steps_between_slices(None))
+    with pytest.raises(UsageError, match=r"task\.slice_axis.*x, y"):
+        Segmentation(**keys, slice_axis="depth")
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_sliding_windows_of_a_pointwise_model_give_its_output_on_the_whole_sample(seed, monkeypatch):
     monkeypatch.setattr(windows, "SLAB_VALUES", 200)
