@@ -83,14 +83,14 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, causal: bool
 
 
 def _attend_short(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Scores are keys by queries: a softmax down short columns is faster than one along short rows."""
-    heads = q.shape[:2]
-    q, k, v = (part.flatten(0, 1) for part in (q, k, v))
-    scores = torch.baddbmm(q.new_zeros(()), k, q.mT, beta=0, alpha=q.shape[-1] ** -0.5)
+    """Queries run along the last axis throughout, which suits both the softmax and narrow heads."""
+    heads, scale = q.shape[:2], q.shape[-1] ** -0.5
+    q, k, v = (part.mT.flatten(0, 1) for part in (q, k, v))
+    scores = torch.baddbmm(q.new_zeros(()), k.mT, q, beta=0, alpha=scale)
     if mask is not None:
         bias = mask if mask.is_floating_point() else torch.where(mask, 0, -torch.inf).to(scores.dtype)
         scores = (scores.unflatten(0, heads) + bias.mT).flatten(0, 1)
-    return torch.bmm(scores.softmax(1).mT, v).unflatten(0, heads)
+    return torch.bmm(v, scores.softmax(1)).mT.unflatten(0, heads)
 
 
 def _attend_block(q: Tensor, k: Tensor, v: Tensor, rows: Rows, start: int) -> Tensor:
