@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: train test test-slow test-slurm test-lowest format docs bench
 
@@ -32,16 +33,17 @@ docs: .venv/ready-dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs site
 
 bench: .venv/ready
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python scripts/benchmark.py
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all]'
+	$(INSTALL) --no-compile --editable '.[all]'
+	$(BIN)/python -m compileall -qq -j 0 .venv || true  # on every core; like pip, pass over what does not compile
 	touch $@
 
 .venv/ready-dev: .venv/ready
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
+	$(INSTALL) --editable '.[all,dev]'
 	touch $@
 
 .venv-lowest/ready: pyproject.toml
