@@ -11,6 +11,7 @@ Set OMP_NUM_THREADS=1 to measure one core. `neuralop` is neuraloperator's FNO, w
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -51,7 +52,9 @@ class PeerFNO(nn.Module):
 class CpuClock(Callback):
     """Counts training steps with their loading, and no validation."""
 
-    seconds = since = 0.0
+    def __init__(self) -> None:
+        self.steps: list[float] = []
+        self.since = 0.0
 
     def on_train_start(self, *arguments: Any) -> None:
         self.since = time.process_time()
@@ -60,25 +63,25 @@ class CpuClock(Callback):
         self.since = time.process_time()
 
     def on_train_batch_end(self, *arguments: Any) -> None:
-        self.seconds += time.process_time() - self.since
+        self.steps.append(time.process_time() - self.since)
         self.since = time.process_time()
 
 
-def timed(keys: dict[str, Any], **trainer: Any) -> tuple[float, dict[str, Any]]:
-    """The seconds of training, and the run's result with its config."""
+def timed(keys: dict[str, Any], **trainer: Any) -> tuple[list[float], dict[str, Any]]:
+    """The seconds of each training step, and the run's result with its config."""
     clock, trainer = CpuClock(), {"name": "cpu", "enable_progress_bar": False} | trainer
     with tempfile.TemporaryDirectory() as out:
         run = tdtrain.train(**keys, trainer=trainer, callbacks=[clock], out=out)
-        return clock.seconds, run.result | {"config": run.config}
+        return clock.steps, run.result | {"config": run.config}
 
 
-def report(name: str, seed: int, seconds: float, result: dict[str, Any]) -> None:
+def report(name: str, seed: int, seconds: list[float], result: dict[str, Any]) -> None:
     scores = ", ".join(
         f"{key} {result['test'][key]:.4g}" for key in REPORTED if result["test"].get(key) is not None
     )
     print(
         f"== {name}, seed {seed}: {result['parameters']:,} parameters, {result['steps']:,} steps in "
-        f"{seconds:.0f} s; "
+        f"{sum(seconds):.0f} s; "
         f"val {result['val'][result['metric']]:.4g}; test {scores}",
         flush=True,
     )
@@ -97,7 +100,7 @@ def race(options: argparse.Namespace) -> None:
             keys = {"task": config["task"], "seed": seed, **model, **best}
             keys["optim"] = optim | best.get("optim", {})
             trial, _ = timed(keys, max_steps=TRIAL_STEPS, limit_val_batches=1, limit_test_batches=1)
-            steps = round(TRIAL_STEPS * seconds / trial)
+            steps = round(sum(seconds) / statistics.median(trial))  # the first steps are slower
             interval = max(round(config["trainer"]["val_check_interval"] * steps / result["steps"]), 1)
             report(name, seed, *timed(keys, max_steps=steps, val_check_interval=interval))
 

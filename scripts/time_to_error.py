@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning
 import numpy as np
@@ -46,47 +46,61 @@ RACES: dict[str, tuple[str, dict[str, Any]]] = {
     "fashion": ("vit", {"name": "images", "path": "images/fashion_mnist"}),
     "beijing": ("axial", {"name": "table", "path": "panels/beijing_air.csv.gz", "mix": True} | BEIJING),
 }
-MODEL_KEYS = {"fashion": {"n_layers": 4, "overlap": 2, "d_cell": 0}}
-"""The default has two layers and a convolution. The peer would get that depth, and has no convolution."""
+PEER_DEPTHS = {"fashion": (2, 4)}
+"""Elsewhere the peer has tdtrain's depth. Here that counts on a convolution, which the peer lacks."""
 Curve = dict[float, float]
 """The median error after each budget of seconds."""
 
 
+class Setting(NamedTuple):
+    """Of the peer."""
+
+    rate: float
+    layers: int
+
+
 class Race:
-    """Both sides get the same batches, width, depth and patches, and the same loop."""
+    """Both sides get the same batches, width and patches, and the same loop."""
 
     def __init__(self, name: str, data: Path, out: Path) -> None:
         self.composition, self.keys = RACES[name]
-        self.model = {"name": self.composition} | MODEL_KEYS.get(name, {})
+        self.name = name
         self.keys = self.keys | ({"path": str(data / self.keys["path"])} if "path" in self.keys else {})
         self.file = out / f"{name}.json"
         self.errors: dict[str, float] = json.loads(self.file.read_text()) if self.file.exists() else {}
         self.prepared = cache(self._prepare)
 
-    def rates(self) -> list[float]:
-        """About the one in the task's preset, which was tuned for AdamW."""
+    def best_setting(self) -> Setting:
+        """Of three rates about the task's preset, and of higher ones for as long as the highest wins."""
         usual = presets.preset("task", self.keys["name"])["optim"]["lr"]
-        return [float(f"{usual * factor:.1g}") for factor in (1 / 3, 1, 3)]
+        depths = PEER_DEPTHS.get(self.name, [len(self._our_model().stack.plan)])
+        rates = [_rounded(usual * factor) for factor in (1 / 3, 1, 3)]
+        while True:
+            settings = [Setting(rate, layers) for rate in rates for layers in depths]
+            best = min(settings, key=partial(self.peer, MINUTE, SEEDS[0]))
+            if best.rate < rates[-1]:
+                return best
+            rates.append(_rounded(10**0.5 * rates[-1]))
 
     def ours(self, seconds: float, seed: int) -> float:
-        return self._kept(f"tdtrain {seconds} {seed}", seconds, seed, lambda: {"model": self.model})
+        return self._kept(f"tdtrain {seconds} {seed}", seconds, seed, lambda: {"model": self.composition})
 
-    def peer(self, seconds: float, seed: int, rate: float) -> float:
+    def peer(self, seconds: float, seed: int, setting: Setting) -> float:
         def keys() -> dict[str, Any]:
-            task, config = self.prepared()
-            ours: Any = LatticeModule.for_task(task, model=self.model).get_submodule("model.model")
-            patch = ours.patches.sizes[0] if ours.patches else 1
+            (task, config), patches = self.prepared(), self._our_model().patches
             torch.manual_seed(seed)
-            model = PeerModel(
-                task.description, self.composition, config.model.d_model, len(ours.stack.plan), patch
-            )
-            optim = {"name": "adamw", "lr": rate}
+            sizes = config.model.d_model, setting.layers, patches.sizes[0] if patches else 1
+            model = PeerModel(task.description, self.composition, *sizes)
+            optim = {"name": "adamw", "lr": setting.rate}
             return {"model": model, "standardize": True, "optim": optim, "scheduler": "cosine"}
 
-        return self._kept(f"peer {seconds} {seed} {rate}", seconds, seed, keys)
+        return self._kept(f"peer {seconds} {seed} {setting.rate} {setting.layers}", seconds, seed, keys)
+
+    def _our_model(self) -> Any:
+        return LatticeModule.for_task(self.prepared()[0], model=self.composition).get_submodule("model.model")
 
     def _prepare(self) -> tuple[Any, Any]:
-        config = Request({"task": self.keys, "model": self.model}).config()
+        config = Request({"task": self.keys, "model": self.composition}).config()
         task = build_task(config)
         return task, with_task_defaults(config, task)
 
@@ -111,6 +125,10 @@ class Race:
             self.errors[name] = 1 - score if task.objective.higher_is_better else score
             write_json(self.file, self.errors)
         return self.errors[name]
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.1g}")
 
 
 def seconds_to(error: float, train: Callable[[float, int], float], start: float) -> tuple[float, Curve]:
@@ -138,17 +156,17 @@ def main() -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     keep_freed_memory()
     figure, gains = new_figure(2.6 * len(options.only), 2.8), []
-    print_header("Task", "Error", "Peer's rate", "Peer s", "tdtrain s", "Sooner")
+    print_header("Task", "Error", "Peer's rate", "Peer's layers", "Peer s", "tdtrain s", "Sooner")
     for name, plot in zip(options.only, figure.subplots(1, len(options.only), squeeze=False)[0], strict=True):
         race = Race(name, options.data, options.out)
-        rate = min(race.rates(), key=partial(race.peer, MINUTE, SEEDS[0]))
-        error = statistics.median(race.peer(MINUTE, seed, rate) for seed in SEEDS)
-        theirs = seconds_to(error, partial(race.peer, rate=rate), MINUTE)
+        setting = race.best_setting()
+        error = statistics.median(race.peer(MINUTE, seed, setting) for seed in SEEDS)
+        theirs = seconds_to(error, partial(race.peer, setting=setting), MINUTE)
         if options.peer_only:
             continue
         ours = seconds_to(error, race.ours, MINUTE / 4)
         gains.append(theirs[0] / ours[0])
-        print_row(name, f"{error:.3g}", rate, f"{theirs[0]:.0f}", f"{ours[0]:.1f}", f"{gains[-1]:.1f}×")
+        print_row(name, f"{error:.3g}", *setting, f"{theirs[0]:.0f}", f"{ours[0]:.1f}", f"{gains[-1]:.1f}×")
         for label, (_, curve) in {"tdtrain": ours, "torch-dimensions": theirs}.items():
             plot.loglog(*zip(*sorted(curve.items()), strict=True), "o-", label=label)
         plot.axhline(error, color="0.5", linestyle=":")
