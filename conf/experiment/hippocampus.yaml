@@ -16,9 +16,10 @@ model:
   patch: 2
   overlap: 0
   d_cell: 8
+  mixers: {y: lstm}
 optim:
   weight_decay: 0.2
   ema: 0.998
 trainer:
-  max_steps: 1800
-  val_check_interval: 900
+  max_steps: 1400
+  val_check_interval: 700
