@@ -18,6 +18,7 @@ from tdtrain.mixers.attention import attend, check_heads, split_heads
 from tdtrain.mixers.autocast import Linear, lowered
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import Encoding
+from tdtrain.mixers.products import linear
 
 NORM_EPS = 1e-5
 
@@ -174,7 +175,7 @@ class LineKernels(_Projected):
         values = h if self.folded else self.value(h)
         for sweep in self.sweeps:
             values = sweep(h, packing) if values is h else sweep(h, packing, values)
-        return F.linear(values, *self.last_map())
+        return linear(values, *self.last_map())
 
 
 class PooledKernel(nn.Module):

@@ -34,6 +34,7 @@ FORMULAS: dict[str, Callable[..., float]] = {
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "mkldnn_rnn_layer": lambda x, from_input, from_state, *rest: _products(x, from_input, from_state),
     "_cudnn_rnn": lambda x, weights, *rest: _products(x, *weights),
+    "_linear_pointwise": lambda x, weight, *rest: _products(x, weight),
     "addmm_": _added_product,
     "baddbmm_": _added_product,
     "_fft_r2c": lambda signal, *rest: _fourier(signal),

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+
+from tdtrain.mixers.products import linear
 
 # Weights that are cast together get their gradients together, at the end of the backward pass. Up to this
 # many fit in one of DDP's buckets, so next to no overlap of communication is lost.
@@ -29,10 +30,10 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
 
 
 class Linear(nn.Linear):
-    """An `nn.Linear` whose weights `cast_together` can cast."""
+    """An `nn.Linear` that takes the fastest route, and whose weights `cast_together` can cast."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, lowered(self.weight), None if self.bias is None else lowered(self.bias))
+        return linear(x, lowered(self.weight), None if self.bias is None else lowered(self.bias))
 
 
 def lowered(weight: Tensor) -> Tensor:

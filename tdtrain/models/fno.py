@@ -11,7 +11,7 @@ from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.limits import require_size, require_within_limit
 from tdtrain.lattice.padding import zero_padded
-from tdtrain.mixers.autocast import without_autocast
+from tdtrain.mixers.autocast import Linear, without_autocast
 from tdtrain.mixers.base import full_precision
 from tdtrain.models.rival import Rival, require_room
 
@@ -52,8 +52,8 @@ class FNO(Rival):
         require_room(n_layers * d_model**2 * math.prod(kept), "modes or d_model")
         self.embed = _mlp(d_input + lattice.rank + len(lattice.periodic), 2 * d_model, d_model)
         self.layers = nn.ModuleList(FourierLayer(d_model, kept, mlp_ratio) for _ in range(n_layers))
-        self.project = nn.Linear(d_model, 2 * d_model)
-        self.head = nn.Linear(2 * d_model, d_output)
+        self.project = Linear(d_model, 2 * d_model)
+        self.head = Linear(2 * d_model, d_output)
 
     def features(self, x: Tensor) -> Tensor:
         shape = x.shape[1:-1]
@@ -79,7 +79,7 @@ class FNO(Rival):
 class FourierLayer(nn.Module):
     def __init__(self, d_model: int, modes: Sequence[int], mlp_ratio: float) -> None:
         super().__init__()
-        self.spectral, self.pointwise = SpectralConv(d_model, modes), nn.Linear(d_model, d_model)
+        self.spectral, self.pointwise = SpectralConv(d_model, modes), Linear(d_model, d_model)
         self.mlp = _mlp(d_model, max(round(mlp_ratio * d_model), 1), d_model) if mlp_ratio else None
 
     def forward(self, h: Tensor) -> Tensor:
@@ -121,4 +121,4 @@ class SpectralConv(nn.Module):
 
 
 def _mlp(d_input: int, hidden: int, d_output: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(d_input, hidden), nn.GELU(), nn.Linear(hidden, d_output))
+    return nn.Sequential(Linear(d_input, hidden), nn.GELU(), Linear(hidden, d_output))
