@@ -28,6 +28,7 @@ from torch import Tensor, nn
 import tdtrain
 
 TRIAL_STEPS = 40
+LEAST_SHARE = 0.94  # of our time, that a rival must have had
 TASKS = {"flow": "trajectories", "volumes": "segmentation"}
 REPORTED = ("vrmse", "rollout_vrmse", "blown_up", "dice")
 RIVAL_KEYS: dict[tuple[str, str], dict[str, Any]] = {
@@ -99,10 +100,20 @@ def race(options: argparse.Namespace) -> None:
             best = RIVAL_KEYS.get((options.what, name), {})
             keys = {"task": config["task"], "seed": seed, **model, **best}
             keys["optim"] = optim | best.get("optim", {})
-            trial, _ = timed(keys, max_steps=TRIAL_STEPS, limit_val_batches=1, limit_test_batches=1)
-            steps = round(sum(seconds) / statistics.median(trial))  # the first steps are slower
-            interval = max(round(config["trainer"]["val_check_interval"] * steps / result["steps"]), 1)
-            report(name, seed, *timed(keys, max_steps=steps, val_check_interval=interval))
+            report(name, seed, *for_as_long(sum(seconds), keys, config["trainer"]))
+
+
+def for_as_long(
+    seconds: float, keys: dict[str, Any], ours: dict[str, Any]
+) -> tuple[list[float], dict[str, Any]]:
+    """A run that is validated as often as `ours`. A machine's speed drifts, so a short run is repeated."""
+    times, _ = timed(keys, max_steps=TRIAL_STEPS, limit_val_batches=1, limit_test_batches=1)
+    while True:
+        steps = round(seconds / statistics.median(times))  # the first steps are slower
+        interval = max(round(ours["val_check_interval"] * steps / ours["max_steps"]), 1)
+        times, result = timed(keys, max_steps=steps, val_check_interval=interval)
+        if sum(times) >= LEAST_SHARE * seconds:
+            return times, result
 
 
 def peak_gibibytes(*arguments: object) -> float:
