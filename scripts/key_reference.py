@@ -100,6 +100,10 @@ def lines() -> Iterator[str]:
     yield "## optim and scheduler\n"
     yield from choices("optim")
     yield from table("optim.", own_keys("optim", "adamw"), meanings(schema.BuiltInOptimConfig))
+    yield "`optim=muon` also has:\n"
+    yield from table(
+        "optim.", {"adamw_scale": own_keys("optim", "muon")["adamw_scale"]}, meanings(schema.MuonConfig)
+    )
     yield from choices("scheduler")
     yield from table("scheduler.", own_keys("scheduler", "cosine"), FIT_TIME)
 

@@ -5,6 +5,7 @@ optim:
   lr: 0.005
   weight_decay: 0.01
   betas: [0.9, 0.98]
+  adamw_scale: 1.0
   warmup: 0.05
   ema: 0.0
   state_space_lr: 0.001

@@ -160,6 +160,16 @@ class BuiltInOptimConfig(OptimConfig):
     betas: tuple[Decay, Decay]
 
 
+class MuonConfig(BuiltInOptimConfig):
+    """Muon with AdamW.
+
+    Args:
+        adamw_scale: what Muon leaves to AdamW learns at this multiple of `lr`.
+    """
+
+    adamw_scale: Rate = 1.0
+
+
 class TrainerConfig(_Open):
     """Any other argument of Lightning's `Trainer` is a key too, such as `max_epochs` or `max_time`.
 
@@ -250,13 +260,13 @@ class EarlyStoppingConfig(_Closed):
     patience: PositiveInt | None
 
 
-def _own_or(kind: str | None = None) -> Discriminator:
+def _own_or(kind: str | None = None, default: str = "built in") -> Discriminator:
     """Chooses the member tagged `own` for a `_target_`, and otherwise by the key `kind`."""
 
     def tag(value: Any) -> Any:
         if not isinstance(value, dict):
             return None
-        return "own" if is_whole_model(value) else value.get(kind) if kind else "built in"
+        return "own" if is_whole_model(value) else value.get(kind, default)
 
     return Discriminator(tag)
 
@@ -285,7 +295,10 @@ class Config(_Closed):
     mixer: ComponentConfig
     task: ComponentConfig
     optim: Annotated[
-        Annotated[BuiltInOptimConfig, Tag("built in")] | Annotated[OptimConfig, Tag("own")], _own_or()
+        Annotated[BuiltInOptimConfig, Tag("adamw")]
+        | Annotated[MuonConfig, Tag("muon")]
+        | Annotated[OptimConfig, Tag("own")],
+        _own_or("name", "adamw"),
     ]
     scheduler: ComponentConfig = ComponentConfig.model_validate({"name": "cosine"})
     loss: ComponentConfig | None = None

@@ -108,7 +108,7 @@ class SyntheticTask(Task):
 
     def defaults(self) -> dict[str, Any]:
         size = fitting_batch(self.description)
-        return {"batch_size": size} if size < 16 else {}
+        return {"optim": {"adamw_scale": 3.0}} | ({"batch_size": size} if size < 16 else {})
 
     def baselines(self) -> dict[str, Predict]:
         return {"chance": self._chance}

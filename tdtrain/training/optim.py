@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from tdtrain.config.keys import TARGET
-from tdtrain.config.schema import BuiltInOptimConfig, ComponentConfig, OptimConfig
+from tdtrain.config.schema import BuiltInOptimConfig, ComponentConfig, MuonConfig, OptimConfig
 from tdtrain.config.targets import instantiate, locate, parameters_of, require_keys
 from tdtrain.errors import UsageError
 from tdtrain.mixers.base import Mixer
@@ -49,10 +49,12 @@ def build_optimizer(
     hidden = matrices & _hidden_matrices(model) if is_muon else set()
     tables = [module for module in modules if is_muon and isinstance(module, AddedPositions)]
     paces = {p: max(POSITION_PACE * each.scale, 1) for each in tables for p in each.parameters()}
+    adamw_scale = config.adamw_scale if isinstance(config, MuonConfig) else 1
     groups = defaultdict(list)
     for parameter in model.parameters():
         if parameter.requires_grad:
-            lr = config.state_space_lr if parameter in dynamics else config.lr * paces.get(parameter, 1)
+            pace = 1 if parameter in hidden else adamw_scale * paces.get(parameter, 1)
+            lr = config.state_space_lr if parameter in dynamics else config.lr * pace
             lr *= config.pretrained_scale if parameter in pretrained else 1.0
             decay = built_in.weight_decay * (parameter in matrices) if built_in else 0
             groups[lr, decay, parameter in hidden].append(parameter)

@@ -64,7 +64,7 @@ OTHER = {
     **{"mixer.kernel_size": 2, "mixer.levels": 1, "mixer.expand": 3, "mixer.taps": 1, "mixer.d_state": 4},
     **{"mixer.d_head": 4, "mixer.d_conv": 2},
     **{"optim.lr": 0.1, "optim.weight_decay": 0.9, "optim.betas": [0.5, 0.5], "optim.warmup": 0.5},
-    **{"optim.ema": 0.5, "optim.state_space_lr": 0.1, "optim.pretrained_scale": 0.5},
+    **{"optim.ema": 0.5, "optim.state_space_lr": 0.1, "optim.pretrained_scale": 0.5, "optim.adamw_scale": 2},
     **{
         "seed": 1,
         "batch_size": 3,

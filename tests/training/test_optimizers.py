@@ -80,6 +80,19 @@ def test_under_muon_positions_move_in_proportion_to_their_size(name, scale, rate
     assert set(rates.values()) == {0.01}
 
 
+def test_adamw_scale_speeds_up_what_muon_leaves_and_belongs_to_muon_alone():
+    def rates(**optim):
+        module = tdtrain.LatticeModule.for_task(Cumsum(), optim={"lr": 0.01, **optim})
+        groups = build_optimizer(module.model, module.config.optim).param_groups
+        return {(group.get("orthogonal", False), round(group["lr"], 6)) for group in groups}
+
+    assert rates(name="muon") == {(True, 0.01), (False, 0.03), (False, 0.24)}
+    assert rates(name="muon", adamw_scale=1) == {(True, 0.01), (False, 0.01), (False, 0.08)}
+    assert rates(name="adamw") == {(False, 0.01)}
+    with pytest.raises(tdtrain.UsageError, match=r"no key optim\.adamw_scale"):
+        rates(name="adamw", adamw_scale=2)
+
+
 def test_the_ends_the_positions_and_the_dynamics_are_left_to_adamw():
     model = tdtrain.LatticeModel(tdtrain.Lattice((9, 9)), 9, 9, "axial", "s4d", d_model=16, n_layers=2)
     assert {name.split(".", 3)[3] for name in orthogonal_names(model)} == {
