@@ -120,9 +120,9 @@ class Forecasting(ForecastSettings):
         return self.batcher.batch(self._training.draw(draw), stop=self.steps["train"].stop)
 
     def defaults(self) -> dict[str, Any]:
-        """The presets suit samples that hold every series."""
+        """The presets' sizes suit samples that hold every series."""
         if self.mixes:
-            return {}
+            return {"optim": {"name": "muon", "lr": 0.002}, "scheduler": {"name": "trapezoid"}}
         by_lead = bool(self.panel.index.future)
         return {
             "batch_size": min(max(STEP_TOKENS // self.spec.horizon, 16), 256) if by_lead else 256,
