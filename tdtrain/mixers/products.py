@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_CPU = getattr(torch.cpu, "get_capabilities", dict)()  # not in the oldest torch that is supported
+_CPU: Any = getattr(torch.cpu, "get_capabilities", dict)()  # not in the oldest supported torch
 # MKL, which PyTorch multiplies with, leaves AMD's AVX-512 unused.
 PREFERS_ONEDNN = (
     _CPU.get("cpu_name", "").startswith("AMD")
@@ -33,7 +33,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.dtype == weight.dtype == torch.float32
         and x.numel() * weight.shape[0] >= LEAST_WORK
         and x.is_contiguous()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
     )
 
