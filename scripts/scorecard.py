@@ -30,6 +30,7 @@ SETTINGS = [
     "model.n_layers=2",
     "trainer.max_steps=800",
     "lrs=[0.005]",
+    "optim.adamw_scale=1",
     "seeds=3",
 ]
 

@@ -2,6 +2,7 @@ import gc
 import os
 import pickle
 
+import hypothesis
 import pytest
 
 # Before torch is imported: bit-identical results need the same number of threads in every process.
@@ -12,6 +13,12 @@ os.environ |= {
     "HF_HUB_OFFLINE": "1",
 }
 gc.set_threshold(50_000)  # as the command line does
+
+# No test may depend on the machine's speed.
+hypothesis.settings.register_profile(
+    "untimed", deadline=None, derandomize=True, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("untimed")
 
 
 @pytest.fixture(autouse=True, scope="session")
