@@ -45,7 +45,7 @@ def build_optimizer(
     matrices = {p for name, p in model.named_parameters() if p.ndim > 1 and "bias" not in name}
     matrices -= dynamics | positions
     built_in = config if isinstance(config, BuiltInOptimConfig) else None
-    is_muon = built_in is not None and built_in.name == "muon"
+    is_muon = isinstance(config, MuonConfig)
     hidden = matrices & _hidden_matrices(model) if is_muon else set()
     tables = [module for module in modules if is_muon and isinstance(module, AddedPositions)]
     paces = {p: max(POSITION_PACE * each.scale, 1) for each in tables for p in each.parameters()}
