@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tdtrain import Lattice, LatticeModel
-from tdtrain.costs.meter import Meter
+from tdtrain.costs.meter import FlopMeter, MemoryMeter
 from tdtrain.processes import keep_freed_memory
 
 WIDTH = 64
@@ -64,13 +64,13 @@ class Bench(NamedTuple):
 
     def peak_bytes(self, run: Pass) -> int:
         """Of the tensors that a pass makes."""
-        with Meter() as meter:
+        with MemoryMeter() as meter:
             run()
         return meter.peak
 
     def flops(self, run: Pass) -> int:
         """Three times those of the forward half."""
-        with Meter() as meter, torch.no_grad():
+        with FlopMeter() as meter, torch.no_grad():
             run()
         return 3 * sum(meter.flops.values())
 

@@ -23,6 +23,10 @@ def is_output_folder(path: Path) -> bool:
     return (path / ".lock").exists() or ((path / "run.json").exists() and (path / "task.npz").exists())
 
 
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tdtrain" / name
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a sibling path to write to; once that is on disk, it takes the place of `path`."""
@@ -43,8 +47,7 @@ def output_file(path: Path, kept: Iterable[Path] = (), overwrite: bool = False) 
 
     To know its own outputs again, tdtrain notes the digest of each in the user's cache folder.
     """
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tdtrain" / "outputs"
-    receipt = cache / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    receipt = cache_folder("outputs") / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
     if path.is_dir():
         raise UsageError(f"output={path} is a folder. Name a file.")
     if any(

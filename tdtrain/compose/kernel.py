@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from tdtrain.compose.contraction import apply_kernels, project_columns, slice_sums
 from tdtrain.compose.stack import Composition, MixerSource
+from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import require_choice
 from tdtrain.lattice.geometry import TIME, Lattice
 from tdtrain.lattice.packing import Packing
@@ -18,7 +19,9 @@ from tdtrain.mixers.attention import attend, check_heads, split_heads
 from tdtrain.mixers.autocast import Linear, lowered
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import Encoding
-from tdtrain.mixers.products import linear
+from tdtrain.native.affine import affine
+from tdtrain.native.attention import Lines, attend_along
+from tdtrain.native.gate import is_untouched, suits_kernels
 
 NORM_EPS = 1e-5
 
@@ -97,11 +100,18 @@ class AxisKernel(Mixer):
             mixed = kernel_matrices([self], [x], [rows]).squeeze(0) @ v
         return mixed.transpose(1, 2).flatten(2)
 
+    def along(self, lines: Lines, h: Tensor, values: Tensor) -> Tensor:
+        """With a softmax gate, the same as a sweep of `forward` over packed cells, by the CPU kernel."""
+        q, k = (each.transpose(1, 2).flatten(2) for each in self.queries_and_keys(h, Rows()))
+        both = attend_along(lines, self.n_heads, q, k, values), values
+        mixed, unmixed = (split_heads(each, 1, self.n_heads)[0] for each in both)
+        return _with_identity([self], mixed, unmixed).transpose(1, 2).flatten(2)
+
     def queries_and_keys(self, features: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         if self.n_heads == 1 and self.gate == "softmax" and self.qk_gain is None and rows.encoding is None:
             # The keys' map moves to the queries. Their bias shifts a whole row, which a softmax ignores.
             to_q, to_k = self.qk.weight.chunk(2)
-            q = F.linear(features, to_k.T @ to_q, self.qk.bias[: len(to_q)] @ to_k)
+            q = affine(features, to_k.T @ to_q, self.qk.bias[: len(to_q)] @ to_k)
             return q.unsqueeze(1), features.to(q.dtype).unsqueeze(1)
         q, k = split_heads(self.qk(features), 2, self.n_heads)
         if self.qk_gain is None:
@@ -173,9 +183,13 @@ class LineKernels(_Projected):
 
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
         values = h if self.folded else self.value(h)
-        for sweep in self.sweeps:
-            values = sweep(h, packing) if values is h else sweep(h, packing, values)
-        return linear(values, *self.last_map())
+        for sweep in cast(Sequence[Any], self.sweeps):
+            fuses = self.normalised and suits_kernels(h) and is_untouched(sweep, Sweep)
+            if fuses and is_untouched(sweep.mixer, AxisKernel) and (lines := sweep.lines(packing)):
+                values = sweep.mixer.along(lines, h, values)
+            else:
+                values = sweep(h, packing) if values is h else sweep(h, packing, values)
+        return affine(values, *self.last_map())
 
 
 class PooledKernel(nn.Module):

@@ -1,6 +1,7 @@
 """The residual loop that every composition shares."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ from tdtrain.mixers.attention import Attention
 from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import ENCODINGS, Encoding
+from tdtrain.native.blocks import residual_block
+from tdtrain.native.gate import is_eager_cpu, is_untouched, suits_kernels
 
 KEPT_BYTES = 24  # about what a block keeps for the backward pass, for each value that it is given
 
@@ -42,6 +45,13 @@ class MLP(nn.Module):
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
         return self.down(F.gelu(self.up(h)))
 
+    def fused(self, h: Tensor, packing: Packing, norm: nn.LayerNorm, adds: bool) -> Tensor | None:
+        """`self(norm(h))` by the CPU kernels, plus `h` if it `adds`."""
+        up, down = self.up, self.down
+        if not (is_untouched(up, Linear) and is_untouched(down, Linear)):
+            return None
+        return residual_block(h, norm, up, down, adds)
+
 
 class ResidualBlock(nn.Module):
     """`h + dropout(op(norm(h)))`."""
@@ -52,8 +62,26 @@ class ResidualBlock(nn.Module):
         self.op, self.dropout, self.residual = op, dropout, residual
 
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
-        update = F.dropout(self.op(self.norm(h), packing), self.dropout, self.training)
+        only_adds = self.residual and not (self.dropout and self.training)
+        update = self._fused(h, packing, only_adds)
+        if update is None:
+            update = self.op(self.norm(h), packing)
+        elif only_adds:
+            return update
+        update = F.dropout(update, self.dropout, self.training)
         return h + update if self.residual else update
+
+    def _fused(self, h: Tensor, packing: Packing, adds: bool) -> Tensor | None:
+        norm: Any = self.norm
+        op: Any = self.op
+        if (
+            suits_kernels(h)
+            and is_untouched(op, MLP, Sweep)
+            and is_untouched(norm, nn.LayerNorm)
+            and norm.bias is not None
+        ):
+            return op.fused(h, packing, norm, adds)
+        return None
 
 
 class Composition(nn.Module):
@@ -134,7 +162,8 @@ class Composition(nn.Module):
         if present is None:
             return Packing(self.lattice, self.layout, x.shape[:-1])
         present = present.cpu()
-        layout = sample_layout(self.lattice, present, self.groupings, bucketed=not x.is_cpu)
+        ahead = () if is_eager_cpu(x) else self.groupings  # a CPU makes only the rows that it comes to need
+        layout = sample_layout(self.lattice, present, ahead, bucketed=not x.is_cpu)
         return Packing(self.lattice, MaskIndex(present, [layout]).to(x.device).layouts[0], x.shape[:-1])
 
     def recomputes(self, values: int, device: torch.device) -> bool:

@@ -1,6 +1,7 @@
 """One mixer, run over the rows of a grouping."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +9,13 @@ from torch import Tensor, nn
 from tdtrain.errors import UsageError
 from tdtrain.lattice.layout import Grouping
 from tdtrain.lattice.packing import Packing
+from tdtrain.mixers.attention import Attention
+from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import Encoding
+from tdtrain.native.attention import Lines
+from tdtrain.native.blocks import residual_block
+from tdtrain.native.gate import is_untouched
 
 
 class Sweep(nn.Module):
@@ -26,6 +32,24 @@ class Sweep(nn.Module):
         """`more` are grouped like `h`, and follow `Rows` in the mixer's arguments."""
         with_coords = self.encoding is not None or self.facts.step_size > 1
         return packing.map_rows(self._mix_in_chunks, [h, *more], self.grouping, with_coords)
+
+    def fused(self, h: Tensor, packing: Packing, norm: nn.LayerNorm, adds: bool) -> Tensor | None:
+        """`self(norm(h))` by the CPU kernels, plus `h` if it `adds`. Only if the mixer is plain attention."""
+        mixer: Any = self.mixer
+        if not is_untouched(mixer, Attention):
+            return None
+        qkv, out, lines = mixer.qkv, mixer.out, self.lines(packing)
+        if lines is None or not (is_untouched(qkv, Linear) and is_untouched(out, Linear)):
+            return None
+        return residual_block(h, norm, qkv, out, adds, lines, mixer.n_heads)
+
+    def lines(self, packing: Packing) -> Lines | None:
+        """None if attention along this sweep needs more than the kernel does."""
+        axes, causal = self.grouping.axes, self.facts.causal
+        by_steps = len(axes) == 1 or self.facts.step_size > 1
+        if self.encoding is not None or self.chunk or self.grouping.flipped or (causal and not by_steps):
+            return None
+        return packing.lines(axes, causal)
 
     def _mix_in_chunks(self, inputs: Sequence[Tensor], mask: Tensor | None, coords: Tensor | None) -> Tensor:
         if self.chunk is None:

@@ -34,7 +34,6 @@ FORMULAS: dict[str, Callable[..., float]] = {
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "mkldnn_rnn_layer": lambda x, from_input, from_state, *rest: _products(x, from_input, from_state),
     "_cudnn_rnn": lambda x, weights, *rest: _products(x, *weights),
-    "_linear_pointwise": lambda x, weight, *rest: _products(x, weight),
     "addmm_": _added_product,
     "baddbmm_": _added_product,
     "_fft_r2c": lambda signal, *rest: _fourier(signal),
@@ -43,20 +42,38 @@ FORMULAS: dict[str, Callable[..., float]] = {
 }
 
 
-class Meter(TorchDispatchMode):
-    """While entered: the most bytes that new tensors hold at once, and the FLOPs of each kind of operation.
+class FlopMeter(TorchDispatchMode):
+    """While entered: the FLOPs of each kind of operation. tdtrain's CPU kernels give way to PyTorch's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output, kind = func(*args, **kwargs or {}), func.overloadpacket
+        if kind.__name__ in FORMULAS:
+            self.flops[kind.__name__] += int(FORMULAS[kind.__name__](*args))
+        elif kind in flop_registry:
+            count = flop_registry[kind](*args, **kwargs or {}, out_val=output)
+            is_complex = isinstance(output, Tensor) and output.is_complex()
+            self.flops[kind.__name__] += count * (4 if is_complex else 1)
+        return output
+
+
+class MemoryMeter(TorchDispatchMode):
+    """While entered: the most bytes that new tensors hold at once.
 
     Scratch space that a kernel frees before it returns is not seen.
     """
 
+    allows_kernels = True
+
     def __init__(self) -> None:
         super().__init__()
         self.peak = self.held = 0
-        self.flops: Counter[str] = Counter()
-        self.counts_flops = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output, kind = func(*args, **kwargs or {}), func.overloadpacket
+        output = func(*args, **kwargs or {})
         known = {id(storage) for storage in _storages((args, kwargs))}  # views and in-place results
         for storage in _storages(output):
             if id(storage) not in known:
@@ -64,13 +81,6 @@ class Meter(TorchDispatchMode):
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
         self.peak = max(self.peak, self.held)
-        if self.counts_flops:
-            if kind.__name__ in FORMULAS:
-                self.flops[kind.__name__] += int(FORMULAS[kind.__name__](*args))
-            elif kind in flop_registry:
-                count = flop_registry[kind](*args, **kwargs or {}, out_val=output)
-                is_complex = isinstance(output, Tensor) and output.is_complex()
-                self.flops[kind.__name__] += count * (4 if is_complex else 1)
         return output
 
     def _add(self, size: int) -> None:

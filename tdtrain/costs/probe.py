@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tdtrain.config.architecture import Architecture
-from tdtrain.costs.meter import Meter
+from tdtrain.costs.meter import FlopMeter, MemoryMeter
 from tdtrain.data.description import Description
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError
@@ -101,36 +101,38 @@ class Probe:
             model = model.double() if self.precision == "64-true" else model
             for parameter in model.parameters():  # so that the meter leaves these to the weights' share
                 parameter.grad = torch.zeros_like(parameter)
-            with Meter() as meter:
+            with MemoryMeter() as memory:
                 batch = self._batch(batch_size)
-                times = [self._step(model, *batch, meter)]
+                times = [self._step(model, *batch)]
+            with FlopMeter() as arithmetic, torch.no_grad():
+                self._loss(model, *batch)
             if timed:
                 optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
                 times = []
                 while len(times) < TIMED_STEPS and sum(times) < TIMING_SECONDS:
                     times.append(self._step(model, *batch, optimizer=optimizer))
-        return Reading(self.cells, meter.peak, dict(meter.flops), min(times))
+        return Reading(self.cells, memory.peak, dict(arithmetic.flops), min(times))
 
     def _step(
         self,
         model: ScaledModel,
         x: Tensor,
         present: Tensor | None,
-        meter: Meter | None = None,
         optimizer: torch.optim.Optimizer | None = None,
     ) -> float:
         start = time.perf_counter()
-        half = HALF_TYPES.get(self.precision)
-        with torch.autocast(self.device.type, half, enabled=half is not None):
-            loss = model(x, present).square().mean()
-        if meter:
-            meter.counts_flops = False
+        loss = self._loss(model, x, present)
         loss.backward()
         if optimizer:
             optimizer.step()
             optimizer.zero_grad()
         loss.item()  # waits for a GPU
         return time.perf_counter() - start
+
+    def _loss(self, model: ScaledModel, x: Tensor, present: Tensor | None) -> Tensor:
+        half = HALF_TYPES.get(self.precision)
+        with torch.autocast(self.device.type, half, enabled=half is not None):
+            return model(x, present).square().mean()
 
     def _build(self, description: Description) -> ScaledModel:
         """From a copy, since a part may be the user's own object."""

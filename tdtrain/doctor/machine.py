@@ -17,6 +17,7 @@ import torch
 from tdtrain.costs.memory import in_bytes
 from tdtrain.doctor.checkup import Finding, attempt
 from tdtrain.files import write_text
+from tdtrain.native.library import kernels_in_use
 from tdtrain.processes import usable_cores
 from tdtrain.runs.folder import locked
 from tdtrain.runs.provenance import environment
@@ -30,6 +31,8 @@ def check_machine(scratch: Path) -> Iterator[Finding]:
     yield Finding("versions", "", ", ".join(f"{name} {packages[name]}" for name in shown))
     abilities = torch.backends.cpu.get_cpu_capability()
     yield Finding("cpu", "", f"{platform.system()} {platform.machine()}, {usable_cores()} cores, {abilities}")
+    kernels = f"compiled for {abilities}" if kernels_in_use() else "not in use, so CPU runs are slower"
+    yield Finding("cpu kernels", "", kernels)
     yield from _gpus()
     for name, check in {"locking": _locking, "renaming": _renaming, "W&B": _wandb}.items():
         yield attempt(name, partial(check, scratch))

@@ -11,6 +11,7 @@ from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.layout import Grouping, Layout, RowIndex
 from tdtrain.lattice.mask_index import MaskIndex
+from tdtrain.native.attention import MOST_PLACES, Lines, find_lines
 
 RowFunction = Callable[[Sequence[Tensor], Tensor | None, Tensor | None], Tensor]
 """Maps each input's rows `(M, L, D)`, `RowIndex.marks` and coordinates `(M or 1, L, axes)` to rows."""
@@ -57,6 +58,7 @@ class Packing:
         self.per_sample = layout is not None and layout.lead > 0
         self.frames = 1 if self.per_sample else math.prod(self.lead)
         self.cells_per_frame = math.prod(self.dims) if self.per_sample else lattice.n_cells
+        self._lines: dict[tuple[tuple[int, ...], bool], Lines] = {}
 
     def pack(self, x: Tensor) -> Tensor:
         """`(B, [T,] *shape, D)` to `(frames, n, D)`. Absent values are never read."""
@@ -111,6 +113,18 @@ class Packing:
         if self.per_sample or needs_index(self.lattice, grouping):
             return self._map_indexed(function, inputs, grouping.shifted(self._offset), with_coords)
         return self._map_views(function, inputs, grouping, with_coords)
+
+    def lines(self, axes: tuple[int, ...], causal: bool) -> Lines | None:
+        """For the attention kernel, or None if that cannot number these cells."""
+        if math.prod(self.dims) > MOST_PLACES or (self.layout is not None and self.layout.bucketed):
+            return None
+        if (axes, causal) not in self._lines:
+            first, last, dims = axes[0] + 1, axes[-1] + 1, self.dims
+            grid = math.prod(dims[:first]), math.prod(dims[first : last + 1]), math.prod(dims[last + 1 :])
+            places = None if self.layout is None else self.layout.index
+            step = grid[1] // dims[first] if causal else None
+            self._lines[axes, causal] = find_lines(grid, dims[0], self.frames, places, step)
+        return self._lines[axes, causal]
 
     @property
     def _offset(self) -> int:

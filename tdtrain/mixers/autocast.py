@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tdtrain.mixers.products import linear
+from tdtrain.native.affine import affine
 
 # Weights that are cast together get their gradients together, at the end of the backward pass. Up to this
 # many fit in one of DDP's buckets, so next to no overlap of communication is lost.
@@ -33,7 +33,7 @@ class Linear(nn.Linear):
     """An `nn.Linear` that takes the fastest route, and whose weights `cast_together` can cast."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, lowered(self.weight), None if self.bias is None else lowered(self.bias))
+        return affine(x, lowered(self.weight), None if self.bias is None else lowered(self.bias))
 
 
 def lowered(weight: Tensor) -> Tensor:

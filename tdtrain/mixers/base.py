@@ -106,11 +106,6 @@ def trained_stride(spacing: float) -> int:
     return max(round(1 / spacing), 1)
 
 
-def is_eager_cpu(x: Tensor) -> bool:
-    """Whether to take a path tuned for the CPU. GPUs and the compiler get PyTorch's own operators."""
-    return x.device.type == "cpu" and not torch.compiler.is_compiling()
-
-
 def full_precision(x: Tensor) -> Tensor:
     """At least float32, for sums and exponentials that half precision would spoil."""
     return x if x.dtype == torch.float64 else x.float()

@@ -13,8 +13,8 @@ from tdtrain.lattice.limits import require_size
 from tdtrain.mixers.autocast import Linear, autocast_dtype, lowered
 from tdtrain.mixers.base import Rows, TwoScans, check_expand, full_precision
 from tdtrain.mixers.depthwise import depthwise_conv
-from tdtrain.mixers.products import linear
 from tdtrain.mixers.rms_norm import rms_norm
+from tdtrain.native.affine import affine
 
 CHUNK = 32
 NORM_EPS = 1e-5
@@ -50,11 +50,11 @@ class Mamba(TwoScans):
 
     def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
         x = x.to(autocast_dtype(x) or x.dtype)  # once, for all the linear maps
-        gate = linear(x, self._joined("to_gate.weight"))
+        gate = affine(x, self._joined("to_gate.weight"))
         y = self.scan_both_ways(x, rows) * F.silu(gate)  # (M, L, 2·width)
         y = rms_norm(y.unflatten(-1, (2, -1)), NORM_EPS).flatten(2)
         # The norms' gains scale the small matrix, and not the many tokens.
-        return linear(y, self.out.weight * self._joined("norm.weight"), lowered(self.out.bias))
+        return affine(y, self.out.weight * self._joined("norm.weight"), lowered(self.out.bias))
 
     def scan(self, first: Tensor, second: Tensor, spacing: float) -> Sequence[Tensor]:
         """The two scans run as one, with a group of heads each."""

@@ -13,10 +13,11 @@ from tdtrain.mixers.base import (
     TwoScans,
     check_expand,
     exceeds_cuda_grid,
-    is_eager_cpu,
     trained_stride,
 )
 from tdtrain.mixers.gru_steps import run_grus
+from tdtrain.native.gate import is_eager_cpu
+from tdtrain.native.recurrence import run_recurrence, suits_recurrence
 
 
 class _Recurrence(nn.Module):
@@ -25,6 +26,8 @@ class _Recurrence(nn.Module):
         self.cell = cell
 
     def forward(self, x: Tensor) -> Tensor:
+        if suits_recurrence(self.cell, x):
+            return run_recurrence(self.cell, x)
         # cuDNN keeps nothing for a backward pass in eval mode. With no dropout, that is the only difference.
         was_training = self.cell.training
         self.cell.training = was_training or torch.is_grad_enabled()
@@ -62,7 +65,7 @@ class _Recurrent(TwoScans):
         if autocast_dtype(first):
             with without_autocast(first):
                 return self.scan(first.to(self.out.weight.dtype), second.to(self.out.weight.dtype), spacing)
-        if self.cell is nn.GRU and is_eager_cpu(first):
+        if self.cell is nn.GRU and is_eager_cpu(first) and not suits_recurrence(self.first.cell, first):
             return run_grus([self.first.cell, self.second.cell], [first, second])
         return self.first(first), self.second(second)
 

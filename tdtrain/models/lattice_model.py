@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,6 +30,7 @@ from tdtrain.models.patches import Embedding, OverlappingPatches, Patches
 from tdtrain.models.pooling import ClassToken, mean_pool
 from tdtrain.models.positions import POSITIONS, AddedPositions
 from tdtrain.models.regridding import NEEDS_ALL_CELLS, PLACES, Regridding
+from tdtrain.native.gate import is_eager_cpu
 
 
 class LatticeModel(nn.Module):
@@ -178,7 +180,10 @@ class LatticeModel(nn.Module):
         layouts = [self.stack.layout] if self.class_token is None else [self.layout, self.stack.layout]
         mask = cell_mask = exists = None
         if present is not None:
-            index = self.mask_indexer().index(present).to(x.device)
+            indexer = self.mask_indexer()
+            if is_eager_cpu(x):  # it makes only the rows that it comes to need
+                indexer = replace(indexer, groupings=())
+            index = indexer.index(present).to(x.device)
             mask, layouts = index.mask, [*index.layouts]
         if self.stem is not None:
             x = F.gelu(own := self.stem(x, mask))

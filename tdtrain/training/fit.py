@@ -27,6 +27,7 @@ from tdtrain.errors import Interrupted, UsageError
 from tdtrain.figures.curves import curves_figure
 from tdtrain.figures.style import save_figure
 from tdtrain.files import write_bytes, write_csv, write_json
+from tdtrain.native.library import kernels_in_use
 from tdtrain.processes import SignalFlag
 from tdtrain.runs.folder import RESULT_FORMAT, RunFolder, locked, write_arrays
 from tdtrain.runs.provenance import environment
@@ -63,7 +64,10 @@ def fit(config: Config, digests: dict[str, str]) -> Path:
         limits = _limits(bare, task, config.batch_size)
         users_callbacks, loggers = own_callbacks(config), build_loggers(config, folder.path)
 
-        status = _open_folder(config, digests, task, architecture, stack) if place.rank == 0 else None
+        kernels = kernels_in_use() if strategy.root_device.type == "cpu" else None
+        status = (
+            _open_folder(config, digests, kernels, task, architecture, stack) if place.rank == 0 else None
+        )
         if (status := strategy.broadcast(status)) == "finished":
             return folder.path
         wandb = (
@@ -218,7 +222,12 @@ def _starting_model(
 
 
 def _open_folder(
-    config: Config, digests: dict[str, str], task: Task, architecture: Architecture, stack: ExitStack
+    config: Config,
+    digests: dict[str, str],
+    kernels: str | None,
+    task: Task,
+    architecture: Architecture,
+    stack: ExitStack,
 ) -> str:
     folder = RunFolder(str(config.out))
     stack.enter_context(locked(folder.path))
@@ -226,7 +235,7 @@ def _open_folder(
     if status == "finished":
         return status
     if status == "new":
-        facts = {"id": _run_id(folder, config), "digests": digests} | environment()
+        facts = {"id": _run_id(folder, config), "digests": digests, "cpu_kernels": kernels} | environment()
         folder.begin(facts, config.task.spec, task.description, architecture)
     if status == "extended":
         keep_result(folder)

@@ -26,6 +26,7 @@ from tdtrain.data.scaled_model import MaskCaller, ScaledModel
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, require_choice
 from tdtrain.mixers.base import Mixer
+from tdtrain.native.library import kernels_in_use
 from tdtrain.runs.transfer import choose_architecture, new_config, starting_model
 from tdtrain.training import hyperparameters
 from tdtrain.training.losses import as_batch, inferred_objective, loss_sum
@@ -127,6 +128,8 @@ class LatticeModule(LightningModule):
         return self._caller(self.model if self.training else self.evaluated, x, present)
 
     def setup(self, stage: str) -> None:
+        if self.trainer.strategy.root_device.type == "cpu":
+            kernels_in_use()  # so that compiling them takes nothing from `max_time`
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if self.objective is None and isinstance(data, LatticeDataModule):
             self.objective = data.task.objective

@@ -13,7 +13,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+from tdtrain.native.affine import MOST_WEIGHTS
+from tdtrain.native.gate import suits_kernels
+from tdtrain.native.library import call
+
+NEWTON_SCHULZ, STEPS = (3.4445, -4.7750, 2.0315), 5
 """Each step maps a singular value s to a·s + b·s³ + c·s⁵. Together they bring nearly all to about 1."""
 MOMENTUM = 0.95
 UPDATE_SIZE = 0.5
@@ -83,10 +87,14 @@ class Muon(Optimizer):
 
 def orthogonalized(matrices: Tensor) -> Tensor:
     """Each of `(N, rows, columns)` with its singular values brought near 1, and its singular vectors kept."""
-    if matrices.shape[1] > matrices.shape[2]:  # so that the Gram matrix is the small one
-        return orthogonalized(matrices.mT).mT
-    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)
-    for a, b, c in NEWTON_SCHULZ:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    if matrices.shape[1] < matrices.shape[2]:  # so that the Gram matrix is the small one
+        return orthogonalized(matrices.mT.contiguous()).mT
+    x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    if suits_kernels(x) and x.is_contiguous() and x.shape[1] * x.shape[2] <= MOST_WEIGHTS:
+        call("newton_schulz", *x.shape, STEPS, *NEWTON_SCHULZ, x)
+        return x
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(STEPS):
+        gram = x.mT @ x
+        x = torch.baddbmm(x, x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), beta=a)
     return x

@@ -12,13 +12,13 @@ import tdtrain
 from tdtrain.cli.main import main
 from tdtrain.config.request import Request
 from tdtrain.tasks import Cumsum
-from tdtrain.training.muon import NEWTON_SCHULZ, orthogonalized
+from tdtrain.training.muon import NEWTON_SCHULZ, STEPS, orthogonalized
 from tdtrain.training.optim import build_optimizer
 
 
 def by_singular_values(matrix):
     u, s, vh = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
-    for a, b, c in NEWTON_SCHULZ:
+    for a, b, c in [NEWTON_SCHULZ] * STEPS:
         s = a * s + b * s**3 + c * s**5
     return u * s @ vh
 

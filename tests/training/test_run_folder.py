@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import tdtrain
 from tdtrain.cli.main import main
+from tdtrain.native.library import instruction_set
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "run_format1"
 
@@ -45,6 +46,7 @@ def test_the_folder_holds_what_is_promised(run):
         assert (run / name).stat().st_size
     record = json.loads((run / "run.json").read_text())
     assert (record["format"], record["packages"]["torch"]) == (2, torch.__version__)
+    assert record["cpu_kernels"] == instruction_set()
     assert set(record["git_commit"]) == {"tdtrain", "working_folder"}
     assert result(run)["parameters"] == sum(
         each.numel() for each in load_file(run / "model.safetensors").values()

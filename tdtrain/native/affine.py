@@ -1,0 +1,61 @@
+"""A linear map, fused with the layer norm or GELU before it and the residual sum after it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tdtrain.native.kernel import Gradients, Kernel
+from tdtrain.native.library import call
+
+MOST_WEIGHTS = 2**18  # the kernel keeps the whole matrix in the cache; a BLAS is better at larger ones
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`."""
+    return Affine(0.0, False)(x, weight, bias, None, None, None)
+
+
+@dataclass
+class Affine(Kernel):
+    """Of `(x, weight, bias, gain, shift, residual)`. With a `gain`, x is normalised first."""
+
+    eps: float
+    gelu: bool
+
+    def fits(self, *tensors: Any) -> bool:
+        x, weight, bias, gain, shift, residual = tensors
+        return (
+            weight.numel() <= MOST_WEIGHTS
+            and weight.ndim == 2
+            and x.shape[-1:] == weight.shape[1:]
+            and (bias is None or bias.shape == weight.shape[:1])
+            and (gain is None or gain.shape == shift.shape == weight.shape[1:])
+            and (residual is None or residual.shape == (*x.shape[:-1], weight.shape[0]))
+        )
+
+    def twin(self, *tensors: Any) -> Tensor:
+        x, weight, bias, gain, shift, residual = tensors
+        x = x if gain is None else F.layer_norm(x, gain.shape, gain, shift, self.eps)
+        y = F.linear(F.gelu(x) if self.gelu else x, weight, bias)
+        return y if residual is None else residual + y
+
+    def forward(self, *tensors: Any) -> Sequence[Tensor]:
+        x, (n_out, n_in) = tensors[0], tensors[1].shape
+        y = x.new_empty((*x.shape[:-1], n_out))
+        call("affine", x.numel() // n_in, n_in, n_out, self.eps, self.gelu, *tensors, y)
+        return (y,)
+
+    def backward(self, grad: Tensor, wanted: Sequence[bool], *inputs: Any) -> Gradients:
+        x, weight, _, gain, _, residual = inputs
+        n_out, n_in = weight.shape
+        wanted = (wanted[0] or gain is not None, *wanted[1:5])  # the norm's gradients come with that of x
+        grads = [
+            torch.empty_like(each) if wants else None for each, wants in zip(inputs, wanted, strict=False)
+        ]
+        sizes = x.numel() // n_in, n_in, n_out
+        call("affine_backward", *sizes, self.eps, self.gelu, *inputs[:5], grad, *grads)
+        return *grads, None if residual is None else grad
