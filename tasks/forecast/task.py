@@ -17,6 +17,7 @@ from tdtrain.errors import UsageError, note
 
 from ..panels.cycles import cycle_lengths, has_weekday_effects
 from ..panels.panel import Panel
+from .ahead import BatchesAhead
 from .batches import Batcher
 from .calibration import calibrate
 from .features import Inputs
@@ -115,9 +116,19 @@ class Forecasting(ForecastSettings):
         return self.batcher.batch(self.picks[split].take(samples.numpy()), self.preprocessor.baselines)
 
     def train_batch(self, draw: Draw) -> Batch:
+        stop = None if self.mixes else self.steps["train"].stop
+        return self._ahead.batch(draw, self._training_picks, partial(self.batcher.batch, stop=stop))
+
+    def _training_picks(self, draw: Draw) -> Picks:
         if self.mixes:
-            return self.batcher.batch(self.picks["train"].take(draw.samples(self.size("train")).numpy()))
-        return self.batcher.batch(self._training.draw(draw), stop=self.steps["train"].stop)
+            return self.picks["train"].take(draw.samples(self.size("train")).numpy())
+        return self._training.draw(draw)
+
+    @cached_property
+    def _ahead(self) -> BatchesAhead:
+        _, keys, channels = self.panel.values.shape
+        series = keys * channels if self.mixes else 1 + channels - len(self.panel.index.targets)
+        return BatchesAhead(self.description.lattice, series * (self.spec.context + self.spec.horizon))
 
     def defaults(self) -> dict[str, Any]:
         """The presets' sizes suit samples that hold every series."""

@@ -117,7 +117,8 @@ def by_distance(index: SeriesIndex, power: float) -> Smoother:
 
 def fills_by_eofs(values: np.ndarray, most: int = EOF_RANKS[-1]) -> Iterator[tuple[int, np.ndarray]]:
     """DINEOF: fill from the leading EOFs again and again, with more and more of them. Yields each rank's."""
-    missing, filled = np.isnan(values), np.nan_to_num(values)
+    missing, known = np.isnan(values).astype(values.dtype), np.nan_to_num(values)
+    filled = known
     basis = np.zeros((values.shape[1], 0), values.dtype)
     yield 0, filled
     for rank in (rank for rank in EOF_RANKS if rank <= most and rank < min(values.shape)):
@@ -125,5 +126,5 @@ def fills_by_eofs(values: np.ndarray, most: int = EOF_RANKS[-1]) -> Iterator[tup
         basis = np.hstack([basis, added.astype(values.dtype)])
         for _ in range(EOF_ROUNDS):  # each takes one step of subspace iteration, in place of an SVD
             basis = np.linalg.qr(filled.T @ (filled @ basis))[0]
-            filled = np.where(missing, filled @ basis @ basis.T, values)
+            filled = known + missing * (filled @ basis @ basis.T)
         yield rank, filled
