@@ -17,13 +17,17 @@ SHORT = 256  # a thread takes whole lines, so longer ones are better shared out 
 
 
 def residual_block(
-    x: Tensor, norm: nn.LayerNorm, first: nn.Linear, last: nn.Linear, adds: bool, *attention: Any
+    x: Tensor,
+    norm: nn.LayerNorm,
+    first: nn.Linear,
+    last: nn.Linear,
+    adds: bool,
+    lines: Lines | None = None,
+    n_heads: int = 1,
 ) -> Tensor:
-    """`last(middle(first(norm(x))))`, plus `x` if it `adds`.
-
-    The middle is a GELU, or else the `attention` that its `Lines` and number of heads describe.
-    """
-    block = (_AttentionBlock if attention else _MLPBlock)(float(norm.eps), adds, *attention)
+    """`last(f(first(norm(x))))`, plus `x` if it `adds`. f attends along `lines`, or else is a GELU."""
+    settings = float(norm.eps), bool(adds)
+    block = _MLPBlock(*settings) if lines is None else _AttentionBlock(*settings, lines, n_heads)
     return block(x, first.weight, first.bias, norm.weight, norm.bias, last.weight, last.bias)
 
 

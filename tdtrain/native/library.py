@@ -4,12 +4,12 @@ import ctypes
 import hashlib
 import os
 import platform
-import subprocess
 import tempfile
 import warnings
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from subprocess import CalledProcessError, run
 
 import torch
 from torch import Tensor
@@ -37,8 +37,10 @@ def library() -> ctypes.CDLL | None:
         return None
     try:
         return ctypes.CDLL(str(built(instructions)))
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = error if isinstance(error, OSError) else f"{error.cmd[0]} failed. {error.stderr[:500]}"
+    except (OSError, RuntimeError, CalledProcessError) as error:
+        cause = (
+            f"{error.cmd[0]} failed. {error.stderr[:500]}" if isinstance(error, CalledProcessError) else error
+        )
         warnings.warn(
             f"tdtrain could not compile its CPU kernels, so it uses PyTorch's, which are slower: {cause}\n"
             f"Install g++, or set {SWITCH}=0 to do without them.",
@@ -62,7 +64,7 @@ def built(instructions: str) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # other processes may be at it too
             fresh, sources = Path(folder, path.name), sorted(SOURCES.glob("*.cpp"))
-            subprocess.run([*command, *sources, "-o", fresh], check=True, capture_output=True, text=True)
+            run([*command, *sources, "-o", fresh], check=True, capture_output=True, text=True)
             fresh.replace(path)
     return path
 

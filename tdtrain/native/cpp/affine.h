@@ -8,7 +8,7 @@ struct Parameters {
     float *weight, *bias, *gain, *shift;  // those that are missing, or whose gradient is not wanted, are null
 };
 
-// What all threads share. `parts` of them add up gradients.
+// What all threads share. `parts` of them add up gradients, so a forward pass has 0.
 struct Layer : Parameters {
     const Index n_in, n_out;
     const float eps;

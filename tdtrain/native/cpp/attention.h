@@ -35,12 +35,14 @@ struct Job {
 
     void gather(Matrix to, Matrix all, Index from, Index count, float factor = 1) const {
         for (Index c = 0; c < width; c += LANES)
-            for (Index i = 0; i < count; i++) at(to[i] + c) = factor * load(all[row(from + i)] + column + c, width - c);
+            for (Index i = 0; i < count; i++)
+                at(to[i] + c) = factor * load(all[row(from + i)] + column + c, width - c);
     }
 
     void scatter(Matrix all, Matrix rows, Index from, Index count, float factor = 1) const {
         for (Index c = 0; c < width; c += LANES)
-            for (Index i = 0; i < count; i++) store(all[row(from + i)] + column + c, width - c, factor * at(rows[i] + c));
+            for (Index i = 0; i < count; i++)
+                store(all[row(from + i)] + column + c, width - c, factor * at(rows[i] + c));
     }
 
     Index keys_seen_by(Index query) const { return p.lines.end[begin + query] - begin; }
@@ -152,7 +154,8 @@ struct Backward {
             }
             multiply(d_v.from(key, c0), weights, d_out.from(0, c0), keys, queries, d, d_v.from(key, c0));
             multiply(d_k.from(key, c0), d_scores, q.from(0, c0), keys, queries, d, d_k.from(key, c0));
-            multiply(d_q_t.from(c0), turned(k.from(key, c0)), d_scores, d, keys, lanes, key ? d_q_t.from(c0) : Matrix{});
+            const Matrix d_q = d_q_t.from(c0);
+            multiply(d_q, turned(k.from(key, c0)), d_scores, d, keys, lanes, key ? d_q : Matrix{});
         }
     }
 };

@@ -17,7 +17,10 @@ struct Block {
         if (!parts) last.transposed();
     }
 
-    void write(float *const *d) const { first.write({d[0], d[1], d[2], d[3]}), last.write({d[4], d[5], nullptr, nullptr}); }
+    void write(float *const *d) const {
+        first.write({d[0], d[1], d[2], d[3]});
+        last.write({d[4], d[5], nullptr, nullptr});
+    }
 };
 
 // Whole groups of lines, as many as fit, copied to rows that lie together.

@@ -52,7 +52,8 @@ struct GRU {
     static void backward(Vec d_output, Vec &carried, Channels kept, Channels d_input, Channels d_recalled) {
         const Vec reset = kept[0], update = kept[1], fresh = kept[2], d_state = d_output + carried;
         const Vec d_fresh = d_state * (1 - update) * (1 - fresh * fresh);
-        const Vec d_reset = d_fresh * kept[3] * reset * (1 - reset), d_update = d_state * kept[4] * update * (1 - update);
+        const Vec d_reset = d_fresh * kept[3] * reset * (1 - reset);
+        const Vec d_update = d_state * kept[4] * update * (1 - update);
         d_input.set(0, d_reset), d_input.set(1, d_update), d_input.set(2, d_fresh);
         d_recalled.set(0, d_reset), d_recalled.set(1, d_update), d_recalled.set(2, d_fresh * reset);
         carried = d_state * update;
@@ -132,5 +133,6 @@ extern "C" void recurrence_backward(Index threads, Index gates, Index n_rows, In
                                     float *weight, float *kept, float *y, float *d_y, float *d_inputs,
                                     float *d_weight, float *d_bias) {
     auto run = [&](const auto &scan) { scan.backward(weight, kept, y, d_y, d_inputs, d_weight, d_bias); };
-    gates == LSTM::GATES ? run(Scan<LSTM>{threads, n_rows, length, hidden}) : run(Scan<GRU>{threads, n_rows, length, hidden});
+    if (gates == LSTM::GATES) run(Scan<LSTM>{threads, n_rows, length, hidden});
+    else run(Scan<GRU>{threads, n_rows, length, hidden});
 }
