@@ -3,7 +3,7 @@
 defaults:
   - override /task: arrays
   - override /model: axial
-  - override /mixer: longconv
+  - override /mixer: lstm
   - override /optim: muon
 
 task:
@@ -13,10 +13,10 @@ task:
 batch_size: 8
 model:
   d_model: 32
-  n_layers: 6
+  n_layers: 12
   regrid: starts
 optim:
-  lr: 0.008
+  lr: 0.005
   weight_decay: 0.3
   ema: 0.998
 trainer:

@@ -32,7 +32,7 @@ from .windows import Picks, Scales
 
 SCORED_TOKENS, SCORED_VALUES = 2**12, 2**20
 VALIDATED_TOKENS = 2**15
-STEP_TOKENS = 768
+STEP_TOKENS, MIXED_STEP_TOKENS = 768, 2560
 FITTED_WINDOWS = 2**20
 
 
@@ -133,7 +133,11 @@ class Forecasting(ForecastSettings):
     def defaults(self) -> dict[str, Any]:
         """The presets' sizes suit samples that hold every series."""
         if self.mixes:
-            return {"optim": {"name": "muon", "lr": 0.002}, "scheduler": {"name": "trapezoid"}}
+            tokens = self.description.lattice.n_valid * self.description.steps
+            batch_size = min(MIXED_STEP_TOKENS // tokens, self.size("train") // 256, 32) // 8 * 8
+            larger = {"batch_size": batch_size} if batch_size > 8 else {}  # for a long panel of few series
+            optim = {"name": "muon", "lr": 0.004 if larger else 0.002}
+            return larger | {"optim": optim, "scheduler": {"name": "trapezoid"}}
         by_lead = bool(self.panel.index.future)
         return {
             "batch_size": min(max(STEP_TOKENS // self.spec.horizon, 16), 256) if by_lead else 256,
