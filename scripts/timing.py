@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tdtrain import Lattice, LatticeModel
 from tdtrain.costs.meter import FlopMeter, MemoryMeter
+from tdtrain.native.affine import affine
 from tdtrain.processes import keep_freed_memory
 
 WIDTH = 64
@@ -75,19 +76,18 @@ class Bench(NamedTuple):
         return 3 * sum(meter.flops.values())
 
     def matrix_peak(self) -> float:
-        """FLOP/s of a large matrix product."""
-        size, dtype = (
-            8192 if self.device.type == "cuda" else 2048,
-            torch.bfloat16 if self.precision == "bf16" else None,
-        )
-        matrix = torch.randn(size, size, device=self.device, dtype=dtype)
+        """FLOP/s of a large matrix product. On some CPUs, tdtrain's kernel is faster than PyTorch's."""
+        dtype = torch.bfloat16 if self.precision == "bf16" else None
 
-        def multiply() -> None:
-            matrix @ matrix
+        def rate(product: Callable[[Tensor, Tensor], Tensor], rows: int, size: int) -> float:
+            x, weight = (torch.randn(n, size, device=self.device, dtype=dtype) for n in (rows, size))
+            seconds = min(self.timed(lambda: product(x, weight)) for _ in range(1 + self.repeats))
+            return 2 * rows * size**2 / seconds
 
-        return 2 * size**3 / min(self.timed(multiply) for _ in range(1 + self.repeats))
+        size = 8192 if self.device.type == "cuda" else 2048
+        return max(rate(nn.functional.linear, size, size), rate(affine, 8192, 256))
 
-    def timed(self, run: Pass) -> float:
+    def timed(self, run: Callable[[], object]) -> float:
         start = self.clock()
         run()
         if self.device.type == "cuda":

@@ -1,4 +1,4 @@
-"""The steps of an LSTM or a GRU."""
+"""An LSTM or a GRU over rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tdtrain.native.affine import MOST_WEIGHTS, affine
+from tdtrain.native.affine import MOST_WEIGHTS
 from tdtrain.native.gate import is_untouched, suits_kernels
 from tdtrain.native.kernel import Gradients, Kernel
-from tdtrain.native.library import call
+from tdtrain.native.library import addresses, call
 
 LSTM_GATES = 4
+KEPT = 5  # values for each output, as in recurrence.cpp
 
 
 def suits_recurrence(cell: nn.RNNBase, x: Tensor) -> bool:
@@ -21,25 +22,26 @@ def suits_recurrence(cell: nn.RNNBase, x: Tensor) -> bool:
         and is_untouched(cell, nn.LSTM, nn.GRU)
         and (cell.num_layers, cell.bias, cell.batch_first) == (1, True, True)
         and not (cell.bidirectional or cell.proj_size)
-        and LSTM_GATES * cell.hidden_size**2 <= MOST_WEIGHTS
+        and LSTM_GATES * cell.hidden_size * max(cell.hidden_size, cell.input_size) <= MOST_WEIGHTS
     )
 
 
 def run_recurrence(cell: Any, x: Tensor) -> Tensor:
     """`cell(x)[0]`, for a cell that suits."""
-    return _Steps()(affine(x, cell.weight_ih_l0, cell.bias_ih_l0), cell.weight_hh_l0, cell.bias_hh_l0)
+    return _Steps()(x, cell.weight_ih_l0, cell.bias_ih_l0, cell.weight_hh_l0, cell.bias_hh_l0)
 
 
 class _Steps(Kernel):
-    """Of the gates' inputs `(M, L, gates·hidden)`, and the weight and bias that act on the last output."""
+    """Of `x`, the weight and bias that act on it, and those that act on the last output."""
 
     def fits(self, *tensors: Any) -> bool:
-        inputs, weight, bias = tensors
-        wide, hidden = weight.shape
-        return inputs.shape[2:] == bias.shape == (wide,) and wide in (3 * hidden, LSTM_GATES * hidden)
+        x, (wide, hidden) = tensors[0], tensors[3].shape
+        expected = [(wide, *x.shape[2:]), (wide,), (wide, hidden), (wide,)]
+        has_gates = wide in (3 * hidden, LSTM_GATES * hidden)
+        return x.ndim == 3 and has_gates and [each.shape for each in tensors[1:]] == expected
 
     def twin(self, *tensors: Any) -> Tensor:
-        inputs, weight, bias = tensors
+        inputs, (weight, bias) = F.linear(*tensors[:3]), tensors[3:]
         output = cell = inputs.new_zeros(len(inputs), weight.shape[1])
         outputs, hidden = [], weight.shape[1]
         for step in inputs.unbind(1):
@@ -53,14 +55,26 @@ class _Steps(Kernel):
             outputs.append(output)
         return torch.stack(outputs, 1)
 
-    def forward(self, *tensors: Any) -> Sequence[Tensor]:
-        (rows, length, wide), hidden = tensors[0].shape, tensors[1].shape[1]
-        y, kept = (tensors[0].new_empty((rows, length, width)) for width in (hidden, wide + 2 * hidden))
-        call("recurrence", wide // hidden, *y.shape, *tensors, kept, y)
+    def forward(self, x: Tensor, *parameters: Any) -> Sequence[Tensor]:
+        hidden = parameters[2].shape[1]
+        y, kept = (x.new_empty((*x.shape[:2], parts * hidden)) for parts in (1, KEPT))
+        call("recurrence", *self._arguments(x, parameters), kept, y)
         return y, kept, y
 
     def backward(self, grad: Tensor, wanted: Sequence[bool], *saved: Any) -> Gradients:
-        _, weight, _, kept, y = saved
-        grads = [torch.empty_like(each) for each in saved[:3]]
-        call("recurrence_backward", len(weight) // y.shape[2], *y.shape, weight, kept, y, grad, *grads)
+        x, *parameters, kept, y = saved
+        grads = [torch.empty_like(each) for each in (x, *parameters)]
+        call(
+            "recurrence_backward",
+            *self._arguments(x, parameters),
+            kept,
+            y,
+            grad,
+            grads[0],
+            addresses(grads[1:]),
+        )
         return grads
+
+    def _arguments(self, x: Tensor, parameters: Sequence[Tensor]) -> tuple[Any, ...]:
+        wide, hidden = parameters[2].shape
+        return wide // hidden, *x.shape, hidden, addresses(parameters), x

@@ -14,6 +14,7 @@ from tdtrain.native import library
 from tdtrain.native.affine import Affine
 from tdtrain.native.attention import attend_along, find_lines
 from tdtrain.native.blocks import residual_block
+from tdtrain.native.gated_conv import GatedConv
 from tdtrain.native.recurrence import run_recurrence
 from tdtrain.training.muon import orthogonalized
 
@@ -170,7 +171,9 @@ def test_a_nan_spoils_its_own_sample_and_no_other(column):
 
 
 @few
-@given(st.sampled_from([nn.LSTM, nn.GRU]), st.integers(1, 30), st.integers(1, 9), st.integers(1, 40), threads)
+@given(
+    st.sampled_from([nn.LSTM, nn.GRU]), st.integers(1, 30), st.integers(1, 60), st.integers(1, 40), threads
+)
 @example(nn.LSTM, 40, 20, 36, 3)
 def test_a_recurrence(kind, n_rows, length, hidden, n_threads):
     torch.manual_seed(0)
@@ -181,6 +184,35 @@ def test_a_recurrence(kind, n_rows, length, hidden, n_threads):
         [kind(5, hidden, batch_first=True)],
         n_threads,
     )
+
+
+@few
+@given(
+    st.integers(1, 40),
+    widths,
+    st.integers(1, 4),
+    st.integers(1, 4),
+    st.integers(1, 2),
+    st.booleans(),
+    threads,
+)
+@example(300, 40, 4, 3, 1, False, 3)
+def test_a_gated_convolution(length, width, levels, n_taps, stride, causal, n_threads):
+    torch.manual_seed(0)
+    mask = torch.rand(3, length) < (0.7 if width % 2 else 1)
+
+    def reference(both, taps):
+        value, gate = both.mT.chunk(2, 1)
+        for level, weight in enumerate(taps):
+            dilation, value = stride * 2**level, value * mask.unsqueeze(1)
+            ahead = 0 if causal else (n_taps - 1) * dilation // 2
+            padded = F.pad(value, ((n_taps - 1) * dilation - ahead, ahead))
+            value = value + F.conv1d(padded, weight.unsqueeze(1), dilation=dilation, groups=width)
+        return (value * F.silu(gate)).mT.contiguous()
+
+    kernel = GatedConv(None, mask if width % 2 else None, stride, causal)
+    tensors = [torch.randn(3, length, 2 * width), torch.randn(levels, width, n_taps)]
+    assert_same(kernel, reference, tensors, n_threads=n_threads)
 
 
 @few

@@ -25,6 +25,7 @@ KINDS = {
     "backward": {"directions": "backward", "causal": False},
     "lstm": {"mixer": "lstm"},
     "gru": {"mixer": "gru"},
+    "conv": {"mixer": "conv"},
 }
 
 
@@ -63,6 +64,7 @@ def fresh_library():
         ("per line", {"_Attention"}),
         ("lstm", {"_Steps"}),
         ("gru", {"_Steps"}),
+        ("conv", {"GatedConv"}),
     ],
 )
 def test_the_kernels_are_taken(kind, expected):
@@ -84,7 +86,7 @@ def test_a_model_gives_the_outputs_and_gradients_of_float64(kind, masked):
     assert_as_in_float64(results, model, x)
 
 
-@pytest.mark.parametrize("kind", ["axial", "wide", "lstm"])
+@pytest.mark.parametrize("kind", ["axial", "wide", "lstm", "conv"])
 def test_a_loss_may_hold_a_derivative(kind):
     def results(model, x):
         (slope,) = torch.autograd.grad(model(x.requires_grad_()).sin().sum(), x, create_graph=True)
