@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from forecast_samples import QUICK, sales, succeed
+from forecast_samples import COLUMNS, QUICK, sales, succeed
 from safetensors.torch import load_file
 
+from tdtrain.tasks import Table
 from tdtrain.tasks.panels.examples import drifting_waves
 
 
@@ -101,3 +102,13 @@ def test_a_forecasting_run_of_format_1_still_gives_its_forecast(tmp_path):
     succeed("predict", f"run={run}", f"input={run}/recent.csv", f"output={tmp_path}/forecast.csv")
     now, then = (pd.read_csv(folder / "forecast.csv") for folder in (tmp_path, run))
     pd.testing.assert_frame_equal(now, then, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("n_shops", "steps", "batch_size", "rate"),
+    [(3, 12_000, 32, 0.004), (3, 600, None, 0.002), (170, 6_000, None, 0.002)],
+)
+def test_a_long_panel_of_few_series_gets_larger_batches(n_shops, steps, batch_size, rate):
+    table = sales([f"shop {i}" for i in range(n_shops)], steps)
+    defaults = Table(table, **COLUMNS, context=2, mix=True, smoothing=False, anchor="persistence").defaults()
+    assert (defaults.get("batch_size"), defaults["optim"]["lr"]) == (batch_size, rate)
