@@ -95,16 +95,20 @@ class Batcher:
             whole = np.broadcast_to(array, (*scale.shape[:-1], array.shape[-1]))
             return torch.tensor(whole.reshape(size, -1, array.shape[-1], 1)[:, chosen])
 
-        active, present = ~np.isnan(windows.observed).all(-1).reshape(size, 1, -1)[..., chosen], None
-        if fitted.mixes and (active != fitted.index.exists.ravel()).any():
-            active = active.repeat(fitted.spec.time_tokens, 1)
-            present = self._on_lattice(
-                active[..., None].repeat(fitted.spec.horizon, -1) if self.index.future else active
-            )
+        present = self._present(windows, chosen) if fitted.mixes else None
         y = by_series(self._targets(source, windows, picks, stop))
         return Batch(
             self._on_lattice(features[:, :, chosen]), y, present, {k: by_series(v) for k, v in extra.items()}
         )
+
+    def _present(self, windows: Windows, chosen: Any) -> torch.Tensor | None:
+        """The series that have a value in their window. None if those are the run's own in every window."""
+        spec = self.fitted.spec
+        active = ~np.isnan(windows.observed).all(-1).reshape(len(windows.observed), 1, -1)[..., chosen]
+        if (active == self.fitted.index.exists.ravel()).all():
+            return None
+        active = active.repeat(spec.time_tokens, 1)
+        return self._on_lattice(active[..., None].repeat(spec.horizon, -1) if self.index.future else active)
 
     def _windows(self, picks: Picks) -> tuple[Any, Windows]:
         observations, spec = self.panel.observations, self.fitted.spec

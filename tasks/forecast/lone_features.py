@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .features import RECENT_CHANGES, RECENT_STEPS
-from .windows import Windows, WindowSpec, divide
+from .windows import Windows, WindowSpec, divide, totals
 
 FLOOR = 0.5  # of the usual change in training: a calm window may still be followed by a jump
 FEW_VALUES = 6
@@ -31,12 +31,13 @@ class Typical(NamedTuple):
 
 def change_scale(windows: Windows, season: int, usual: np.ndarray) -> np.ndarray:
     """The mean size of a window's changes across one season, or across one step where it has few of those."""
+    seen = ~np.isnan(windows.observed)
 
     def weighed(lag: int) -> tuple[np.ndarray, np.ndarray]:
-        changes = np.abs(windows.filled[..., lag:] - windows.filled[..., :-lag])
-        known = windows.begun[..., :-lag] & ~np.isnan(windows.observed[..., lag:])
-        weights = known * np.linspace(0.5, 1.5, changes.shape[-1])  # the recent ones count more
-        return (weights * changes).sum(-1, keepdims=True), weights.sum(-1, keepdims=True)
+        changes = windows.filled[..., lag:] - windows.filled[..., :-lag]
+        weights = (windows.begun[..., :-lag] & seen[..., lag:]).astype(float)
+        weights *= np.linspace(0.5, 1.5, changes.shape[-1])  # the recent ones count more
+        return np.vecdot(weights, np.abs(changes, out=changes))[..., None], totals(weights)
 
     total, weight = weighed(season)
     return np.hypot((total + 3 * divide(*weighed(1))) / (weight + 3), FLOOR * np.nan_to_num(usual))
@@ -51,9 +52,10 @@ def history_features(windows: Windows, scale: np.ndarray, spec: WindowSpec, leve
     lately = windows.filled[..., -spec.season :].mean(-1, keepdims=True)
     shape = divide(windows.filled - lately, scale).astype(np.float32)
     missing, lag = pieces(np.isnan(windows.observed)), min(spec.season, spec.context - 1)
+    recent = slice(-RECENT_CHANGES, None)
     overall = [
         np.arcsinh(np.diff(shape[..., -RECENT_CHANGES - 1 :])),
-        np.arcsinh((shape[..., lag:] - shape[..., : spec.context - lag])[..., -RECENT_CHANGES:]),
+        np.arcsinh(shape[..., lag:][..., recent] - shape[..., : spec.context - lag][..., recent]),
         np.arcsinh(divide(lately, scale)) / 2,  # how far off 0 is, for series that move in proportion
         np.arcsinh(divide(windows.spread, scale)),
         (windows.observed == 0).mean(-1, keepdims=True),

@@ -66,6 +66,11 @@ def divide(values: np.ndarray, size: np.ndarray) -> np.ndarray:
     return values / np.where(size > 0, size, np.inf)
 
 
+def totals(values: np.ndarray) -> np.ndarray:
+    """Along the last axis, which is kept. On short rows this is several times as fast as `sum`."""
+    return np.einsum("...i->...", values, dtype=float)[..., None]
+
+
 class WindowSpec(NamedTuple):
     """The lengths, in steps, that shape a window."""
 
@@ -103,10 +108,10 @@ class Picked:
         return self._gather(self.observations.values[:], self.picks.series, starts, length)
 
     def read(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        values, series = self.observations.values[:], self.picks.histories
-        return self._gather(values, series, starts, length), self._gather(
-            self.observations.filled, series, starts, length
-        )
+        observed = self._gather(self.observations.values[:], self.picks.histories, starts, length)
+        if not self.observations.has_gaps:
+            return observed, observed
+        return observed, self._gather(self.observations.filled, self.picks.histories, starts, length)
 
     def scales(self, scales: Scales) -> Scales:
         is_cut = self.picks.since is not None and (self.picks.since > 0)[:, None]
@@ -121,10 +126,14 @@ class Picked:
         return keys[:, None] * width + channels
 
     def _gather(self, values: np.ndarray, series: Any, starts: np.ndarray, length: int) -> np.ndarray:
-        steps = starts[:, None, None] + np.arange(length)
-        since = 0 if self.picks.since is None else self.picks.since[:, None, None]
-        found = values.take(steps * values[0].size + self._places(series)[..., None], mode="clip")
-        return np.where((steps >= since) & (steps < len(values)), found, np.nan)[:, None]
+        firsts, steps = starts[:, None] * values[0].size + self._places(series), np.arange(length)
+        found = values.take(firsts[..., None] + steps * values[0].size, mode="clip")
+        since = 0 if self.picks.since is None else self.picks.since
+        low, high = since - starts, len(values) - starts
+        cut = np.flatnonzero((low > 0) | (high < length))
+        inside = (steps >= low[cut, None, None]) & (steps < high[cut, None, None])
+        found[cut] = np.where(inside, found[cut], np.nan)
+        return found[:, None]
 
 
 @dataclass(frozen=True)
@@ -156,7 +165,9 @@ class Windows:
             filled = _extended_back(filled, leading, spec.season if isinstance(observations, Picked) else 1)
         last = filled[..., -1:]
         offsets = filled - last  # exactly 0 in a flat window, where a mean would round
-        level, spread = last + offsets.mean(-1, keepdims=True), offsets.std(-1, keepdims=True)
+        shift = totals(offsets) / spec.context
+        offsets -= shift
+        level, spread = last + shift, np.sqrt(np.vecdot(offsets, offsets)[..., None] / spec.context)
         known = ~np.isnan(scales.std[..., None])
         spread = np.where(known | (spread > ROUNDING * np.abs(level)), spread, 0)
         mean, std = (
@@ -182,11 +193,14 @@ class Windows:
 
 def _extended_back(filled: np.ndarray, leading: np.ndarray, steps: int) -> np.ndarray:
     """Before a late start, the mean of the first `steps`. The first value alone may be an odd one."""
+    late, extended = leading.any(-1), filled.copy()
+    filled, leading = filled[late], leading[late]
     start = leading.argmin(-1, keepdims=True)
     first = np.nan_to_num(np.take_along_axis(filled, start, -1))
     early = ~leading & (np.arange(filled.shape[-1]) < start + steps)
-    offset = divide(np.where(early, filled - first, 0).sum(-1, keepdims=True), early.sum(-1, keepdims=True))
-    return np.where(leading, first + offset, filled)
+    offset = divide(totals(np.where(early, filled - first, 0)), totals(early))
+    extended[late] = np.where(leading, first + offset, filled)
+    return extended
 
 
 def _last_season(

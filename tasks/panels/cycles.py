@@ -19,9 +19,10 @@ def cycle_lengths(calendar: Calendar, season: int, training_steps: int) -> list[
 
 def cycle_features(calendar: Calendar, lengths: list[float], steps: np.ndarray) -> np.ndarray:
     """`(*steps.shape, features)`: sines and cosines of each cycle."""
-    phases = calendar.ticks(steps)[..., None] % np.array(lengths) / lengths
-    angles = (2 * np.pi * phases[..., None] * np.arange(1, HARMONICS + 1)).reshape(*steps.shape, -1)
-    return np.concatenate([np.sin(angles), np.cos(angles)], -1)
+    distinct, places = np.unique(steps, return_inverse=True)
+    phases = calendar.ticks(distinct)[:, None] % np.array(lengths) / lengths
+    angles = (2 * np.pi * phases[..., None] * np.arange(1, HARMONICS + 1)).reshape(len(distinct), -1)
+    return np.concatenate([np.sin(angles), np.cos(angles)], -1)[places.reshape(steps.shape)]
 
 
 def has_weekday_effects(calendar: Calendar, training_steps: int) -> bool:
@@ -35,10 +36,11 @@ def has_weekday_effects(calendar: Calendar, training_steps: int) -> bool:
 
 def weekday_surplus(calendar: Calendar, steps: np.ndarray) -> np.ndarray:
     """`(*steps.shape, 7)`: how many more of each weekday a month has than it had a year before."""
-    months = calendar.ticks(steps).astype("datetime64[M]")
+    distinct, places = np.unique(steps, return_inverse=True)
+    months = calendar.ticks(distinct).astype("datetime64[M]")
 
     def counts(months: np.ndarray) -> np.ndarray:
         first, after = (each.astype("datetime64[D]") for each in (months, months + 1))
         return np.stack([np.busday_count(first, after, weekmask=day) for day in np.eye(7, dtype=bool)], -1)
 
-    return counts(months) - counts(months - 12)
+    return (counts(months) - counts(months - 12))[places.reshape(steps.shape)]

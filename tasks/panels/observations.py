@@ -65,8 +65,14 @@ class Observations:
             yield steps, filled
 
     @cached_property
+    def has_gaps(self) -> bool:
+        """Whether any value is missing after an observed one, so that filling would change it."""
+        missing = np.isnan(self.values[:])
+        return bool((missing[1:] > missing[:-1]).any())
+
+    @cached_property
     def filled(self) -> np.ndarray:
-        if not np.isnan(self.values[:]).any():
+        if not self.has_gaps:
             return self.values[:]
         whole = np.empty(self.values.shape)
         for steps, filled in self._filled_chunks():

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.linalg import expm
 from torch import Tensor
-from torch.nn import functional as F
 
 from tdtrain.data import Batch
 from tdtrain.data.draws import Draw
+from tdtrain.native.resampling import resampled
 
-from .distortion import shaded, warp
+from .distortion import knot_offsets, shaded, smooth, warp
 from .samples import Sample
 
 # The most that `augment=1` does, either way.
@@ -47,21 +48,18 @@ class Cropper(NamedTuple):
         long_enough = [(a, b) for a, b in itertools.combinations(range(rank), 2) if min(window[[a, b]]) > 1]
         for (a, b), number in zip(long_enough, numbers[3], strict=False):
             turn[a, b] = self.augment * TURN * (2 * number - 1)
-        in_millimetres = torch.linalg.matrix_exp(
-            torch.from_numpy(turn - turn.T + zoom * np.eye(rank))
-        ).numpy()
+        in_millimetres = expm(turn - turn.T + zoom * np.eye(rank))
         signs = [-1 if axis in self.flips and numbers[4, axis] < 0.5 else 1 for axis in range(rank)]
         matrix = in_millimetres * np.divide.outer(self.spacing, self.spacing).T
         movable = np.arange(rank) != self.slice_axis
         matrix = np.where(movable[:, None], matrix, np.eye(rank)) * signs
-        centre = self._corner(sample, numbers) + (window - 1) / 2
+        knots = self._corner(sample, numbers) + (window - 1) / 2 + knot_offsets(self.window) @ matrix.T
         if self.distort:
             rng = np.random.default_rng(numbers.view(np.uint32).ravel())  # this crop's own, on any process
-            moves = warp(self.window, self.distort * movable, rng)
-            x, y = _resampled(sample, centre, matrix, self.window, moves)
+            x, y = _resampled(sample, knots + warp(self.window, self.distort * movable, rng), self.window)
             x = shaded(x, self.distort, rng)
         else:
-            x, y = _resampled(sample, centre, matrix, self.window)
+            x, y = _resampled(sample, knots, self.window)
         return x * float(np.exp(contrast)) + float(brightness), y
 
     def _corner(self, sample: Sample, numbers: np.ndarray) -> np.ndarray:
@@ -76,27 +74,10 @@ class Cropper(NamedTuple):
         return np.floor(low + numbers[1, :rank] * (high - low + 1))
 
 
-def _resampled(
-    sample: Sample, centre: np.ndarray, matrix: np.ndarray, window: Sequence[int], moves: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The window's cells lie at `centre + matrix @ offset + moves`. Outside, x is 0 and y is not scored."""
-    rank, shape = len(window), np.array(sample.y.shape)
-    reach = np.abs(matrix) @ (np.array(window) - 1) / 2 + (0 if moves is None else float(moves.abs().max()))
-    first = np.floor(centre - reach).astype(int).clip(0, shape - 1)
-    last = np.ceil(centre + reach).astype(int).clip(0, shape - 1)
-    box, size = tuple(map(slice, first, last + 1)), last + 1 - first
-    x, y = torch.tensor(sample.x[box]).movedim(-1, 0), torch.tensor(sample.y[box]).long()
-
-    # grid_sample counts from -1 to 1 across the box, and takes the last axis first.
-    grid = torch.tensor(((2 * (centre - first) + 1) / size - 1)[::-1].copy(), dtype=torch.float32)
-    for axis, length in enumerate(window):
-        step = torch.tensor((2 * matrix[:, axis] / size)[::-1].copy(), dtype=torch.float32)
-        grid = grid.unsqueeze(-2) + (torch.arange(length) - (length - 1) / 2).unsqueeze(1) * step
-    if moves is not None:
-        grid += moves @ torch.tensor(np.diag(2 / size)[:, ::-1].copy(), dtype=torch.float32)
-    # Each class is interpolated, since taking the nearest label would roughen every edge.
-    classes = torch.nonzero(torch.bincount(y.flatten() + 1))[:, 0] - 1
-    planes = torch.cat([x, (y == classes.view(-1, *[1] * rank)).float()])
-    x, shares = F.grid_sample(planes[None], grid[None], align_corners=False)[0].split([len(x), len(classes)])
-    inside = shares.sum(0) >= 0.5
-    return x.movedim(0, -1), torch.where(inside, classes[shares.max(0).indices], -1)
+def _resampled(sample: Sample, knots: np.ndarray, window: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """`knots` are where in the sample the window's knots lie. Outside, x is 0 and y is not scored."""
+    listed, shape = knots.reshape(-1, len(window)), np.array(sample.y.shape)
+    first = np.floor(listed.min(0)).astype(int).clip(0, shape - 1)
+    last = np.ceil(listed.max(0)).astype(int).clip(0, shape - 1)
+    box = tuple(map(slice, first, last + 1))
+    return resampled(torch.tensor(sample.x[box]), torch.tensor(sample.y[box]), smooth(window, knots - first))

@@ -16,23 +16,29 @@ SHADING, SHADING_KNOTS = 0.15, 3
 MOST_BEND = MOST_NOISE = 0.2
 
 
-def warp(window: Sequence[int], strength: float | np.ndarray, rng: np.random.Generator) -> Tensor:
-    """`(*window, rank)`: how many cells each is moved by. Nothing moves along an axis of one cell."""
+def knot_offsets(window: Sequence[int]) -> np.ndarray:
+    """`(*knots, rank)`: how many cells each knot of a warp lies from the window's centre."""
+    shares = np.moveaxis(np.indices([WARP_KNOTS] * len(window)), 0, -1) / (WARP_KNOTS - 1)
+    return (shares - 0.5) * np.subtract(window, 1)
+
+
+def warp(window: Sequence[int], strength: float | np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """`(*knots, rank)`: how many cells each is moved by. Nothing moves along an axis of one cell."""
     usual = strength * WARP * np.where(np.greater(window, 1), window, 0)
-    return _smooth(window, usual * rng.standard_normal((*[WARP_KNOTS] * len(window), len(window))))
+    return usual * rng.standard_normal((*[WARP_KNOTS] * len(window), len(window)))
 
 
 def shaded(x: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
     """`x` is `(*window, channels)`, and each channel is treated differently."""
     *window, channels = x.shape
-    shading = _smooth(window, SHADING * rng.standard_normal((*[SHADING_KNOTS] * len(window), channels)))
+    shading = smooth(window, SHADING * rng.standard_normal((*[SHADING_KNOTS] * len(window), channels)))
     bend, level = torch.from_numpy(rng.random((2, channels), np.float32))
     faster = generator("noise", int(rng.integers(2**62)))  # than NumPy's, for so many numbers
     noise = torch.randn(x.shape, generator=faster, dtype=x.dtype)
     return x + strength * (shading + MOST_BEND * (2 * bend - 1) * x.abs() + MOST_NOISE * level * noise)
 
 
-def _smooth(window: Sequence[int], knots: np.ndarray) -> Tensor:
+def smooth(window: Sequence[int], knots: np.ndarray) -> Tensor:
     """`(*knots, channels)` to `(*window, channels)`. A product for each axis beats `interpolate`."""
     field = torch.tensor(knots, dtype=torch.float32)
     for axis in reversed(range(len(window))):

@@ -16,6 +16,7 @@ from tdtrain.native.attention import attend_along, find_lines
 from tdtrain.native.blocks import residual_block
 from tdtrain.native.gated_conv import GatedConv
 from tdtrain.native.recurrence import run_recurrence
+from tdtrain.native.resampling import resampled, resampled_by_pytorch
 from tdtrain.training.muon import orthogonalized
 
 OWN = library.instruction_set()
@@ -221,3 +222,21 @@ def test_muons_iteration(count, rows, columns):
     matrices = torch.randn(count, rows, columns, generator=torch.Generator().manual_seed(0))
     expected = orthogonalized(matrices.double()).float()  # which the optimiser's tests check against an SVD
     torch.testing.assert_close(orthogonalized(matrices), expected, rtol=0, atol=2e-4)
+
+
+@few
+@given(st.lists(st.sampled_from([1, 2, 4, 8]), min_size=2, max_size=3), st.integers(1, 3))
+def test_resampling_inside_outside_and_at_ties(shape, channels):
+    """Quarters of a cell are exact in float32, so both break the same ties."""
+    torch.manual_seed(0)
+    x, y = torch.randn(*shape, channels), torch.randint(-1, 4, shape, dtype=torch.int8)
+    places = (4 * (torch.rand(*[9] * len(shape), len(shape)) * (torch.tensor(shape) + 3) - 2)).round() / 4
+    actual, expected = resampled(x, y, places), resampled_by_pytorch(x.double(), y, places.double())
+    torch.testing.assert_close(actual[0], expected[0].float())
+    assert torch.equal(actual[1], expected[1])
+
+
+def test_resampling_reads_nothing_at_a_wild_place():
+    places = torch.tensor([[[math.nan, 0], [math.inf, 1], [0, -1e30]]])
+    x, y = resampled(torch.ones(3, 3, 1), torch.ones(3, 3, dtype=torch.int64), places)
+    assert not x.any() and (y == -1).all()

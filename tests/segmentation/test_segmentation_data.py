@@ -102,7 +102,8 @@ def test_a_warped_crop_reads_image_and_mask_where_scipy_does(window):
     image = ndimage.gaussian_filter(rng.normal(size=[30] * rank), 2).astype(np.float32)
     sample = SimpleNamespace(x=image[..., None], y=(image > 0).astype(np.int8))
     moves, centre = distortion.warp(window, 4, rng), np.full(rank, 14.2)
-    x, y = crops._resampled(sample, centre, np.eye(rank), window, moves)
+    x, y = crops._resampled(sample, centre + distortion.knot_offsets(window) + moves, window)
+    moves = distortion.smooth(window, moves)
     offsets = np.moveaxis(np.indices(window), 0, -1) - (np.array(window) - 1) / 2
     places = np.moveaxis(centre + offsets + moves.numpy(), -1, 0)
     np.testing.assert_allclose(x[..., 0], ndimage.map_coordinates(image, places, order=1), atol=1e-5)
