@@ -33,12 +33,13 @@ class Nearest(NamedTuple):
 
 def interpolate(values: np.ndarray) -> np.ndarray:
     """Linearly in time, and flat beyond the ends. A series with no value is 0."""
-    steps, filled = np.arange(len(values)), np.zeros(values.shape[::-1], values.dtype)
+    steps = np.arange(len(values))
     if values.shape[1] <= 4 * len(values):  # whichever way has the shorter loop
-        for line, column in zip(filled, np.ascontiguousarray(values.T), strict=True):
-            if (seen := ~np.isnan(column)).any():
-                line[:] = np.interp(steps, steps[seen], column[seen])
-        return filled.T
+        lines = values.T.copy()
+        for line in lines:
+            gaps = np.isnan(line)
+            line[gaps] = 0 if gaps.all() else np.interp(steps[gaps], steps[~gaps], line[~gaps])
+        return lines.T
     before, after = Nearest.find(~np.isnan(values))
     before, after = np.where(before < 0, after, before), np.where(after == len(values), before, after)
     low, high = (np.take_along_axis(values, each.clip(0, len(values) - 1), 0) for each in (before, after))
@@ -126,5 +127,7 @@ def fills_by_eofs(values: np.ndarray, most: int = EOF_RANKS[-1]) -> Iterator[tup
         basis = np.hstack([basis, added.astype(values.dtype)])
         for _ in range(EOF_ROUNDS):  # each takes one step of subspace iteration, in place of an SVD
             basis = np.linalg.qr(filled.T @ (filled @ basis))[0]
-            filled = known + missing * (filled @ basis @ basis.T)
+            filled = filled @ basis @ basis.T
+            filled *= missing
+            filled += known
         yield rank, filled

@@ -104,7 +104,7 @@ class Filler:
         for nearest in Nearest.find(found.seen):
             distance = np.where((nearest < 0) | (nearest == len(steps)), 1000, np.abs(nearest - steps))
             parts += [np.log1p(distance, dtype=np.float32) / 2, distance == 1]
-        return np.moveaxis(np.stack(parts, dtype=np.float32), 0, -1)  # interleaving all would be slow
+        return np.moveaxis(np.stack(parts, dtype=np.float32), 0, -1).copy()  # faster than on the last axis
 
     def surroundings(self, panel: Panel) -> tuple[np.ndarray, np.ndarray]:
         """What no hiding changes: `(steps, features)` of the calendar, and `(steps, keys, features)`."""

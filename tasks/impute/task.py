@@ -35,6 +35,7 @@ from .samples import Masked
 from .tiles import Tiles
 
 VALUES_PER_VALUE = 10  # the features and estimates of each, counted as float64
+MASKINGS_PER_PASS = 2  # each needs all the estimates anew, but fewer give worse fills
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -160,8 +161,8 @@ class Impute(TableTask, GridTask):
         )
 
     def train_batch(self, draw: Draw) -> Batch:
-        """The whole panel is hidden anew once a pass, so that a gap may be longer than a window."""
-        key = draw.seed, draw.step * draw.size // max(self.size("train") // 2, draw.size)
+        """Values are hidden in the whole panel at once, so that a gap may be longer than a window."""
+        key = draw.seed, draw.step * draw.size // max(self.size("train") // MASKINGS_PER_PASS, draw.size)
         if not self._masking or self._masking[0] != key:
             seen, rng = ~np.isnan(self.visible), np.random.default_rng(mix_seed("hidden", *key))
             hidden = like_the_gaps(seen, self._context // 2, rng)
