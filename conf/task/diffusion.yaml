@@ -15,8 +15,8 @@ task:
   rollout: 4
   occupancy: 0.8
   mask: per_sample
-  n_val: 512
-  n_test: 512
+  n_val: null
+  n_test: null
   seed: 0
 
 batch_size: 16

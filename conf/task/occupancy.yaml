@@ -11,8 +11,8 @@ task:
   axis: -1
   occupancy: 0.4
   mask: per_sample
-  n_val: 512
-  n_test: 512
+  n_val: null
+  n_test: null
   seed: 0
 
 optim:

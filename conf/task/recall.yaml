@@ -12,6 +12,6 @@ task:
   n_values: 8
   occupancy: 1.0
   mask: per_sample
-  n_val: 512
-  n_test: 512
+  n_val: null
+  n_test: null
   seed: 0

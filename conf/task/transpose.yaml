@@ -12,6 +12,6 @@ task:
   tile: null
   occupancy: 1.0
   mask: per_sample
-  n_val: 512
-  n_test: 512
+  n_val: null
+  n_test: null
   seed: 0

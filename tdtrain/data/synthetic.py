@@ -21,7 +21,8 @@ from tdtrain.lattice.geometry import Lattice
 MAX_CELLS = 2**24
 MAX_VALUES = 2**25  # of one sample
 MAX_RANK = 32
-MAX_SAMPLES = 10**6  # of a fixed split
+FEWEST_SAMPLES, USUAL_SAMPLES, MAX_SAMPLES = 8, 512, 10**6  # of a fixed split
+ENOUGH_TARGETS = 2**23  # to score a split; 512 samples of a large lattice would be slow
 PILOT_CELLS = 2**17  # enough to know the targets' scale to about 1%
 PILOT_VALUES = 2**27
 DEFAULT_NAMES = {1: ("position",), 2: ("row", "column"), 3: ("depth", "row", "column")}
@@ -35,7 +36,8 @@ class SyntheticTask(Task):
         names: a name for each axis.
         occupancy: the share of cells that are present.
         mask: whether each sample has a mask of its own, or all share one.
-        n_val, n_test: the numbers of fixed samples. Training samples are fresh at each step.
+        n_val, n_test: the numbers of fixed samples; by default 512, or fewer if each has over 16,384 targets.
+            Training samples are fresh at each step.
         seed: chooses the samples and a fixed mask.
     """
 
@@ -50,12 +52,12 @@ class SyntheticTask(Task):
         names: Sequence[str] | None = None,
         occupancy: Annotated[float, Field(gt=0, le=1)] = 1.0,
         mask: Literal["per_sample", "fixed"] = "per_sample",
-        n_val: PositiveInt = 512,
-        n_test: PositiveInt = 512,
+        n_val: PositiveInt | None = None,
+        n_test: PositiveInt | None = None,
         seed: int = 0,
     ) -> None:
         self.occupancy, self.seed = occupancy, seed
-        self.sizes = {"val": n_val, "test": n_test}
+        self.sizes = {"val": n_val or USUAL_SAMPLES, "test": n_test or USUAL_SAMPLES}
         self.per_sample = mask == "per_sample" and occupancy < 1
         self.lattice = Lattice(shape, names or DEFAULT_NAMES.get(len(shape)), time=self.time)
         self._check_limits()
@@ -65,6 +67,10 @@ class SyntheticTask(Task):
             valid = self.draw_mask(1, generator("mask", seed))[0]
             self.lattice = Lattice(shape, self.lattice.names, valid, self.time)
         self._describe()
+        if not self.description.pooled:
+            targets = self.lattice.n_cells * self.description.steps * occupancy
+            enough = int(min(max(ENOUGH_TARGETS / targets, FEWEST_SAMPLES), USUAL_SAMPLES))
+            self.sizes = {"val": n_val or enough, "test": n_test or enough}
 
     @abstractmethod
     def generate(self, present: Tensor, rng: torch.Generator) -> Batch:

@@ -99,6 +99,20 @@ def test_a_large_lattice_gets_a_small_batch_and_recomputes_its_activations():
     assert (choices(8), choices(64)) == ((16, None), (1, True))
 
 
+def test_a_large_lattice_is_scored_on_fewer_samples_unless_each_has_one_target():
+    class Total(Cumsum):
+        def generate(self, present, rng):
+            batch = super().generate(present, rng)
+            return batch._replace(y=batch.x.sum((1, 2)))
+
+    def sizes(task):
+        return task.size("val"), task.size("test")
+
+    assert sizes(Cumsum(shape=[128, 128])) == sizes(Total(shape=[256, 256])) == (512, 512)
+    assert sizes(Cumsum(shape=[64, 64, 64], n_test=100)) == (32, 100)
+    assert sizes(Cumsum(shape=[64, 64, 64], occupancy=0.25)) == (128, 128)
+
+
 def test_the_baselines_equal_their_definitions():
     random = np.random.default_rng(0)
     x = random.normal(size=(100, 3, 4, 1))
