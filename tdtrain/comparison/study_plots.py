@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, StrMethodFormatter
 
 from tdtrain.comparison.plots import DASHES, FAR, GREY, logarithmic, short_label, tidied
 from tdtrain.comparison.tables import Result
@@ -107,11 +107,14 @@ def _draw_cost(axes: Axes, series: Series, colours: dict[str, str], key: str) ->
         points = [(x, row[key]) for x, row in series.points(name) if row.get(key)]
         costs += (own := [cost for _, cost in points])
         axes.plot([x for x, _ in points], own, "o-", color=colour, markersize=4, gid=name)
+    label = EngFormatter(sep="") if key != "seconds" else StrMethodFormatter("{x:g}")
     if costs and WIDE * min(costs) < max(costs):
         axes.set_yscale("log")
+        axes.yaxis.set_minor_locator(LogLocator(subs=[3]))
+        axes.yaxis.set_minor_formatter(label)
     else:
         axes.set_ylim(0, 1.1 * max(costs, default=1))
-    axes.yaxis.set_major_formatter(EngFormatter(sep="") if key != "seconds" else "{x:g}")
+    axes.yaxis.set_major_formatter(label)
     axes.set_ylabel(COSTS[key])
     _label_key(axes, series)
 
