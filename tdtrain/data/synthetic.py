@@ -57,20 +57,19 @@ class SyntheticTask(Task):
         seed: int = 0,
     ) -> None:
         self.occupancy, self.seed = occupancy, seed
-        self.sizes = {"val": n_val or USUAL_SAMPLES, "test": n_test or USUAL_SAMPLES}
+        sizes = {"val": n_val, "test": n_test}
         self.per_sample = mask == "per_sample" and occupancy < 1
         self.lattice = Lattice(shape, names or DEFAULT_NAMES.get(len(shape)), time=self.time)
-        self._check_limits()
+        self._check_limits(sizes)
         if round(occupancy * self.lattice.n_cells) < 1:
             raise UsageError(f"task.occupancy={occupancy} leaves an empty mask on {self.lattice}. Raise it.")
         if mask == "fixed" and occupancy < 1:
             valid = self.draw_mask(1, generator("mask", seed))[0]
             self.lattice = Lattice(shape, self.lattice.names, valid, self.time)
         self._describe()
-        if not self.description.pooled:
-            targets = self.lattice.n_cells * self.description.steps * occupancy
-            enough = int(min(max(ENOUGH_TARGETS / targets, FEWEST_SAMPLES), USUAL_SAMPLES))
-            self.sizes = {"val": n_val or enough, "test": n_test or enough}
+        targets = 1 if self.description.pooled else self.lattice.n_cells * self.description.steps * occupancy
+        enough = int(min(max(ENOUGH_TARGETS / targets, FEWEST_SAMPLES), USUAL_SAMPLES))
+        self.sizes = {split: size or enough for split, size in sizes.items()}
 
     @abstractmethod
     def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
@@ -124,7 +123,7 @@ class SyntheticTask(Task):
         sizes = f"fresh each step; {self.size('val'):,} val, {self.size('test'):,} test"
         return {"lattice": f"{self.lattice}{share}", "samples": sizes}
 
-    def _check_limits(self) -> None:
+    def _check_limits(self, sizes: dict[str, int | None]) -> None:
         shape, cells, width = list(self.lattice.shape), self.lattice.n_cells, self.values_per_cell()
         if cells > MAX_CELLS or len(shape) > MAX_RANK:
             raise UsageError(
@@ -135,8 +134,8 @@ class SyntheticTask(Task):
                 f"task.shape={shape}, with {width:,} values in each cell, is past the limit of "
                 f"{MAX_VALUES:,} values in a sample."
             )
-        for split, size in self.sizes.items():
-            if size > MAX_SAMPLES:
+        for split, size in sizes.items():
+            if size is not None and size > MAX_SAMPLES:
                 raise UsageError(f"task.n_{split}={size:,} is past the limit of {MAX_SAMPLES:,} samples.")
 
     def _draw(self, n: int, rng: torch.Generator) -> Batch:

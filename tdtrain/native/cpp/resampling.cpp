@@ -22,8 +22,8 @@ struct Corners {
 #pragma GCC unroll 4
             for (int i = 0; i < 1 << axis; i++) {
                 const int twin = i + (1 << axis);
-                cells[twin] = cells[i] * size + std::min(high, size - 1), weights[twin] = weights[i] * above;
-                cells[i] = cells[i] * size + std::clamp<Index>(low, 0, size - 1), weights[i] *= below;
+                cells[twin] = cells[i] * size + least(high, size - 1), weights[twin] = weights[i] * above;
+                cells[i] = cells[i] * size + most_of(0, least(low, size - 1)), weights[i] *= below;
             }
         }
     }
