@@ -23,6 +23,11 @@ hypothesis.settings.load_profile("untimed")
 
 @pytest.fixture(autouse=True, scope="session")
 def caches_of_our_own(tmp_path_factory):
+    """But for the compiled kernels, which are named after their source and slow to build."""
+    from tdtrain.files import cache_folder
+
+    kernels = cache_folder("kernels")
+    kernels.mkdir(parents=True, exist_ok=True)
     for name in (
         "HF_DATASETS_CACHE",
         "WANDB_CACHE_DIR",
@@ -31,6 +36,8 @@ def caches_of_our_own(tmp_path_factory):
         "XDG_CACHE_HOME",
     ):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+    cache_folder("kernels").parent.mkdir()
+    cache_folder("kernels").symlink_to(kernels)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -104,3 +111,19 @@ def stop_at(monkeypatch):
         monkeypatch.setattr(LatticeModule, "training_step", signalling)
 
     return arm
+
+
+@pytest.fixture
+def frame():
+    import numpy as np
+    import pandas as pd
+
+    months = pd.date_range("2010-01-01", periods=144, freq="MS")
+    stores = pd.MultiIndex.from_product([months, ["north", "south"]], names=["month", "store"])
+    units = 100 + 10 * np.sin(np.arange(288) / 4) + np.random.default_rng(0).normal(size=288)
+    return stores.to_frame(index=False).assign(units=units)
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,7 +1,7 @@
 """A batch of samples."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,36 +18,35 @@ class Batch(NamedTuple):
     """Boolean `(B, [T,] *shape)`, where samples differ in which cells exist."""
     extra: dict[str, Tensor] | None = None
     """Whatever else the task's own objective or baselines need."""
+    inputs: dict[str, Tensor] | None = None
+    """Further inputs, each of which goes to the model's `forward` if that takes its name."""
 
     @property
     def size(self) -> int:
         return len(self.x)
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """With `change` applied to every tensor."""
+        return Batch(*(_mapped(change, field) for field in self))
+
     def take(self, samples: slice | Tensor) -> "Batch":
-        return Batch(
-            self.x[samples],
-            self.y[samples],
-            None if self.present is None else self.present[samples],
-            self.extra and {name: value[samples] for name, value in self.extra.items()},
-        )
+        return self.map(lambda tensor: tensor[samples])
 
     def to(self, device: torch.device) -> "Batch":
-        def moved(value: Tensor) -> Tensor:
-            return value.to(device, non_blocking=device.type != "cpu")
-
-        return Batch(
-            moved(self.x),
-            moved(self.y),
-            None if self.present is None else moved(self.present),
-            self.extra and {name: moved(value) for name, value in self.extra.items()},
-        )
+        return self.map(lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"))
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
-        xs, ys, masks, extras = zip(*batches, strict=True)
-        return Batch(
-            torch.cat(xs),
-            torch.cat(ys),
-            None if masks[0] is None else torch.cat(masks),
-            extras[0] and {name: torch.cat([extra[name] for extra in extras]) for name in extras[0]},
-        )
+        return Batch(*map(_joined, zip(*batches, strict=True)))
+
+
+def _mapped(change: Callable[[Tensor], Tensor], field: Any) -> Any:
+    if isinstance(field, dict):
+        return {name: change(tensor) for name, tensor in field.items()}
+    return None if field is None else change(field)
+
+
+def _joined(fields: Sequence[Any]) -> Any:
+    if isinstance(fields[0], dict):
+        return {name: torch.cat([field[name] for field in fields]) for name in fields[0]}
+    return None if fields[0] is None else torch.cat(list(fields))

@@ -102,6 +102,14 @@ class Task(ABC):
         """
         return {}
 
+    def choices(self) -> dict[str, Any]:
+        """What the task made of its own keys that were left at `auto`. A new run prints each with its key."""
+        return {}
+
+    def starting_from(self, source: Description) -> Self:
+        """For `init_from`: a copy that scores nothing that the weights of `source` were trained on."""
+        return self
+
     def summary(self) -> dict[str, str]:
         """What was understood of the data, printed before training."""
         sizes = ", ".join(f"{self.size(split):,} {split}" for split in ("train", "val", "test"))

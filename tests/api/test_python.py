@@ -14,9 +14,9 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
+from commands import ROOT, SMALL_LATTICE, TINY_KEYS, contents, train, weight_bytes, write_fields
 from lightning import Callback
 from own_parts import Pointwise, SignalAt, samples, small_task
-from runs import ROOT, SMALL_LATTICE, TINY_KEYS, contents, train, weight_bytes, write_fields
 from torch import nn
 
 import tdtrain

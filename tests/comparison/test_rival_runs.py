@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from runs import command, weight_bytes
+from commands import command, weight_bytes
 
 import tdtrain
 from tdtrain.cli.overrides import Composer, parse

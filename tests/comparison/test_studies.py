@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
-from runs import command
+from commands import command
 from warm import WarmPopen
 
 import tdtrain

@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 import yaml
-from runs import ROOT
+from commands import ROOT
 
 from tdtrain import tasks
 from tdtrain.data.draws import Draw

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from commands import SMALL_LATTICE, TINY, TINY_KEYS, finish, start, train, weight_bytes, weight_gap
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import Timer
-from runs import SMALL_LATTICE, TINY, TINY_KEYS, finish, start, train, weight_bytes, weight_gap
 from torch import nn
 
 import tdtrain

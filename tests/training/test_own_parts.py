@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from runs import ROOT, SMALL_LATTICE, TINY, command, finish, start, train, weight_gap, write_fields
+from commands import ROOT, SMALL_LATTICE, TINY, command, finish, start, train, weight_gap, write_fields
 
 import tdtrain
 from tdtrain.cli.main import main

@@ -6,7 +6,7 @@ import socket
 
 import psutil
 import pytest
-from runs import (
+from commands import (
     SMALL_LATTICE,
     finish,
     result,

@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from runs import SMALL_LATTICE, TINY, contents, rows, train, weight_bytes, write_fields
+from commands import SMALL_LATTICE, TINY, contents, rows, train, weight_bytes, write_fields
 
 from tdtrain.cli.main import main
 from tdtrain.data import datamodule

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from runs import ROOT, SMALL_LATTICE, TINY, finish, train, weight_bytes
+from commands import ROOT, SMALL_LATTICE, TINY, finish, train, weight_bytes
 
 pytestmark = [
     pytest.mark.slurm,

@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
+from commands import SMALL_LATTICE, TINY_KEYS, rows, train, weight_bytes, weight_gap
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning import Callback
-from runs import SMALL_LATTICE, TINY_KEYS, rows, train, weight_bytes, weight_gap
 from safetensors.torch import load_file
 
 import tdtrain

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 import yaml
-from runs import ROOT, SMALL_LATTICE, TINY, config_of, finish, result, rows, start, train, wait_for_step
+from commands import ROOT, SMALL_LATTICE, TINY, config_of, finish, result, rows, start, train, wait_for_step
 from wandb.proto.wandb_internal_pb2 import Record
 
 from tdtrain.cli.main import main

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from runs import ROOT, command, result, weight_gap
+from commands import ROOT, command, result, weight_gap
 
 import tdtrain
 from tdtrain.config import presets

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from runs import TINY, command, train, weight_bytes, write_fields
+from commands import TINY, command, train, weight_bytes, write_fields
 
 import tdtrain
 from tdtrain.data.draws import Draw

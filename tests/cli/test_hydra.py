@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import yaml
+from commands import ROOT, SMALL_LATTICE, TINY, TINY_KEYS, command, config_of, finish, result
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 from own_parts import small_task
-from runs import ROOT, SMALL_LATTICE, TINY, TINY_KEYS, command, config_of, finish, result
 from warm import WarmPopen
 
 import tdtrain

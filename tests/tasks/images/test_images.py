@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from commands import SHARED_DATA, TINY, command, train
 from PIL import Image
-from runs import SHARED_DATA, TINY, command, train
 from safetensors.torch import load_file
 
 import tdtrain

@@ -98,7 +98,7 @@ def test_fine_tuning_matches_series_by_label(tmp_path, positions):
 
 
 def test_a_forecasting_run_of_format_1_still_gives_its_forecast(tmp_path):
-    run = Path(__file__).parent.parent / "fixtures" / "forecast_format1"
+    run = Path(__file__).parents[2] / "fixtures" / "forecast_format1"
     succeed("predict", f"run={run}", f"input={run}/recent.csv", f"output={tmp_path}/forecast.csv")
     now, then = (pd.read_csv(folder / "forecast.csv") for folder in (tmp_path, run))
     pd.testing.assert_frame_equal(now, then, rtol=1e-4)

@@ -97,7 +97,7 @@ def test_bad_arguments_are_named(kind, options, message):
 @pytest.mark.parametrize("kind", [Table, Grid])
 def test_defaults_are_those_of_the_config(kind):
     name = kind.__name__.lower()
-    keys = yaml.safe_load((Path(__file__).parents[2] / f"conf/task/{name}.yaml").read_text())["task"]
+    keys = yaml.safe_load((Path(__file__).parents[3] / f"conf/task/{name}.yaml").read_text())["task"]
     defaults = {key.name: key.default for key in dataclasses.fields(kind)}
     assert keys == {"name": name} | {k: list(v) if isinstance(v, tuple) else v for k, v in defaults.items()}
 

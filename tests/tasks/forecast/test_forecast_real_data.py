@@ -8,7 +8,7 @@ from forecast_samples import baseline_scores
 from tdtrain.tasks.forecast.grid import Grid
 from tdtrain.tasks.forecast.table import Table
 
-DATA = Path(__file__).parents[3] / "shared" / "data"
+DATA = Path(__file__).parents[4] / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="needs ../shared/data")
 
 

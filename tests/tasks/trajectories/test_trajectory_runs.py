@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from commands import command, train, weight_bytes, weight_gap
 from PIL import Image
-from runs import command, train, weight_bytes, weight_gap
 from simulations import SHAPE, N, T, noise, write_pdebench, write_well
 
 import tdtrain

@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 import torch
+from commands import train
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import train
 
 from tdtrain.data.draws import Draw
 from tdtrain.errors import UsageError

@@ -3,9 +3,9 @@ import sys
 import zipfile
 
 import pytest
+from commands import ROOT, SMALL_LATTICE, TINY, command, config_of, finish, start, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import ROOT, SMALL_LATTICE, TINY, command, config_of, finish, start, train
 
 from tdtrain.cli.overrides import parse
 from tdtrain.config.build import task_class, task_options

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from runs import ROOT, SMALL_LATTICE, TINY, command, result, train, write_fields
+from commands import ROOT, SMALL_LATTICE, TINY, command, result, train, write_fields
 from safetensors.torch import load_file
 
 import tdtrain

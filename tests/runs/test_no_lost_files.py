@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import TINY, command, contents, result, train, weight_bytes, write_fields
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from runs import TINY, command, contents, result, train, weight_bytes, write_fields
 
 import tdtrain
 from tdtrain.cli.main import main

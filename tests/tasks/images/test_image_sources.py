@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from commands import command, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from runs import command, train
 
 from tdtrain.errors import UsageError
 from tdtrain.tasks import Images

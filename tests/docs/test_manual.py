@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from runs import ROOT
+from commands import ROOT
 
 import tdtrain
 from tdtrain.cli.main import main

@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from own_parts import Pointwise, SignalAt, samples, small_task
-from runs import (
+from commands import (
     ROOT,
     SMALL_LATTICE,
     TINY,
@@ -23,6 +21,8 @@ from runs import (
     wait_for_step,
     weight_bytes,
 )
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from own_parts import Pointwise, SignalAt, samples, small_task
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from warm import WarmPopen
 

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from commands import config_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import config_of
 
 from tdtrain.config.build import build_task
 from tdtrain.data.evaluator import SplitBatches, score_split

@@ -4,8 +4,8 @@ import nibabel
 import numpy as np
 import pandas as pd
 import pytest
+from commands import command, contents, result, train, weight_bytes, weight_gap
 from PIL import Image
-from runs import command, contents, result, train, weight_bytes, weight_gap
 from scans import blobs, write_pictures, write_volumes
 
 import tdtrain

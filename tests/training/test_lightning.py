@@ -6,11 +6,11 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
+from commands import TINY_KEYS
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from own_parts import Pointwise, SignalAt, samples, small_task
-from runs import TINY_KEYS
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanAbsoluteError

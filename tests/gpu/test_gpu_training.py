@@ -1,6 +1,6 @@
 import pytest
 import torch
-from runs import SMALL_LATTICE, TINY, finish, start, train, weight_bytes, weight_gap
+from commands import SMALL_LATTICE, TINY, finish, start, train, weight_bytes, weight_gap
 
 import tdtrain
 from tdtrain.cli.main import main

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import lightning
 import pytest
 import torch
-from runs import TINY_KEYS
+from commands import TINY_KEYS
 
 import tdtrain
 from tdtrain import LatticeDataModule, LatticeModule
