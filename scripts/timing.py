@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tdtrain import Lattice, LatticeModel
 from tdtrain.costs.meter import FlopMeter, MemoryMeter
-from tdtrain.native.affine import affine
+from tdtrain.ops.affine import affine
 from tdtrain.processes import keep_freed_memory
 
 WIDTH = 64

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tdtrain.data import Batch
 from tdtrain.data.draws import Draw
-from tdtrain.native.resampling import resampled
+from tdtrain.ops.resampling import resampled
 
 from .distortion import knot_offsets, shaded, smooth, warp
 from .samples import Sample

@@ -19,9 +19,9 @@ from tdtrain.mixers.attention import attend, check_heads, split_heads
 from tdtrain.mixers.autocast import Linear, lowered
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import Encoding
-from tdtrain.native.affine import affine
-from tdtrain.native.attention import Lines, attend_along
-from tdtrain.native.gate import is_untouched, suits_kernels
+from tdtrain.ops.affine import affine
+from tdtrain.ops.attention import Lines, attend_along
+from tdtrain.ops.gate import is_untouched, suits_kernels
 
 NORM_EPS = 1e-5
 

@@ -20,8 +20,8 @@ from tdtrain.mixers.attention import Attention
 from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import ENCODINGS, Encoding
-from tdtrain.native.blocks import residual_block
-from tdtrain.native.gate import is_eager_cpu, is_untouched, suits_kernels
+from tdtrain.ops.blocks import residual_block
+from tdtrain.ops.gate import is_eager_cpu, is_untouched, suits_kernels
 
 KEPT_BYTES = 24  # about what a block keeps for the backward pass, for each value that it is given
 

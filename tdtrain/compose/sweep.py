@@ -13,9 +13,9 @@ from tdtrain.mixers.attention import Attention
 from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import Encoding
-from tdtrain.native.attention import Lines
-from tdtrain.native.blocks import residual_block
-from tdtrain.native.gate import is_untouched
+from tdtrain.ops.attention import Lines
+from tdtrain.ops.blocks import residual_block
+from tdtrain.ops.gate import is_untouched
 
 
 class Sweep(nn.Module):

@@ -17,7 +17,7 @@ import torch
 from tdtrain.costs.memory import in_bytes
 from tdtrain.doctor.checkup import Finding, attempt
 from tdtrain.files import write_text
-from tdtrain.native.library import kernels_in_use
+from tdtrain.ops.library import kernels_in_use
 from tdtrain.processes import usable_cores
 from tdtrain.runs.folder import locked
 from tdtrain.runs.provenance import environment

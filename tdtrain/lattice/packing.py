@@ -11,7 +11,7 @@ from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.layout import Grouping, Layout, RowIndex
 from tdtrain.lattice.mask_index import MaskIndex
-from tdtrain.native.attention import MOST_PLACES, Lines, find_lines
+from tdtrain.ops.attention import MOST_PLACES, Lines, find_lines
 
 RowFunction = Callable[[Sequence[Tensor], Tensor | None, Tensor | None], Tensor]
 """Maps each input's rows `(M, L, D)`, `RowIndex.marks` and coordinates `(M or 1, L, axes)` to rows."""

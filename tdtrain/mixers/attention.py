@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from tdtrain.errors import UsageError, require_count
 from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import CUDA_GRID, Mixer, Rows, exceeds_cuda_grid
-from tdtrain.native.gate import is_eager_cpu
+from tdtrain.ops.gate import is_eager_cpu
 
 SHORT_ROW = 16  # up to this length, the CPU's fused kernel spends more on starting each row than on its work
 HEAD_MULTIPLE = 8  # CUDA's fused kernels refuse other head widths, and the fallback takes L² memory

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tdtrain.native.affine import affine
+from tdtrain.ops.affine import affine
 
 # Weights that are cast together get their gradients together, at the end of the backward pass. Up to this
 # many fit in one of DDP's buckets, so next to no overlap of communication is lost.

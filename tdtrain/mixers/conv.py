@@ -10,7 +10,7 @@ from tdtrain.lattice.limits import require_size
 from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows, trained_stride
 from tdtrain.mixers.depthwise import circular_conv, depthwise_conv
-from tdtrain.native.gated_conv import GatedConv
+from tdtrain.ops.gated_conv import GatedConv
 
 
 class Conv(Mixer):

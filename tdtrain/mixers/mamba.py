@@ -14,7 +14,7 @@ from tdtrain.mixers.autocast import Linear, autocast_dtype, lowered
 from tdtrain.mixers.base import Rows, TwoScans, check_expand, full_precision
 from tdtrain.mixers.depthwise import depthwise_conv
 from tdtrain.mixers.rms_norm import rms_norm
-from tdtrain.native.affine import affine
+from tdtrain.ops.affine import affine
 
 CHUNK = 32
 NORM_EPS = 1e-5

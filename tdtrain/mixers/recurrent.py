@@ -16,8 +16,8 @@ from tdtrain.mixers.base import (
     trained_stride,
 )
 from tdtrain.mixers.gru_steps import run_grus
-from tdtrain.native.gate import is_eager_cpu
-from tdtrain.native.recurrence import run_recurrence, suits_recurrence
+from tdtrain.ops.gate import is_eager_cpu
+from tdtrain.ops.recurrence import run_recurrence, suits_recurrence
 
 
 class _Recurrence(nn.Module):

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from tdtrain.mixers.base import full_precision
-from tdtrain.native.gate import is_eager_cpu
+from tdtrain.ops.gate import is_eager_cpu
 
 
 def rms_norm(x: Tensor, eps: float) -> Tensor:

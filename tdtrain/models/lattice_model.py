@@ -30,7 +30,7 @@ from tdtrain.models.patches import Embedding, OverlappingPatches, Patches
 from tdtrain.models.pooling import ClassToken, mean_pool
 from tdtrain.models.positions import POSITIONS, AddedPositions
 from tdtrain.models.regridding import NEEDS_ALL_CELLS, PLACES, Regridding
-from tdtrain.native.gate import is_eager_cpu
+from tdtrain.ops.gate import is_eager_cpu
 
 
 class LatticeModel(nn.Module):

@@ -13,7 +13,7 @@ from tdtrain.lattice.limits import require_size
 from tdtrain.lattice.padding import wound, wrapped, zero_padded
 from tdtrain.mixers.autocast import autocast_dtype, without_autocast
 from tdtrain.mixers.base import trained_stride
-from tdtrain.native.affine import affine
+from tdtrain.ops.affine import affine
 
 NARROW_INPUT = 32  # up to this width, a full-precision embedding costs less than the casts round a half one
 

@@ -27,7 +27,7 @@ from tdtrain.errors import Interrupted, UsageError
 from tdtrain.figures.curves import curves_figure
 from tdtrain.figures.style import save_figure
 from tdtrain.files import write_bytes, write_csv, write_json
-from tdtrain.native.library import kernels_in_use
+from tdtrain.ops.library import kernels_in_use
 from tdtrain.processes import SignalFlag
 from tdtrain.runs.folder import RESULT_FORMAT, RunFolder, locked, write_arrays
 from tdtrain.runs.provenance import environment

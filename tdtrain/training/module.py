@@ -26,7 +26,7 @@ from tdtrain.data.scaled_model import MaskCaller, ScaledModel
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, require_choice
 from tdtrain.mixers.base import Mixer
-from tdtrain.native.library import kernels_in_use
+from tdtrain.ops.library import kernels_in_use
 from tdtrain.runs.transfer import choose_architecture, new_config, starting_model
 from tdtrain.training import hyperparameters
 from tdtrain.training.losses import as_batch, inferred_objective, loss_sum

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-from tdtrain.native.affine import MOST_WEIGHTS
-from tdtrain.native.gate import suits_kernels
-from tdtrain.native.library import call
+from tdtrain.ops.affine import MOST_WEIGHTS
+from tdtrain.ops.gate import suits_kernels
+from tdtrain.ops.library import call
 
 NEWTON_SCHULZ, STEPS = (3.4445, -4.7750, 2.0315), 5
 """Each step maps a singular value s to a·s + b·s³ + c·s⁵. Together they bring nearly all to about 1."""

@@ -98,7 +98,7 @@ def test_a_hopeless_run_is_refused_without_being_tried(monkeypatch, options):
 
 def test_the_suggested_mends_help(monkeypatch):
     monkeypatch.setattr(cost, "free_memory", lambda device: 40e6)
-    monkeypatch.setattr("tdtrain.native.gate.library", lambda: None)  # the kernels keep too little to trim
+    monkeypatch.setattr("tdtrain.ops.gate.library", lambda: None)  # the kernels keep too little to trim
     with pytest.raises(UsageError):
         refuse(probe_of((32, 32), n_layers=4), 16)
     refuse(probe_of((32, 32), n_layers=4), 2)

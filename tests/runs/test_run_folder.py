@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import tdtrain
 from tdtrain.cli.main import main
-from tdtrain.native.library import instruction_set
+from tdtrain.ops.library import instruction_set
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "run_format1"
 

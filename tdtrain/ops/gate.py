@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as all_modules
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from tdtrain.native.library import library
+from tdtrain.ops.library import library
 
 
 def is_eager_cpu(x: Tensor) -> bool:

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from tdtrain.native import library
-from tdtrain.native.affine import Affine
-from tdtrain.native.attention import attend_along, find_lines
-from tdtrain.native.blocks import residual_block
-from tdtrain.native.gated_conv import GatedConv
-from tdtrain.native.recurrence import run_recurrence
-from tdtrain.native.resampling import resampled, resampled_by_pytorch
+from tdtrain.ops import library
+from tdtrain.ops.affine import Affine
+from tdtrain.ops.attention import attend_along, find_lines
+from tdtrain.ops.blocks import residual_block
+from tdtrain.ops.gated_conv import GatedConv
+from tdtrain.ops.recurrence import run_recurrence
+from tdtrain.ops.resampling import resampled, resampled_by_pytorch
 from tdtrain.training.muon import orthogonalized
 
 OWN = library.instruction_set()

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from tdtrain import Lattice, LatticeModel
-from tdtrain.native import library
-from tdtrain.native.affine import affine
+from tdtrain.ops import library
+from tdtrain.ops.affine import affine
 
 pytestmark = pytest.mark.skipif(
     library.instruction_set() is None, reason="the kernels do not suit this machine"

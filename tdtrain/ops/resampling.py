@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tdtrain.native.gate import suits_kernels
-from tdtrain.native.library import call
+from tdtrain.ops.gate import suits_kernels
+from tdtrain.ops.library import call
 
 
 def resampled(x: Tensor, y: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdtrain.native.gate import suits_kernels
+from tdtrain.ops.gate import suits_kernels
 
 Gradients = Sequence[Tensor | None]
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tdtrain.native.affine import MOST_WEIGHTS
-from tdtrain.native.gate import is_untouched, suits_kernels
-from tdtrain.native.kernel import Gradients, Kernel
-from tdtrain.native.library import addresses, call
+from tdtrain.ops.affine import MOST_WEIGHTS
+from tdtrain.ops.gate import is_untouched, suits_kernels
+from tdtrain.ops.kernel import Gradients, Kernel
+from tdtrain.ops.library import addresses, call
 
 LSTM_GATES = 4
 KEPT = 5  # values for each output, as in recurrence.cpp

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tdtrain.native.kernel import Gradients, Kernel
-from tdtrain.native.library import call
+from tdtrain.ops.kernel import Gradients, Kernel
+from tdtrain.ops.library import call
 
 MOST_WEIGHTS = 2**18  # the kernel keeps the whole matrix in the cache; a BLAS is better at larger ones
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdtrain.native.kernel import Gradients, Kernel
-from tdtrain.native.library import call
+from tdtrain.ops.kernel import Gradients, Kernel
+from tdtrain.ops.library import call
 
 
 @dataclass

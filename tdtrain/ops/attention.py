@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tdtrain.native.kernel import Gradients, Kernel
-from tdtrain.native.library import call
+from tdtrain.ops.kernel import Gradients, Kernel
+from tdtrain.ops.library import call
 
 MOST_PLACES = 2**31 - 1  # the tables hold 32-bit numbers
 SPARE = 16  # as in lines.h

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tdtrain.native.affine import Affine
-from tdtrain.native.attention import Lines, attend_along
-from tdtrain.native.kernel import Gradients, Kernel
-from tdtrain.native.library import addresses, call
+from tdtrain.ops.affine import Affine
+from tdtrain.ops.attention import Lines, attend_along
+from tdtrain.ops.kernel import Gradients, Kernel
+from tdtrain.ops.library import addresses, call
 
 NARROW = 64  # in a wider block, working out the first map again costs more than keeping its output
 SHORT = 256  # a thread takes whole lines, so longer ones are better shared out by head
