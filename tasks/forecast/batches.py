@@ -10,9 +10,9 @@ import torch
 from tdtrain.data.batch import Batch
 
 from ..panels.attributes import label_codes
-from ..panels.cycles import cycle_features, weekday_surplus
 from ..panels.observations import chunks
 from ..panels.panel import Panel
+from ..panels.time.cycles import cycle_features, weekday_surplus
 from .baselines import simple_forecast
 from .features import correction_scale, token_ends
 from .lone_features import change_scale, history_features, joined, lead_features

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..panels.calendars import Calendar
-from ..panels.cycles import cycle_features, weekday_surplus
+from ..panels.time.calendars import Calendar
+from ..panels.time.cycles import cycle_features, weekday_surplus
 from .windows import Windows, WindowSpec, divide
 
 FLOOR = 0.1  # of the training std: a calm window may still be followed by a jump

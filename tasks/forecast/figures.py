@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 
 from tdtrain.figures.style import literal, new_figure
 
-from ..panels.calendars import Calendar
 from ..panels.series import SeriesIndex
+from ..panels.time.calendars import Calendar
 
 MOST_LABELS = 20
 MOST_LETTERS = 40

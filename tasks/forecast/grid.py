@@ -12,8 +12,8 @@ from tdtrain.data.description import Description
 from tdtrain.data.task import Forward, Predict
 from tdtrain.errors import UsageError
 
-from ..panels.grid_task import GridTask, Reading, Selection
-from ..panels.tables import RawTable
+from ..panels.cells import RawTable
+from ..panels.grids.task import GridTask, Reading, Selection
 from ..panels.writers import grid_writer, table_writer
 from .future import CUTOFF, Forecast
 from .task import Forecasting

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..panels.calendars import Calendar
 from ..panels.panel import Panel
+from ..panels.time.calendars import Calendar
 from .features import RECENT_STEPS
 from .windows import Picks, WindowSpec, divide
 

@@ -13,9 +13,9 @@ import pandas as pd
 from tdtrain.data.task import Split
 from tdtrain.errors import UsageError
 
-from ..panels.calendars import Calendar
 from ..panels.observations import chunks
 from ..panels.panel import Panel
+from ..panels.time.calendars import Calendar
 from .windows import WindowSpec
 
 SPLITS: tuple[Split, ...] = ("train", "val", "test")

@@ -12,7 +12,7 @@ from tdtrain.data.task import Findings, Forward, Predict
 from tdtrain.errors import UsageError
 
 from ..panels.examples import shop_sales
-from ..panels.table_task import Reading, TableTask
+from ..panels.tables.task import Reading, TableTask
 from ..panels.writers import as_dataset, grid_writer, table_writer
 from .future import CUTOFF, Forecast
 from .task import Forecasting

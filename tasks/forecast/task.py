@@ -15,8 +15,8 @@ from tdtrain.data.draws import Draw
 from tdtrain.data.task import Findings, Forward, Predict, Split
 from tdtrain.errors import UsageError, note
 
-from ..panels.cycles import cycle_lengths, has_weekday_effects
 from ..panels.panel import Panel
+from ..panels.time.cycles import cycle_lengths, has_weekday_effects
 from .ahead import BatchesAhead
 from .batches import Batcher
 from .calibration import calibrate

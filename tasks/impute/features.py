@@ -10,8 +10,8 @@ import numpy as np
 from tdtrain.data.description import Description
 from tdtrain.errors import UsageError
 
-from ..panels.cycles import cycle_features
 from ..panels.panel import Panel, Schema
+from ..panels.time.cycles import cycle_features
 from . import estimates
 from .estimates import POWERS, Method, Nearest, Smoother, around, climatology, interpolate, weighted_mean
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from ..panels.attributes import Attributes
-from ..panels.cycles import cycle_lengths
 from ..panels.panel import Panel
+from ..panels.time.cycles import cycle_lengths
 from .estimates import MOST_PAIRED, fills_by_eofs, likeness
 from .features import Filler
 

@@ -11,9 +11,10 @@ import pandas as pd
 from tdtrain.errors import UsageError
 from tdtrain.files import write_csv
 
-from ..panels import grid_task, table_task
-from ..panels.numbers import NumberHints, read_numbers
-from ..panels.tables import RawTable
+from ..panels.cells import RawTable
+from ..panels.grids import task as grid_task
+from ..panels.tables import task as table_task
+from ..panels.tables.numbers import NumberHints, read_numbers
 from ..panels.task import listed
 from ..panels.writers import table_writer
 

@@ -19,10 +19,10 @@ from tdtrain.data.task import Findings, Forward, Predict, Split
 from tdtrain.errors import UsageError, note
 
 from ..panels.bands import fit_stretch
-from ..panels.grid_files import XarrayObject, is_grid
-from ..panels.grid_task import GridTask
+from ..panels.grids.files import XarrayObject, is_grid
+from ..panels.grids.task import GridTask
 from ..panels.panel import Panel
-from ..panels.table_task import TableTask
+from ..panels.tables.task import TableTask
 from ..panels.task import Layout
 from ..panels.writers import grid_writer
 from .estimates import Method

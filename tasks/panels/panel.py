@@ -10,10 +10,10 @@ import pandas as pd
 from tdtrain.data.description import Description
 from tdtrain.errors import UsageError, suggestion
 
-from .calendars import Calendar
-from .frequencies import Frequency
 from .observations import Observations, Values, chunks
 from .series import SeriesIndex
+from .time.calendars import Calendar
+from .time.frequencies import Frequency
 
 MOST_EMPTY_STEPS = 10**7
 VALUES_PER_CELL = 64  # what a small batch of windows holds for each cell, present or not

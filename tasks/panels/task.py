@@ -15,13 +15,13 @@ from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, note
 
-from .calendars import Calendar
-from .datetimes import TimeHints
-from .frequencies import Frequency
+from .cells import plain_name
 from .panel import Panel, Schema
-from .tables import plain_name
-from .time_formats import INTEGER, TimeFormat
-from .timestamps import Timestamps
+from .time.calendars import Calendar
+from .time.formats import INTEGER, TimeFormat
+from .time.frequencies import Frequency
+from .time.parsing import TimeHints
+from .time.timestamps import Timestamps
 
 Names = str | int | Sequence[str | int] | None
 """One name or several. The command line reads a name such as 2020 as a number."""

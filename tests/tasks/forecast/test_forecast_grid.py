@@ -10,7 +10,8 @@ from forecast_samples import baseline_scores, random_network, task_of, whole
 
 from tdtrain.errors import UsageError
 from tdtrain.tasks.forecast.grid import Grid
-from tdtrain.tasks.panels import grid_task, observations
+from tdtrain.tasks.panels import observations
+from tdtrain.tasks.panels.grids import task as grid_task
 
 OPTIONS = {"context": 6, "horizon": 2}
 

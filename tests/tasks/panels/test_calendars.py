@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdtrain.errors import UsageError
-from tdtrain.tasks.panels.calendars import Calendar
-from tdtrain.tasks.panels.datetimes import TimeHints, read_times
-from tdtrain.tasks.panels.frequencies import Frequency
-from tdtrain.tasks.panels.tables import RawTable
-from tdtrain.tasks.panels.timestamps import Timestamps
+from tdtrain.tasks.panels.cells import RawTable
+from tdtrain.tasks.panels.time.calendars import Calendar
+from tdtrain.tasks.panels.time.frequencies import Frequency
+from tdtrain.tasks.panels.time.parsing import TimeHints, read_times
+from tdtrain.tasks.panels.time.timestamps import Timestamps
 
 
 def read(times, columns=("when",), frequency=None, **hints):

@@ -12,7 +12,7 @@ from panel_samples import assert_same_panel, forecast, sea, untrained
 
 from tdtrain.errors import UsageError
 from tdtrain.tasks import Grid
-from tdtrain.tasks.panels import grid_task
+from tdtrain.tasks.panels.grids import task as grid_task
 
 SEA = sea().assign(wind=lambda data: data["sst"] % 3, depth=lambda data: data["lat"] * data["lon"])
 KEYS = {"target": "sst", "covariates": ["wind", "depth"]}

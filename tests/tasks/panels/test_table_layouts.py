@@ -239,7 +239,7 @@ def test_excel_errors_and_a_statisticians_dots_are_missing(tmp_path):
 
 def test_a_workbook_that_unzips_past_the_limit(tmp_path):
     with (
-        patch("tdtrain.tasks.panels.workbooks.SHEET_BYTES", 1000),
+        patch("tdtrain.tasks.panels.tables.workbooks.SHEET_BYTES", 1000),
         pytest.raises(UsageError, match="Save it as CSV"),
     ):
         Table(saved(tmp_path / "a.xlsx", LONG), **KEYS).read()

@@ -7,10 +7,10 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, suggestion
 
-from .datetimes import TimeHints, read_times
-from .tables import RawTable, plain_name
-from .time_formats import TimeFormat
-from .timestamps import DAY, HOUR, MINUTE, SECOND, Timestamps
+from ..cells import RawTable, plain_name
+from ..time.formats import TimeFormat
+from ..time.parsing import TimeHints, read_times
+from ..time.timestamps import DAY, HOUR, MINUTE, SECOND, Timestamps
 
 if TYPE_CHECKING:
     import xarray as xr

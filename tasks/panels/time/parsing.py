@@ -11,8 +11,8 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
-from .tables import RawTable, rows_text
-from .time_formats import (
+from ..cells import RawTable, rows_text
+from .formats import (
     INTEGER,
     OFFSET,
     SERIAL,

@@ -14,8 +14,9 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
-from .panel import require_values
-from .tables import HEADER_ROWS, Columns, RawTable, from_frame
+from ..cells import RawTable
+from ..panel import require_values
+from .columns import HEADER_ROWS, Columns, from_frame
 
 SEPARATORS = ",;\t|"
 CHUNK_FIELDS = 2**21

@@ -4,9 +4,9 @@ import numpy as np
 
 from tdtrain.errors import note
 
-from .observations import forward_fill
+from ..observations import forward_fill
+from ..series import SeriesIndex
 from .pivot import LongTable
-from .series import SeriesIndex
 
 MANY_ABSENT = 0.2  # of the steps between a series' first row and its last
 

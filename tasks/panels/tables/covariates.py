@@ -5,10 +5,10 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
+from ..cells import RawTable, some
+from ..series import SeriesIndex
 from .numbers import BOOLEANS, NumberHints, holds_numbers
 from .pivot import LongTable, as_labels
-from .series import SeriesIndex
-from .tables import RawTable, some
 
 Categories = dict[str, list[str]]
 MOST_CATEGORIES = 64  # of a covariate that changes in time; each is an input of the model

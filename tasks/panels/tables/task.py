@@ -9,17 +9,18 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
+from ..cells import RawTable, plain_name
+from ..examples import SHOP_COLUMNS, shop_sales
+from ..panel import Conventions, Panel, require_room, unknown_labels
+from ..series import SeriesIndex
+from ..task import PanelTask, listed
+from ..time.formats import TimeFormat
+from ..time.parsing import read_times
+from .columns import Columns
 from .covariates import Categories, category_codes, find_categories, static_values
-from .datetimes import read_times
-from .examples import SHOP_COLUMNS, shop_sales
 from .numbers import Decimal, NumberHints, read_numbers
-from .panel import Conventions, Panel, require_room, unknown_labels
 from .pivot import Duplicates, LongTable
-from .series import SeriesIndex
-from .table_sources import TableSource
-from .tables import Columns, RawTable, plain_name
-from .task import PanelTask, listed
-from .time_formats import TimeFormat
+from .sources import TableSource
 from .wide import TIME, series_columns, unpivot
 from .zero_rows import fill_absent_rows, note_likely_zeros
 

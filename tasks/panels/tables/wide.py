@@ -8,10 +8,11 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
-from .datetimes import are_times
+from ..cells import RawTable, rows_text, some
+from ..panel import in_order
+from ..time.parsing import are_times
+from .columns import Columns, of_one_type
 from .numbers import Decimal, NumberHints, holds_numbers, read_numbers
-from .panel import in_order
-from .tables import Columns, RawTable, of_one_type, rows_text, some
 
 TIME = "time"
 FOOTNOTE = r"\s*(\[.*\]|\(.*\)|\*+)$"  # as in 1960 [YR1960] and 2023 (p)

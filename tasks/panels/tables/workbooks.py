@@ -13,8 +13,9 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, require_choice
 
-from . import require_extra
-from .tables import HEADER_ROWS, Columns, RawTable
+from .. import require_extra
+from ..cells import RawTable
+from .columns import HEADER_ROWS, Columns
 
 SHEET_BYTES = 2**30  # unzipped: a million rows of 25 columns
 

@@ -12,12 +12,12 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
-from .calendars import Calendar
-from .missing import suspects_in_series, unnamed_codes
-from .observations import Observations
-from .panel import in_order, unknown_labels
-from .series import SeriesIndex
-from .tables import RawTable, rows_text
+from ..cells import RawTable, rows_text
+from ..missing import suspects_in_series, unnamed_codes
+from ..observations import Observations
+from ..panel import in_order, unknown_labels
+from ..series import SeriesIndex
+from ..time.calendars import Calendar
 
 Duplicates = Literal["mean", "sum"]
 

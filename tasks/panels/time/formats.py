@@ -11,7 +11,7 @@ import pandas as pd
 
 from tdtrain.errors import UsageError
 
-from .tables import RawTable, plain_name
+from ..cells import RawTable, plain_name
 
 INTEGER = "integer"
 SERIAL = "excel"

@@ -11,16 +11,16 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
-from . import require_extra
+from .. import require_extra
+from ..examples import drifting_waves
+from ..observations import LazyObservations, Observations
+from ..panel import Conventions, Panel, require_room, unknown_labels
+from ..series import SeriesIndex
+from ..task import PanelTask, listed
+from ..time.formats import TimeFormat
 from .coordinates import aligned, coordinate_labels, find_name, grid_times, label_places, time_dimension
-from .examples import drifting_waves
-from .grid_files import UNNAMED, XarrayObject, open_grid
+from .files import UNNAMED, XarrayObject, open_grid
 from .netcdf import GridValues, Piece
-from .observations import LazyObservations, Observations
-from .panel import Conventions, Panel, require_room, unknown_labels
-from .series import SeriesIndex
-from .task import PanelTask, listed
-from .time_formats import TimeFormat
 
 if TYPE_CHECKING:
     import xarray as xr

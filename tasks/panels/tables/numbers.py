@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 from tdtrain.errors import UsageError
 
-from .missing import equals
-from .tables import RawTable, rows_text
+from ..cells import RawTable, rows_text
+from ..missing import equals
 
 Decimal = Literal["point", "comma"]
 

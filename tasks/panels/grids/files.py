@@ -13,8 +13,8 @@ import pandas as pd
 from tdtrain.errors import UsageError, note
 from tdtrain.files import is_output_folder
 
-from . import require_extra
-from .tables import some
+from .. import require_extra
+from ..cells import some
 
 if TYPE_CHECKING:
     import xarray as xr

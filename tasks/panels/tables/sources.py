@@ -16,8 +16,9 @@ import pyarrow.dataset as ds
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, note
 
-from .panel import require_values
-from .tables import Columns, RawTable, from_frame, some, tidied
+from ..cells import RawTable, some
+from ..panel import require_values
+from .columns import Columns, from_frame, tidied
 from .text_files import read_text, read_tsf
 from .workbooks import read_workbook
 

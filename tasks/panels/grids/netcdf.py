@@ -9,10 +9,10 @@ import pandas as pd
 
 from tdtrain.errors import UsageError
 
-from .calendars import Calendar
-from .grid_files import reopen_files
-from .missing import NINES, CodeSearch, equals, unnamed_codes
-from .observations import chunks
+from ..missing import NINES, CodeSearch, equals, unnamed_codes
+from ..observations import chunks
+from ..time.calendars import Calendar
+from .files import reopen_files
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -1,0 +1,1 @@
+"""Grids as panels: xarray, NetCDF and Zarr."""

@@ -1,0 +1,1 @@
+"""Tables as panels: data frames, CSV, xlsx and Parquet."""
