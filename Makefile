@@ -34,7 +34,7 @@ docs: .venv/ready-dev
 
 bench: .venv/ready
 	$(INSTALL) --editable '.[bench]'
-	$(BIN)/python scripts/benchmark.py
+	$(BIN)/python scripts/benchmarks/step.py
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """How soon tdtrain reaches the validation error that torch-dimensions has after a minute.
 
-    OMP_NUM_THREADS=1 python scripts/time_to_error.py DATA_FOLDER OUT_FOLDER [--only darcy]
+    OMP_NUM_THREADS=1 python scripts/benchmarks/time_to_error.py DATA_FOLDER OUT_FOLDER [--only darcy]
 
 Each run has a time budget, with its schedule fitted to that, and is validated once, at its end. Budgets are
 halved or doubled until two enclose the error, and the time is interpolated between them. Runs are kept in

@@ -82,7 +82,7 @@ def plot(bench: Bench) -> None:
     panels[1, 0].set(xlabel="cells", ylabel="peak MB of tensors")
     panels[1, 1].set(xlabel="share of cells present")
     panels[0, 0].legend(frameon=False)
-    save_figure(figure, Path(__file__).parent.parent / "docs" / "images" / "scaling.png")
+    save_figure(figure, Path(__file__).parents[2] / "docs" / "images" / "scaling.png")
 
 
 if __name__ == "__main__":

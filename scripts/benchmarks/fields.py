@@ -1,8 +1,8 @@
 """The figures for flow and volumes in docs/results.md.
 
-    python scripts/benchmark_fields.py flow FOLDER [--rivals fno unet neuralop]
-    python scripts/benchmark_fields.py volumes FOLDER [--experiment hippocampus] [--rivals unet]
-    python scripts/benchmark_fields.py memory SCRATCH_FOLDER
+    python scripts/benchmarks/fields.py flow FOLDER [--rivals fno unet neuralop]
+    python scripts/benchmarks/fields.py volumes FOLDER [--experiment hippocampus] [--rivals unet]
+    python scripts/benchmarks/fields.py memory SCRATCH_FOLDER
 
 The axial model trains first. Each rival then gets the same task and regularisation, and the steps that fill
 the same CPU time. A seed also draws the split, unless folders fix it.

@@ -1,6 +1,6 @@
 """The task × model scorecard of docs/choosing-a-composition.md.
 
-python scripts/scorecard.py DIR [KEY=VALUE ...]    # keys of `tdtrain compare`, such as seeds=5
+python scripts/benchmarks/scorecard.py DIR [KEY=VALUE ...]    # keys of `tdtrain compare`, such as seeds=5
 
 Run again, it resumes. It writes scorecard.md beside one comparison folder per task.
 """
