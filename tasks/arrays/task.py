@@ -19,18 +19,18 @@ from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
 from ..arguments import checked, require_as_trained
-from ..augmentation import augmented, is_pictures
-from ..class_scores import class_scores
-from ..overlap import array_digests, check_unseen, is_own_test, remember
-from ..simple_models import simple_models
-from ..sizing import sample_defaults
-from ..splitting import Shares, shuffled_splits
+from ..samples.augmentation import augmented, is_pictures
+from ..samples.class_scores import class_scores
+from ..samples.defaults import sample_defaults
+from ..samples.overlap import array_digests, check_unseen, is_own_test, remember
+from ..samples.simple_models import simple_models
+from ..samples.splitting import Shares, shuffled_splits
+from ..samples.symmetries import Symmetry, check_symmetries, randomly_moved
 from .describing import describe
 from .files import portable
 from .labels import classes_at
 from .prediction import fitted, predict, write_predictions
 from .samples import IN_MEMORY, Array, Reading, Samples, note_if_channels_seem_first
-from .symmetries import Symmetry, check_symmetries, randomly_moved
 from .values import check_numbers, chunks, inputs_at, numbers_at, observed_inputs
 
 

@@ -18,10 +18,10 @@ from tdtrain.lattice.geometry import Lattice
 
 from ..arguments import checked, require_as_trained
 from ..arrays.labels import MAX_CLASSES
-from ..class_scores import class_scores
-from ..overlap import array_digests, check_unseen, remember
-from ..simple_models import simple_models
-from ..sizing import sample_defaults
+from ..samples.class_scores import class_scores
+from ..samples.defaults import sample_defaults
+from ..samples.overlap import array_digests, check_unseen, remember
+from ..samples.simple_models import simple_models
 from .objectives import ShapedClassification, ShapedRegression, logits, shaped
 from .reading import Reader, surveyed
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from tdtrain.errors import UsageError, note
 
-from .pictures import Pictures
-from .split_names import (
+from ..samples.split_names import (
     SUGGESTED,
     SplitNames,
     example_key,
@@ -17,6 +16,7 @@ from .split_names import (
     suggested_split,
     words,
 )
+from .pictures import Pictures
 
 Tree = dict[str, set[str]]
 """Each top folder that holds images, with its folders that do."""

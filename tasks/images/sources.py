@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from tdtrain.errors import UsageError
 
+from ..samples.split_names import SplitNames, has_word
 from .folders import from_folders
 from .listing import is_parquet, readable_files
 from .pictures import Pictures
-from .split_names import SplitNames, has_word
 
 TABLE_KEYS, HUB_KEYS = ("image", "label"), ("config", "revision")
 

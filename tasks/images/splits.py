@@ -8,11 +8,11 @@ from tdtrain.data import Description
 from tdtrain.errors import UsageError, note
 
 from ..arrays.labels import UNLABELLED
-from ..overlap import SEEN
-from ..splitting import Shares, shuffled_splits
+from ..samples.overlap import SEEN
+from ..samples.split_names import example_key
+from ..samples.splitting import Shares, shuffled_splits
 from .pictures import Pictures
 from .sources import Found, Source
-from .split_names import example_key
 
 Splits = dict[str, Pictures]
 

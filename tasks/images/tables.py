@@ -13,7 +13,14 @@ from datasets import ClassLabel, Dataset
 
 from tdtrain.errors import UsageError, note
 
-from .split_names import SplitNames, example_key, note_left_out, split_named, split_within, suggested_split
+from ..samples.split_names import (
+    SplitNames,
+    example_key,
+    note_left_out,
+    split_named,
+    split_within,
+    suggested_split,
+)
 
 COMMIT = re.compile("[0-9a-f]{40}")
 

@@ -19,18 +19,18 @@ from tdtrain.figures.pictures import pictures_figure
 from tdtrain.files import write_csv
 
 from ..arguments import checked
-from ..augmentation import augmented
-from ..class_scores import class_scores
-from ..overlap import check_unseen, remember
-from ..simple_models import simple_models
-from ..sizing import sample_defaults
-from ..splitting import Shares
+from ..samples.augmentation import augmented
+from ..samples.class_scores import class_scores
+from ..samples.defaults import sample_defaults
+from ..samples.overlap import check_unseen, remember
+from ..samples.simple_models import simple_models
+from ..samples.split_names import SplitNames
+from ..samples.splitting import Shares
 from .inspection import inspect_all
 from .listing import users_files
 from .prediction import predict_images
 from .preprocessing import as_trained, decoder_of, fit_preprocessing, lattice_of, note_other_depth
 from .sources import Source
-from .split_names import SplitNames
 from .splits import evaluation_split, training_splits
 
 CACHE_BYTES = 2**31  # a split that decodes to less is decoded once

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tdtrain.errors import UsageError, note
 
-from ..splitting import SPLIT_FOLDERS
+from ..samples.splitting import SPLIT_FOLDERS
 
 NIFTI = (".nii.gz", ".nii")
 SUFFIXES = (*NIFTI, ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm")

@@ -8,7 +8,7 @@ import numpy as np
 
 from tdtrain.errors import UsageError, note
 
-from ..overlap import digest
+from ..samples.overlap import digest
 from .files import Case
 from .preprocessing import Preprocessor, intensity_range, nearest, sampled, with_channels
 from .scans import Scan, palette_of, read_image, read_mask, whole_numbers

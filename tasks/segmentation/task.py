@@ -18,8 +18,8 @@ from tdtrain.errors import UsageError, require_choice
 from tdtrain.lattice.geometry import Lattice
 
 from ..arguments import checked, require_as_trained
-from ..overlap import check_unseen, remember
-from ..splitting import Shares, split_groups
+from ..samples.overlap import check_unseen, remember
+from ..samples.splitting import Shares, split_groups
 from .crops import Cropper
 from .files import Case, class_names, folder_pairs, labelled_cases
 from .findings import segmentation_findings

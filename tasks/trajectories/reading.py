@@ -10,7 +10,7 @@ import torch
 from tdtrain.data import Task
 from tdtrain.errors import UsageError, note, require_choice
 
-from ..splitting import SPLIT_FOLDERS
+from ..samples.splitting import SPLIT_FOLDERS
 from .arrays import LONE, array_source, read_arrays
 from .pdebench import pdebench_source
 from .source import Source, open_hdf5

@@ -17,8 +17,8 @@ from tdtrain.errors import UsageError, note
 from tdtrain.lattice.geometry import Lattice
 
 from ..arguments import checked, require_as_trained
-from ..overlap import array_digests, check_unseen, remember
-from ..splitting import Shares, split_groups
+from ..samples.overlap import array_digests, check_unseen, remember
+from ..samples.splitting import Shares, split_groups
 from .arrays import example
 from .features import Features, describe, valid_cells
 from .objective import NextFrames

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdtrain.errors import UsageError
-from tdtrain.tasks import Arrays, Datasets, overlap
+from tdtrain.tasks import Arrays, Datasets
+from tdtrain.tasks.samples import overlap
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(30, 5, 6)).astype(np.float32)

@@ -11,7 +11,8 @@ from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import with_task_defaults
 from tdtrain.config.request import Request
 from tdtrain.runs.scores import doubts
-from tdtrain.tasks import Arrays, Cumsum, Datasets, Images, simple_models
+from tdtrain.tasks import Arrays, Cumsum, Datasets, Images
+from tdtrain.tasks.samples import simple_models
 from tdtrain.training.advice import trend
 
 

@@ -1,0 +1,1 @@
+"""What the tasks of independent samples share: arrays, Datasets, images, segmentation and trajectories."""
