@@ -12,7 +12,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy from the host that only joins the device's queue. CUDA needs pinned memory for that."""
     from_host = tensor.device.type == "cpu" and device.type != "mps"  # MPS may read the source too late
     if from_host and device.type == "cuda" and not torch.compiler.is_compiling():
-        tensor = tensor.pin_memory()
+        tensor = tensor.contiguous().pin_memory()  # pinning keeps strides, and refuses an expanded tensor
     return tensor.to(device, non_blocking=from_host)
 
 

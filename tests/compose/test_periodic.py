@@ -6,6 +6,7 @@ import pickle
 import pytest
 import references
 import torch
+from emulation import cuda_autocast
 from scenes import WIDTH, assert_exact, gradients, scene, small_mixer
 from torch.nn import functional as F
 
@@ -14,7 +15,6 @@ from tdtrain.data import Description
 from tdtrain.mixers import Rows, long_conv
 from tdtrain.models.patches import OverlappingPatches
 from tdtrain.models.positions import resample
-from tdtrain.testing.emulation import cuda_autocast
 
 XY = ("x", "y")
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import references
 import torch
+from emulation import OperatorLog, cuda_autocast, gpu_paths
 from scenes import WIDTH, assert_exact, gradients, scene, small_mixer
 from torch import nn
 from torch.nn import functional as F
@@ -15,7 +16,6 @@ from torch.nn import functional as F
 from tdtrain import Lattice, LatticeModel
 from tdtrain.compose import COMPOSITIONS
 from tdtrain.mixers import GRU, LSTM, MIXERS, Attention, attention, autocast, base, recurrent
-from tdtrain.testing.emulation import OperatorLog, cuda_autocast, gpu_paths
 
 GRIDS = Path(__file__).parents[3] / "shared" / "data" / "grids"
 
@@ -176,7 +176,9 @@ def test_a_default_step_keeps_to_its_budget_of_launches(composition, mixer, budg
         with cuda_autocast():
             loss = (model(x) - x).square().mean()
         loss.backward()
-    assert budget / 2 < sum(call.launches for call in log.calls) <= budget
+    launches = sum(call.launches for call in log.calls)
+    print(f"{composition}, {mixer}: {launches} launches, and {len(log.calls)} operators with the views")
+    assert budget / 2 < launches <= budget
 
 
 @pytest.mark.parametrize(("composition", "mixer"), [("kernel", "attention"), ("axial", "mamba")])

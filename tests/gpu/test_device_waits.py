@@ -6,13 +6,13 @@ import lightning
 import pytest
 import torch
 from commands import TINY_KEYS
+from emulation import OperatorLog
 
 import tdtrain
 from tdtrain import LatticeDataModule, LatticeModule
 from tdtrain.comparison import session
 from tdtrain.data.datamodule import MASK_INDEX
 from tdtrain.tasks import Cumsum, Diffusion, Recall, Segmentation, Table, Trajectories
-from tdtrain.testing.emulation import OperatorLog
 
 META = torch.device("meta")
 SMALL = {"n_val": 4, "n_test": 4}

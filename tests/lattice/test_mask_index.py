@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from emulation import OperatorLog
 from scenes import HEADS, WIDTH, assert_exact, gradients, scene
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -16,7 +17,6 @@ from tdtrain.errors import UsageError
 from tdtrain.lattice import MaskIndex
 from tdtrain.mixers import MIXERS
 from tdtrain.models.positions import POSITIONS
-from tdtrain.testing.emulation import OperatorLog
 
 PAIRS = list(itertools.product(COMPOSITIONS, MIXERS))
 MASKS = [(False, "dense"), (True, "fixed"), (False, "per_sample"), (True, "per_step")]

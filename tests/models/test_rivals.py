@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from emulation import cuda_autocast
 from scenes import assert_exact, gradients, scene
 
 from tdtrain import FNO, Lattice, UNet, UsageError
 from tdtrain.models.fno import SpectralConv
-from tdtrain.testing.emulation import cuda_autocast
 
 RIVALS = [FNO, UNet]
 
