@@ -6,7 +6,8 @@ import numpy as np
 
 from tdtrain.errors import UsageError, note
 
-from .missing_codes import Missing, is_code, refuse_unnamed_codes, unnamed_codes
+from ..missing_codes import is_code, unnamed_codes
+from ..values import ValueRules
 from .samples import Samples
 from .values import chunks
 
@@ -27,9 +28,9 @@ def find_classes(sources: list[Samples]) -> list[Any]:
                 )
     if len({isinstance(label, str) for label in found}) > 1:
         raise UsageError("y is text in one of task.path and task.test_path, and numbers in the other.")
-    classes, missing = sorted(found), sources[0].missing
-    if classes and (missing is None or missing):
-        classes = _without_placeholders(classes, missing, f"y in {sources[0].source}")
+    classes, rules = sorted(found), sources[0].rules
+    if classes and rules.searches:
+        classes = _without_placeholders(classes, rules, f"y in {sources[0].source}")
     if len(classes) < 2:
         raise UsageError(f"y has {len(classes)} class, and classification needs at least two.")
     return classes
@@ -63,25 +64,27 @@ def _stored_labels(source: Samples, rows: np.ndarray) -> tuple[np.ndarray, np.nd
     if source.y.dtype.kind not in "biufUS":
         raise UsageError(f"y in {source.source} holds {source.y.dtype}, and labels are numbers or text.")
     y = source.y[rows].reshape(len(rows), *(source.x.shape[1:-1] if source.is_per_cell() else ()))
+    y, masked = np.ma.getdata(y), np.ma.getmask(y)
     y = np.strings.decode(y, errors="replace") if y.dtype.kind == "S" else y
-    labelled = (y == y) & ~is_code(y, source.missing) if source.missing else y == y
+    labelled = (y == y) & ~masked & ~is_code(y, source.rules.missing or ())
     return y, labelled & (
         True if y.ndim == 1 or source.present is None else source.present[rows].astype(bool)
     )
 
 
-def _without_placeholders(found: list[Any], missing: Missing, what: str) -> list[Any]:
+def _without_placeholders(found: list[Any], rules: ValueRules, what: str) -> list[Any]:
     """Among labels such as -1 and 1, or -2 to 2, -1 is a class."""
-    others = [label for label in found if label not in UNLABELLED]
+    others = [label for label in found if label not in UNLABELLED or label in rules.not_missing]
     text = isinstance(found[0], str)
     if not text:
         labels = np.array(found, float)[:, None]
-        refuse_unnamed_codes([labels], labels.dtype, missing, what)
-        if len(others) > 2 and others[-1] == VOID and others[-2] <= len(others) < VOID / 2:
-            raise unnamed_codes([VOID], missing, what)
+        rules.refuse_codes([labels], labels.dtype, what)
+        is_void = len(others) > 2 and others[-1] == VOID and others[-2] <= len(others) < VOID / 2
+        if is_void and VOID not in rules.not_missing:
+            raise unnamed_codes(what, [VOID], rules.missing)
     if len(others) == len(found) or len(others) < 2 or (not text and others[0] < 0):
         return found
-    blanks = " and ".join(repr(label) for label in found if label in UNLABELLED)
+    blanks = " and ".join(repr(label) for label in found if label not in others)
     note(
         f"The label {blanks} is taken to mean none, and is not scored. If it is a class, set task.missing=[]."
     )

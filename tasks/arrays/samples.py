@@ -1,16 +1,16 @@
 """Samples from a file or from memory, and telling their lattice from their channels."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tdtrain.errors import UsageError, note
 
+from ..values import ValueRules, as_array
 from .files import ArrayFile, portable
-from .missing_codes import Missing
 
 Array = np.ndarray | Tensor
 MAX_GUESSED_CHANNELS = 4
@@ -25,7 +25,7 @@ class Samples(NamedTuple):
     x: np.ndarray
     y: np.ndarray | None
     mask: np.ndarray | None
-    missing: Missing
+    rules: ValueRules
 
     @property
     def present(self) -> np.ndarray | None:
@@ -57,7 +57,8 @@ class Reading(NamedTuple):
     present: str | None = None
     rank: int | None = None
     channels_first: bool | None = None
-    missing: Missing = None
+    missing: Sequence[float | str] | None = None
+    not_missing: Sequence[float | str] = ()
 
     def file(self, path: str | Path, key: str, *, targets: bool = True) -> Samples:
         """Without `targets`, the file may be a single array."""
@@ -73,14 +74,13 @@ class Reading(NamedTuple):
         return self.arrays(x, y, mask, str(file.path))
 
     def arrays(self, x: Any, y: Any, mask: Any, source: str = IN_MEMORY) -> Samples:
-        x, y, mask = (_as_numpy(each) for each in (x, y, mask))
+        x, y = ValueRules().numbers(x, f"x in {source}"), None if y is None else _targets(y, source)
+        mask = None if mask is None else np.ma.filled(as_array(mask), False)
         if self.channels_first:
             rank = self.rank or max(x.ndim, np.ndim(y)) - 2
-            x, y = (np.moveaxis(each, 1, -1) if np.ndim(each) == rank + 2 > 2 else each for each in (x, y))
+            x, y = (np.moveaxis(part, 1, -1) if np.ndim(part) == rank + 2 > 2 else part for part in (x, y))
         else:
             rank = self.rank or _guess_rank(x, y)
-        if x.dtype.kind not in "biuf":
-            raise UsageError(f"x in {source} holds {x.dtype}, and must hold real numbers.")
         if not x.size or rank < 1 or x.ndim - 1 not in (rank, rank + 1):
             raise UsageError(
                 f"x in {source} has shape {x.shape}, not (samples, {max(rank, 1)} axes[, channels])."
@@ -99,7 +99,7 @@ class Reading(NamedTuple):
             raise UsageError(f"present in {source} must be boolean with shape {shapes[0]} or {shapes[1]}.")
         if mask is not None and not mask.any():
             raise UsageError(f"present in {source} is an empty mask: no cell exists.")
-        return Samples(source, x, y, mask, self.missing)
+        return Samples(source, x, y, mask, ValueRules(self.missing, self.not_missing))
 
 
 def note_if_channels_seem_first(samples: Samples) -> None:
@@ -127,15 +127,7 @@ def _guess_rank(x: np.ndarray, y: np.ndarray) -> int:
     return x.ndim - 1 - (x.ndim > 2 and x.shape[-1] <= MAX_GUESSED_CHANNELS)
 
 
-def _as_numpy(values: Any) -> Any:
-    """Without a copy, where NumPy has the type. A masked value is missing."""
-    if isinstance(values, Tensor):
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    if not isinstance(values, np.ma.MaskedArray):
-        return values
-    if values.dtype.kind != "f" and np.ma.is_masked(values):
-        raise UsageError(
-            f"A masked array of {values.dtype} has no NaN for its masked values. Make it float, or fill it "
-            "with a code and name that in task.missing."
-        )
-    return values.filled(np.nan) if np.ma.is_masked(values) else values.data
+def _targets(values: Any, source: str) -> np.ndarray:
+    """Labels keep their type, which says that they are labels, and so keep their mask too."""
+    y = as_array(values)
+    return y if y.dtype.kind in "biuUS" else ValueRules().numbers(values, f"y in {source}")

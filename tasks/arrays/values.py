@@ -9,7 +9,7 @@ from torch import Tensor
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
-from .missing_codes import is_code, refuse_unnamed_codes
+from ..values import as_floats, require_real
 from .samples import Samples
 
 CHUNK_VALUES = 2**22
@@ -51,36 +51,26 @@ def numbers_at(source: Samples, rows: np.ndarray) -> np.ndarray:
 def check_inputs(source: Samples) -> bool:
     """Refuse infinity and unnamed codes. Returns whether any present input is missing."""
     any_missing = False
-
-    def checked(rows: np.ndarray) -> np.ndarray:
-        nonlocal any_missing
+    for rows in chunks(source):
         x = _finite("x", observed_inputs(source, rows), source, rows)
         exists = True if source.present is None else source.present[rows].astype(bool)[..., None]
         any_missing |= bool((np.isnan(x) & exists).any())
-        return x
-
-    refuse_unnamed_codes(
-        map(checked, chunks(source)), source.x.dtype, source.missing, f"x in {source.source}"
-    )
+    inputs = (observed_inputs(source, rows) for rows in chunks(source))
+    source.rules.refuse_codes(inputs, source.x.dtype, f"x in {source.source}")
     return any_missing
 
 
 def check_numbers(source: Samples) -> None:
     """Refuse targets that are no finite numbers, or are unnamed codes."""
     assert source.y is not None
-    if source.y.dtype.kind not in "biuf":
-        raise UsageError(f"y in {source.source} holds {source.y.dtype}, and regression needs real numbers.")
-    targets = (_finite("y", numbers_at(source, rows), source, rows) for rows in chunks(source))
-    refuse_unnamed_codes(targets, source.y.dtype, source.missing, f"y in {source.source}")
+    require_real(source.y.dtype, what := f"y in {source.source}")
+    for rows in chunks(source):
+        _finite("y", numbers_at(source, rows), source, rows)
+    source.rules.refuse_codes((numbers_at(source, rows) for rows in chunks(source)), source.y.dtype, what)
 
 
 def _floats(values: np.ndarray, source: Samples) -> np.ndarray:
-    """A copy in float32, unless the values need more, with NaN for the missing codes."""
-    wide = np.result_type(values.dtype, np.float32).itemsize > 4
-    floats = values.astype(np.float64 if wide else np.float32, order="C")
-    if source.missing:
-        floats[is_code(values, source.missing)] = np.nan
-    return floats
+    return as_floats(source.rules.numbers(values, source.source))
 
 
 def _masked(values: np.ndarray, source: Samples, rows: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import cache, cached_property
-from typing import Any, NamedTuple, Self, get_type_hints
+from typing import Any, Literal, NamedTuple, Self, get_type_hints
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -57,7 +57,7 @@ class PanelTask(Task):
         timezone: a table's times without a zone are local to it, and a grid's dates are UTC.
         frequency: a word, such as `hour` or `month`, or a pandas alias. By default it is inferred.
         missing: codes and texts that stand for a missing value, as in `[-9999]`.
-        not_missing: real values that look like such codes.
+        not_missing: real values that look like such codes. `spikes` says so of all but the usual codes.
         max_values: the limit on values in the data, and in one window.
         seed: of the generated example, and of the values that `impute` holds out.
     """
@@ -74,7 +74,7 @@ class PanelTask(Task):
     timezone: str | None = None
     frequency: str | int | None = None
     missing: str | float | Sequence[str | float] = ()
-    not_missing: float | Sequence[float] = ()
+    not_missing: float | Literal["spikes"] | Sequence[float | Literal["spikes"]] = ()
     max_values: PositiveInt = 100_000_000
     seed: int = 0
 
@@ -118,8 +118,8 @@ class PanelTask(Task):
         return self.read()
 
     @property
-    def genuine(self) -> list[float]:
-        return [float(each) for each in listed(self.not_missing)]
+    def real_values(self) -> list[float | str]:
+        return [value if value == "spikes" else float(value) for value in listed(self.not_missing)]
 
     def require_trained(self, settings: dict[str, tuple[Any, Any]]) -> None:
         """Refuse a key that a finished run cannot obey. `settings` pair what is asked with what was."""

@@ -9,7 +9,7 @@ import pandas as pd
 
 from tdtrain.errors import UsageError
 
-from ..missing import NINES, CodeSearch, equals, unnamed_codes
+from ...missing_codes import NINES, SPIKES, CodeSearch, is_code, unnamed_codes
 from ..observations import chunks
 from ..time.calendars import Calendar
 from .files import reopen_files
@@ -27,7 +27,7 @@ DEFAULT_FILL = {
     "uint32": 4294967295,
 }
 # Packing spreads values over all integers, so only these can be told from data.
-PACKED_CODES = np.array([-code for code in NINES if code >= 999 and not code % 1])
+PACKED_CODES = np.array([-code for code in NINES if code >= 999])
 
 
 class Piece(NamedTuple):
@@ -63,9 +63,12 @@ class GridValues:
     def __getitem__(self, steps: slice, /) -> np.ndarray:
         return self._values(steps)
 
-    def survey(self, genuine: Sequence[float]) -> np.ndarray:
+    def survey(self, not_missing: Sequence[float | str]) -> np.ndarray:
         """Which cells of each variable ever have a value. A number that looks like a code is refused."""
-        searches = [(CodeSearch(genuine), CodeSearch(genuine, PACKED_CODES)) for _ in self.variables]
+        searches = [
+            (CodeSearch(not_missing), CodeSearch([*not_missing, SPIKES], PACKED_CODES))
+            for _ in self.variables
+        ]
         exists = np.zeros(self.shape[1:], bool)
         for steps in chunks(self, 0, self.length):
             exists |= ~np.isnan(self._values(steps, searches)).all(0)
@@ -172,9 +175,7 @@ def without_codes(values: np.ndarray, variable: "xr.DataArray", named: np.ndarra
         limits = np.iinfo(packing.dtype)
         stored += [code for code in named if not limits.min <= packing.packed(code) <= limits.max]
     values = values.astype(np.uint8) if values.dtype.kind == "b" else values
-    invalid = np.zeros(values.shape, bool)
-    for code in (*named, *map(packing.unpacked, stored)):
-        invalid |= equals(values, float(code), slack)
+    invalid = is_code(values, [*named, *map(packing.unpacked, stored)], slack)
     low, high = attrs.get("valid_range", (attrs.get("valid_min"), attrs.get("valid_max")))
     for bound, side in ((low, -1), (high, 1)):
         if bound is not None:

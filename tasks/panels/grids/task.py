@@ -147,7 +147,7 @@ class GridTask(PanelTask):
             for name in names
         ]
         values = GridValues(pieces, time, sizes, calendar, listed(self.missing))
-        exists = values.survey(self.genuine)[:, : len(targets)]
+        exists = values.survey(self.real_values)[:, : len(targets)]
         if not exists.any(0).all():
             raise UsageError(f"Variable {targets[exists.any(0).argmin()]!r} of {source} has no values.")
         units = {name: _units(variables[name]) for name in names}

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 from tdtrain.errors import UsageError
 
+from ...missing_codes import is_code
 from ..cells import RawTable, rows_text
-from ..missing import equals
 
 Decimal = Literal["point", "comma"]
 
@@ -63,8 +63,7 @@ def read_numbers(table: RawTable, names: Sequence[str], hints: NumberHints) -> t
             numbers = written if numbers is None else np.where(np.isnan(numbers), written, numbers)
         assert numbers is not None
         values[:, i] = numbers
-        for code in codes[~np.isnan(codes)]:
-            values[equals(numbers, code), i] = np.nan
+        values[is_code(numbers, codes), i] = np.nan
         if (infinite := np.isinf(values[:, i])).any():
             raise _not_numbers(table, column[infinite].astype(str))
     return values, mark

@@ -12,8 +12,8 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
+from ...missing_codes import is_code, suspects_in_series, unnamed_codes
 from ..cells import RawTable, rows_text
-from ..missing import suspects_in_series, unnamed_codes
 from ..observations import Observations
 from ..panel import in_order, unknown_labels
 from ..series import SeriesIndex
@@ -56,13 +56,13 @@ class LongTable:
             series = pd.factorize(series * len(self.labels[axis]) + codes)[0]
         return series
 
-    def refuse_codes(self, names: list[str], missing: Sequence[str], genuine: Sequence[float]) -> None:
+    def refuse_codes(
+        self, names: list[str], missing: Sequence[str], not_missing: Sequence[float | str]
+    ) -> None:
         for name, values in zip(names, self.numbers.T, strict=True):
-            if suspects := suspects_in_series(values, self.series, genuine):
-                where = self._rows_text(np.any(list(suspects.values()), 0))
-                raise unnamed_codes(
-                    f"Column {name!r} of {self.table.name}, in {where},", list(suspects), missing
-                )
+            if suspects := suspects_in_series(values, self.series, not_missing):
+                where = self._rows_text(is_code(values, suspects))
+                raise unnamed_codes(f"Column {name!r} of {self.table.name}, in {where},", suspects, missing)
 
     def drop_part_periods(self, stamps: np.ndarray) -> None:
         """Before finer rows are joined into steps. `stamps` is each row's place among the calendar's."""

@@ -102,7 +102,7 @@ class TableTask(PanelTask):
             numbers, decimal = _read_values(table, [*targets, *columns.covariates], categories, hints)
         calendar = self.calendar_of(table.name, stamps, time_format)
         long = LongTable(table, columns.axes, calendar, calendar.steps[stamp_of], numbers, rows)
-        long.refuse_codes([*targets, *columns.covariates], hints.missing, self.genuine)
+        long.refuse_codes([*targets, *columns.covariates], hints.missing, self.real_values)
         if self.duplicates:
             long.drop_part_periods(stamp_of)
         index = self._index(long, targets, categories)
