@@ -21,9 +21,11 @@ class Diverged(UsageError):
 class Interrupted(Exception):
     """A signal stopped the work, which is saved. The same call resumes it."""
 
-    def __init__(self, signal: int, message: str = "Stopped by a signal.") -> None:
+    def __init__(self, signal: int, message: str = "Stopped by a signal.", is_agreed: bool = False) -> None:
         super().__init__(signal, message)
         self.signal, self.message = signal, message
+        self.is_agreed = is_agreed
+        """Whether all the run's processes stop at this step."""
 
     def __str__(self) -> str:
         return self.message

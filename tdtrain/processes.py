@@ -28,7 +28,7 @@ from tdtrain.errors import Interrupted, UsageError
 from tdtrain.terminal import is_printing, printing
 
 INSIST_SECONDS = 2.0  # a launcher and a terminal may both pass on one Ctrl-C
-GRACE_SECONDS = 10  # for the others to end by themselves, once one has failed
+GRACE_SECONDS = 5  # for the others to end by themselves once one has failed, and then for each to exit
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # submitit's warnings of a time limit
 

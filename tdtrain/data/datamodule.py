@@ -88,11 +88,13 @@ class LatticeDataModule(LightningDataModule):
         """A `LatticeModule` takes its mask on the CPU, where index tables need no wait for the device."""
         if device.type == "cpu":
             return batch
+        if device.type == "mps":  # which has no float64
+            batch = batch.map(lambda field: field.float() if _is_double(field) else field)
         if not hasattr(self.trainer and self.trainer.lightning_module, "mask_indexer"):
             return batch.to(device)
         extra = dict(batch.extra or {})
         kept = {MASK_INDEX: extra.pop(MASK_INDEX)} if MASK_INDEX in extra else {}
-        moved = Batch(batch.x, batch.y, None, extra).to(device)
+        moved = batch._replace(present=None, extra=extra).to(device)
         return moved._replace(present=batch.present, extra=(moved.extra or {}) | kept)
 
     def setup(self, stage: str) -> None:
@@ -130,7 +132,7 @@ class LatticeDataModule(LightningDataModule):
             batches,
             batch_size=None,
             sampler=sampler,
-            collate_fn=_unchanged,
+            collate_fn=_contiguous,
             num_workers=workers,
             worker_init_fn=_leave_signals_to_the_trainer,
             multiprocessing_context="fork" if workers else None,  # shares the data, and users' classes
@@ -197,8 +199,13 @@ class _Epoch(_From):
         return itertools.islice(super().__iter__(), self.length)
 
 
-def _unchanged(batch: Any) -> Batch:
-    return batch
+def _contiguous(batch: Any) -> Batch:
+    """Pinning keeps a tensor's strides, and so fails on one that is expanded."""
+    return batch.map(lambda field: field.contiguous() if isinstance(field, Tensor) else field)
+
+
+def _is_double(field: Any) -> bool:
+    return isinstance(field, Tensor) and field.dtype == torch.float64
 
 
 def _leave_signals_to_the_trainer(worker: int) -> None:

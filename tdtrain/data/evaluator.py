@@ -1,6 +1,7 @@
 """Scoring a split so that every sample counts once, on any number of processes."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -142,11 +143,15 @@ def score_split(
 
 def predicting(model: Any, objective: Objective) -> Predict:
     """A `ScaledModel` in the form that baselines have."""
-    return lambda batch: objective.predict(objective.output(model.infer, batch), batch)
+
+    def predict(batch: Batch) -> Tensor:
+        return objective.predict(objective.output(partial(model.infer, **batch.inputs or {}), batch), batch)
+
+    return predict
 
 
 class _OfWholeSplit(Metric):
-    """A function of all predictions and all targets."""
+    """A function of all predictions and all targets. It gets them on the CPU, where NumPy can read them."""
 
     predictions: list[Tensor]
     targets: list[Tensor]
@@ -163,7 +168,7 @@ class _OfWholeSplit(Metric):
         self.targets.append(target)
 
     def compute(self) -> Any:
-        return self.function(dim_zero_cat(self.predictions), dim_zero_cat(self.targets))
+        return self.function(dim_zero_cat(self.predictions).cpu(), dim_zero_cat(self.targets).cpu())
 
 
 def _fresh(name: str, metric: Any) -> Metric:

@@ -1,13 +1,11 @@
 """A network together with its task's scaling and masks."""
 
-import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tdtrain.data.calling import Caller, evaluating, output_and_loss, weight_of, zero_where_absent
 from tdtrain.data.description import Description, Scaling
 from tdtrain.lattice import MaskIndex
 from tdtrain.lattice.packing import check_input
@@ -21,8 +19,6 @@ class ScaledModel(nn.Module):
     NaN unless it takes `flags` for them.
     """
 
-    input_scaling: Tensor | None
-    output_scaling: Tensor | None
     valid: Tensor | None
 
     def __init__(
@@ -36,39 +32,48 @@ class ScaledModel(nn.Module):
         )
         self.packs = isinstance(model, LatticeModel)
         """Whether the network leaves out absent cells by itself."""
-        self.caller = MaskCaller(model)
-        for name in ("input_scaling", "output_scaling"):
-            scaling: Scaling | None = getattr(description, name) if standardize else None
-            table = None if scaling is None else torch.tensor(scaling, dtype=torch.float64)
-            self.register_buffer(name, table, persistent=False)
+        self.caller = Caller(model)
+        self.input_scaling, self.output_scaling = (
+            ScalingTable(scaling) if standardize and scaling else None
+            for scaling in (description.input_scaling, description.output_scaling)
+        )
         self.register_buffer("valid", None if self.lattice.is_dense else self.lattice.mask, persistent=False)
 
-    def forward(self, x: Tensor, present: Any = None) -> Tensor:
-        """`present` may stay on the CPU, and may be a `MaskIndex` that a loader has built."""
+    def forward(self, x: Tensor, present: Any = None, **inputs: Tensor) -> Any:
+        """`present` may stay on the CPU, and may be a `MaskIndex` that a loader has built.
+
+        If the network has a loss of its own, the result is the pair of the output and that loss.
+        """
+        if inputs:
+            dtype = weight_of(self.model).dtype
+            inputs = {
+                name: value.to(dtype) if value.is_floating_point() else value
+                for name, value in inputs.items()
+            }
         if not self.packs:
-            return self._forward_plain(x, present)
+            return self._forward_plain(x, present, inputs)
         if "shapes" in self.description.facts:  # a Dataset's samples may lack axes of length 1
             x = x.reshape(len(x), *[-1] * self.lattice.time, *self.lattice.shape, self.description.d_input)
         check_input(self.lattice, x, present, self.description.d_input)
         present = present.to(x.device) if isinstance(present, MaskIndex) else present
-        y = self.model(self._scaled_input(x), present).to(self._outer_dtype(x))
+        y = self.caller(self.model, self._scaled_input(x), present, **inputs).to(self._outer_dtype(x))
         if self.output_scaling is None:
             return y
         return self._scaled_output(y, self._exists(x, getattr(present, "mask", present)))
 
-    def _forward_plain(self, x: Tensor, present: Tensor | None) -> Tensor:
-        """A user's network finds 0 at absent cells. Whole numbers, such as token ids, stay whole."""
+    def _forward_plain(self, x: Tensor, present: Tensor | None, inputs: dict[str, Tensor]) -> Any:
+        """A user's network gets a copy, with 0 at absent cells. Token ids stay whole numbers."""
         exists, outer = self._exists(x, present), self._outer_dtype(x)
         if x.is_floating_point() or self.input_scaling is not None:
             x = self._scaled_input(x)
-        if exists is not None:
-            x = torch.where(exists.view(*exists.shape, *[1] * (x.ndim - exists.ndim)), x, 0)
-        y = self.caller(self.model, x, exists).to(outer)
+        x = x.clone() if exists is None else zero_where_absent(x, exists)  # it may write into its input
+        y, own_loss = output_and_loss(self.caller(self.model, x, exists, **inputs))
         if self.description.d_output == 1 and y.shape == (
             x.shape[:1] if self.description.pooled else x.shape[:-1]
         ):
             y = y.unsqueeze(-1)  # a model of one output may leave out its channel
-        return self._scaled_output(y, exists)
+        y = self._scaled_output(y.to(outer), exists)
+        return y if own_loss is None else (y, own_loss)
 
     def _outer_dtype(self, x: Tensor) -> torch.dtype:
         """Scaling is done at the data's precision, which a large mean needs."""
@@ -77,7 +82,7 @@ class ScaledModel(nn.Module):
     def _scaled_input(self, x: Tensor) -> Tensor:
         x = x.to(self._outer_dtype(x))
         if self.input_scaling is not None:
-            mean, std = self.input_scaling.to(x.dtype)
+            mean, std = self.input_scaling(x.dtype)
             x = (x - mean) / std
         if self.flags_missing:
             missing = x.isnan()
@@ -86,7 +91,7 @@ class ScaledModel(nn.Module):
 
     def _scaled_output(self, y: Tensor, exists: Tensor | None) -> Tensor:
         if self.output_scaling is not None:
-            mean, std = self.output_scaling.to(y.dtype)
+            mean, std = self.output_scaling(y.dtype)
             y = torch.addcmul(mean, y, std)
         if exists is None or self.description.pooled or y.shape[:-1] != exists.shape:
             return y
@@ -99,20 +104,17 @@ class ScaledModel(nn.Module):
         return not (self.standardize or masks or self.flags_missing)
 
     def weights(self) -> dict[str, Tensor]:
-        """A copy on the CPU, as `model.safetensors` holds them."""
-        state = self.model.state_dict()
-        return {name: value.to("cpu", copy=True).contiguous() for name, value in state.items()}
+        return weights_of(self.model)
 
     def load_weights(self, weights: dict[str, Tensor], strict: bool = True) -> None:
-        """In the precision that they were saved in."""
-        if {value.dtype for value in weights.values() if value.is_floating_point()} == {torch.float64}:
-            self.model.double()
-        self.model.load_state_dict(weights, strict)
+        load_weights(self.model, weights, strict)
 
-    def infer(self, x: Tensor, present: Tensor | None = None) -> Tensor:
-        """From the CPU to the CPU, without dropout, gradients or half precision."""
+    def infer(self, x: Tensor, present: Tensor | None = None, **inputs: Tensor) -> Tensor:
+        """The output alone, from the CPU to the CPU, without dropout, gradients or half precision."""
+        device = weight_of(self.model).device
         with torch.no_grad(), evaluating(self):
-            return self(x.to(weight_of(self.model).device), present).cpu()
+            moved = {name: value.to(device) for name, value in inputs.items()}
+            return output_and_loss(self(x.to(device), present, **moved))[0].cpu()
 
     def _exists(self, x: Tensor, present: Tensor | None) -> Tensor | None:
         if present is None:
@@ -121,33 +123,29 @@ class ScaledModel(nn.Module):
         return present if self.valid is None else present & self.valid
 
 
-class MaskCaller:
-    """Calls a model with `present` only if its `forward` takes that."""
+class ScalingTable(nn.Module):
+    """Each channel's mean and standard deviation. It holds no float64 tensor, which MPS would refuse."""
 
-    def __init__(self, model: nn.Module) -> None:
-        parameter = inspect.signature(model.forward).parameters.get("present")
-        self.takes_mask = parameter is not None
-        self.needs_mask = parameter is not None and parameter.default is parameter.empty
+    single: Tensor
+    double_bits: Tensor
 
-    def __call__(self, model: nn.Module, x: Tensor, present: Any) -> Tensor:
-        if present is None and self.needs_mask:
-            present = x.new_ones(x.shape[:-1], dtype=torch.bool)
-        return model(x, present=present) if self.takes_mask and present is not None else model(x)
+    def __init__(self, scaling: Scaling) -> None:
+        super().__init__()
+        exact = torch.tensor(scaling, dtype=torch.float64)
+        self.register_buffer("single", exact.float(), persistent=False)
+        self.register_buffer("double_bits", exact.view(torch.int64), persistent=False)
 
-
-def weight_of(model: nn.Module) -> Tensor:
-    """One that shows the model's device and precision."""
-    return next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
+    def forward(self, dtype: torch.dtype) -> Tensor:
+        return self.double_bits.view(dtype) if dtype == torch.float64 else self.single.to(dtype)
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode. Afterwards each part has its own mode again: a user may have frozen some."""
-    training = [part for part in model.modules() if part.training]
-    if training:
-        model.eval()
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True
+def weights_of(network: nn.Module) -> dict[str, Tensor]:
+    """A copy on the CPU, as `model.safetensors` holds them."""
+    return {name: value.to("cpu", copy=True).contiguous() for name, value in network.state_dict().items()}
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor], strict: bool = True) -> None:
+    """In the precision that they were saved in."""
+    if {value.dtype for value in weights.values() if value.is_floating_point()} == {torch.float64}:
+        network.double()
+    network.load_state_dict(weights, strict)

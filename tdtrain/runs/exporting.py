@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from tdtrain.data.scaled_model import ScaledModel, weight_of
+from tdtrain.data.calling import weight_of
+from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError
 
 
@@ -57,5 +58,5 @@ def _example(model: ScaledModel, batch: int, steps: int) -> Tensor:
     dtype = weight_of(model).dtype
     shape = (batch, *model.description.input_shape(steps))
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=dtype)
-    mean, std = (0, 1) if model.input_scaling is None else model.input_scaling.to(dtype)
+    mean, std = (0, 1) if model.input_scaling is None else model.input_scaling(dtype)
     return x * std + mean

@@ -8,7 +8,8 @@ from tdtrain.compose import AxialKernel
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.keys import plain
 from tdtrain.config.schema import Config, ModelConfig
-from tdtrain.data.scaled_model import ScaledModel, evaluating
+from tdtrain.data.calling import evaluating
+from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError
 from tdtrain.mixers.base import Mixer
 from tdtrain.models.lattice_model import LatticeModel

@@ -160,7 +160,8 @@ class StopOnSignal(Callback):
             savers = [each for each in trainer.callbacks if isinstance(each, ExactResume) and each.path]  # type: ignore[attr-defined]
             for saver in savers:
                 saver._save(trainer, between_steps=True)
-            raise Interrupted(number, f"{'Saved' if savers else 'Stopped'} at step {trainer.global_step}.")
+            message = f"{'Saved' if savers else 'Stopped'} at step {trainer.global_step}."
+            raise Interrupted(number, message, is_agreed=True)
 
 
 class GlobalLossCount(Callback):
@@ -176,7 +177,7 @@ class GlobalLossCount(Callback):
     def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
         if trainer.world_size * trainer.accumulate_grad_batches == 1:
             return
-        own = module.loss_count.double()
+        own = module.loss_count.to(torch.promote_types(loss.dtype, torch.float32))
         self._counts.append(trainer.strategy.reduce(own.clone(), reduce_op="sum"))
         # The step's whole count is not known yet. Its first batch's is near it, which float16 needs.
         weight = own * trainer.world_size / self._counts[0].clamp(min=1)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from torch import distributed
 
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import build_task, with_task_defaults
@@ -38,6 +37,7 @@ from tdtrain.training.advice import advise, trend
 from tdtrain.training.callbacks import ExactResume, GlobalLossCount, StopOnSignal
 from tdtrain.training.loggers import SafeWandbLogger, build_loggers
 from tdtrain.training.module import LatticeModule
+from tdtrain.training.process_group import joined
 from tdtrain.training.progress import BestWeights, History, MetricsCSV, StepBar
 from tdtrain.training.refit import refit
 from tdtrain.training.trainer import build_trainer, own_callbacks, trainer_globals
@@ -50,12 +50,10 @@ def fit(config: Config, digests: dict[str, str]) -> Path:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.enable_grad())
         place = DistInfo.detect()
-        if place.world > 1 and not distributed.is_initialized():
-            stack.callback(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        peers = stack.enter_context(joined(torch.device(device_names(config.trainer)[place.local_rank])))
         bare = build_trainer(config, [], [])  # finds a mistake in trainer.* before the data is read
         strategy = bare.strategy
-        strategy.setup_environment()  # joins the processes, so that the first can choose the folder for all
-        config = config.changed(out=strategy.broadcast(config.out))
+        config = config.changed(out=peers.from_first(config.out))
         folder, task = RunFolder(str(config.out)), build_task(config)
         config = with_task_defaults(config, task)
         architecture, model = _starting_model(config, task, folder, place)
@@ -68,7 +66,7 @@ def fit(config: Config, digests: dict[str, str]) -> Path:
         status = (
             _open_folder(config, digests, kernels, task, architecture, stack) if place.rank == 0 else None
         )
-        if (status := strategy.broadcast(status)) == "finished":
+        if (status := peers.from_first(status)) == "finished":
             return folder.path
         wandb = (
             SafeWandbLogger(config.logger, folder.path) if isinstance(config.logger, WandbConfig) else None
@@ -102,7 +100,7 @@ def fit(config: Config, digests: dict[str, str]) -> Path:
             folder.checkpoint if status != "new" and folder.checkpoint.exists() else None,
         )
         test_and_save(trainer, module, data, architecture, csv.history, folder, limits, wandb)
-        strategy.barrier()
+        peers.wait_for_first()
     return folder.path
 
 
@@ -254,7 +252,9 @@ def _advising_resume(config: Config) -> Iterator[None]:
     try:
         yield
     except Interrupted as stop:
-        raise Interrupted(stop.signal, f"{stop} To continue, run it again with out={config.out}") from None
+        raise Interrupted(
+            stop.signal, f"{stop} To continue, run it again with out={config.out}", stop.is_agreed
+        ) from None
     except SystemExit as stop:
         if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning's answer to one
             raise Interrupted(signal.SIGINT) from None

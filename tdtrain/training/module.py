@@ -19,10 +19,11 @@ from tdtrain.config.build import build_each, build_loss, with_task_defaults
 from tdtrain.config.request import Request
 from tdtrain.config.schema import Config
 from tdtrain.data.batch import Batch
+from tdtrain.data.calling import Caller
 from tdtrain.data.datamodule import MASK_INDEX, LatticeDataModule
 from tdtrain.data.evaluator import Evaluator, Score
 from tdtrain.data.objectives import Objective
-from tdtrain.data.scaled_model import MaskCaller, ScaledModel
+from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, require_choice
 from tdtrain.mixers.base import Mixer
@@ -81,7 +82,7 @@ class LatticeModule(LightningModule):
         """Of the last validation or test, in full precision."""
         self.grad_norm: Tensor | None = None
         """Of the last step, before any clipping."""
-        self._caller, self._compiled = MaskCaller(self.model), False
+        self._caller, self._compiled = Caller(self.model), False
         self._pending: list[tuple[Tensor, Tensor]] = []
         """The loss's sum and count in each batch of the step under way."""
         config, self._lacking = hyperparameters.restored_config(request, self._stored, trust_code)
@@ -192,9 +193,7 @@ class LatticeModule(LightningModule):
 
     def step_loss(self) -> Tensor:
         """The last step's mean loss, over all its batches and processes. All of them must call it."""
-        tally = torch.stack(
-            [torch.stack([total.double(), count.double()]) for total, count in self._finished]
-        ).sum(0)
+        tally = torch.stack([torch.stack([total, count.to(total)]) for total, count in self._finished]).sum(0)
         if distributed.is_initialized():
             distributed.all_reduce(tally)
         return tally[0] / tally[1].clamp(min=1)

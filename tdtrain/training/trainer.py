@@ -12,11 +12,6 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
-from lightning.pytorch.plugins.environments import (
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -27,6 +22,7 @@ from tdtrain.config.targets import instantiate, require_keys
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError
 from tdtrain.training.callbacks import AtomicCheckpointIO
+from tdtrain.training.process_group import cluster_environment
 
 QUIET = (
     "does not have many workers",
@@ -79,14 +75,12 @@ def build_trainer(config: Config, callbacks: list[Callback], loggers: list[Logge
     if not any(isinstance(each, CheckpointIO) for each in plugins):
         plugins.append(AtomicCheckpointIO(config.trust_code))
     if place.world == 1:
-        plugins.append(LightningEnvironment())  # or Lightning takes a SLURM job's variables for its own
+        plugins.append(cluster_environment())
         options["devices"] = keys.devices
     else:
         options["strategy"] = DDPStrategy(
             parallel_devices=[torch.device(name) for name in device_names(keys)],
-            cluster_environment=_Slurm(auto_requeue=False)
-            if place.launcher == "slurm"
-            else TorchElasticEnvironment(),
+            cluster_environment=cluster_environment(),
             find_unused_parameters=keys.strategy == "ddp_find_unused_parameters_true",
         )
         options |= {"devices": 1 if keys.accelerator == "cuda" else place.per_node, "num_nodes": place.nodes}
@@ -127,35 +121,25 @@ def trainer_globals(tf32: bool) -> Iterator[None]:
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
-    products, benchmark = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.benchmark
+    matmul, benchmark = torch.backends.cuda.matmul, torch.backends.cudnn.benchmark
+    products = matmul.fp32_precision
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", f".*({'|'.join(QUIET)})")
             for logger in loggers:
                 logger.setLevel(logging.ERROR)
-            if tf32:
-                torch.backends.cuda.matmul.fp32_precision = "tf32"
+            if tf32 and products != "tf32":
+                matmul.allow_tf32 = True  # after `fp32_precision` alone, Lightning cannot read the setting
             yield
     finally:
         for logger, level in loggers.items():
             logger.setLevel(level)
         if torch.are_deterministic_algorithms_enabled() != exact[0]:
             torch.use_deterministic_algorithms(exact[0], warn_only=exact[1])
-        torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.benchmark = products, benchmark
-
-
-class _Slurm(SLURMEnvironment):
-    """Lightning's insists on --ntasks-per-node, and on seeing all of a node's GPUs."""
-
-    @staticmethod
-    def _validate_srun_variables() -> None:
-        pass
-
-    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
-        pass
-
-    def world_size(self) -> int:
-        return DistInfo.detect().world
+        if tf32 and products != "tf32":
+            matmul.allow_tf32 = False
+            matmul.fp32_precision = products
+        torch.backends.cudnn.benchmark = benchmark
 
 
 def _listed(value: Any) -> list[Any]:
