@@ -1,0 +1,11 @@
+"""How earlier releases read tables and grids, and filled their gaps."""
+
+from typing import Any
+
+from tdtrain.data import Description
+
+
+def upgrade(
+    name: str, format: int, options: dict[str, Any], description: Description
+) -> tuple[dict[str, Any], Description]:
+    return options, description
