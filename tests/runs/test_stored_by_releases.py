@@ -17,7 +17,10 @@ from commands import ROOT
 import tdtrain
 from tdtrain.config.keys import flatten
 
-pytestmark = pytest.mark.usefixtures("no_figures")
+pytestmark = [
+    pytest.mark.usefixtures("no_figures"),
+    pytest.mark.filterwarnings("ignore:Axis .* is never swept"),
+]
 
 
 def cases(*quick):
@@ -138,7 +141,11 @@ def test_a_finished_run_is_extended(stored):
 
 @cases()
 def test_a_finished_run_starts_another(stored):
-    keys = {"trainer": {"max_steps": 1}, "optim": {"lr": 0.0}, "out": stored.scratch / "next"}
+    keys = {
+        "trainer": {"max_steps": 1},
+        "optim": {"lr": 0.0, "state_space_lr": 0.0},
+        "out": stored.scratch / "next",
+    }
     run = stored.train(init_from=stored.finished, **keys)
     source = tdtrain.load(stored.finished, trust_code=True)
     torch.testing.assert_close(dict(run.model.named_parameters()), dict(source.named_parameters()))
