@@ -53,7 +53,7 @@ class Source(NamedTuple):
             paths = "/".join(file.relative_to(root).as_posix() for file in files)
             names = {name for name in self._given_names() if has_word(paths, name)}
         else:
-            tables, names, revision = from_hub(source, key, self.config, self.revision, self.split_names)
+            tables, names, revision = from_hub(source, self.config, self.revision, self.split_names)
         splits = {
             split: Pictures(
                 source, images_of(table, source, self.image), labels_of(table, source, self.label)

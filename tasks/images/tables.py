@@ -3,8 +3,6 @@
 import glob
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from datasets import ClassLabel, Dataset
 
 from tdtrain.errors import UsageError, note
 
+from ..hub import load_from_hub, without_progress_bars
 from ..samples.split_names import (
     SplitNames,
     example_key,
@@ -21,8 +20,6 @@ from ..samples.split_names import (
     split_within,
     suggested_split,
 )
-
-COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def from_parquet(root: Path, files: list[Path], names: SplitNames, join_others: bool) -> dict[str, Dataset]:
@@ -49,25 +46,10 @@ def from_parquet(root: Path, files: list[Path], names: SplitNames, join_others: 
 
 
 def from_hub(
-    source: str, key: str, config: str | None, revision: str | None, names: SplitNames
+    source: str, config: str | None, revision: str | None, names: SplitNames
 ) -> tuple[dict[str, Dataset], set[str], str | None]:
     """By split, the hub's names of the splits, and the commit that was read."""
-    try:
-        with _without_progress_bars():
-            tables = datasets.load_dataset(source, name=config, revision=revision)
-    except Exception as error:
-        hint = " Name one with task.config=." if "config" in str(error).lower() else ""
-        reason = " ".join(str(error).splitlines()[:2])
-        raise UsageError(
-            f"{key}={source} is no folder, and the hub does not give it: {reason}{hint}"
-        ) from None
-    # `datasets` keeps a data set in a folder named for its commit. Offline, it gives the newest that it has.
-    folders = (Path(file["filename"]).parent.name for table in tables.values() for file in table.cache_files)
-    commit = next(filter(COMMIT.fullmatch, folders), None)
-    if commit and revision and re.fullmatch("[0-9a-f]{7,40}", revision) and not commit.startswith(revision):
-        raise UsageError(
-            f"{key}={source} is wanted at {revision}, and without the hub only {commit} is here."
-        )
+    tables, commit = load_from_hub(source, config, revision)
     by_split, left_out = defaultdict(list), {}
     for name, table in tables.items():
         if split := split_named(name, names) or (len(tables) == 1 and "train"):
@@ -76,7 +58,7 @@ def from_hub(
             left_out[name] = len(table)
     note_left_out(left_out, source, names)
     joined = {split: datasets.concatenate_datasets(each) for split, each in by_split.items()}
-    return joined, set(tables), commit or revision
+    return joined, set(tables), commit
 
 
 def images_of(table: Dataset, source: str, given: str | None) -> Dataset:
@@ -119,18 +101,7 @@ def _set_name(file: Path) -> str:
 def _read_parquet(files: list[Path], root: Path) -> Dataset:
     """Unlike `load_dataset`, this sends no download count."""
     try:
-        with _without_progress_bars():
+        with without_progress_bars():
             return Dataset.from_parquet([glob.escape(str(file)) for file in files])
     except Exception as error:
         raise UsageError(f"Cannot read the Parquet files of {root}: {error.__cause__ or error}") from None
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    shown = not datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if shown:
-            datasets.enable_progress_bars()

@@ -1,7 +1,7 @@
 """What is minimised and what is reported, over scored targets only."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,6 +11,9 @@ from torch.nn import functional as F
 from tdtrain.data.batch import Batch
 from tdtrain.data.description import Scaling
 from tdtrain.errors import UsageError
+
+SAME_SPREAD = 1.5  # the widest ratio of standard deviations among targets that count as having one unit
+MOST_TARGETS = 64  # that are each given scores of their own
 
 
 class Tally(NamedTuple):
@@ -24,6 +27,16 @@ class Tally(NamedTuple):
         """Add up `values` where `scored`; both are `(B, ...)`, and the result is `(B,)`."""
         kept = torch.where(scored, values, 0).unsqueeze(-1)
         return cls(kept.flatten(1).sum(1), scored.unsqueeze(-1).flatten(1).sum(1))
+
+    @classmethod
+    def per_target(
+        cls, metric: str, targets: Iterable[object], values: Tensor, scored: Tensor
+    ) -> dict[str, "Tally"]:
+        """As `per_sample`, for each of the `targets` on the last dimension, under the key `METRIC_TARGET`."""
+        kept = torch.where(scored, values, 0)
+        totals, counts = (part.unsqueeze(1).flatten(1, -2).sum(1).T for part in (kept, scored))
+        tallies = map(cls, totals, counts)
+        return {f"{metric}_{target}": tally for target, tally in zip(targets, tallies, strict=True)}
 
 
 class Objective(ABC):
@@ -55,25 +68,38 @@ class Objective(ABC):
 
 
 class Regression(Objective):
-    """Squared error of standardised channels, or each sample's relative L2 error."""
+    """Squared error of standardised channels, or each sample's relative L2 error.
+
+    Each of several targets also gets its own scores, as `mae_0`. Unless they have the `same_units`, they are
+    pooled only after each is divided by its standard deviation, as `z_mse` and `z_mae`.
+    """
 
     def __init__(
-        self, scaling: Scaling, *, relative: bool = False, loss: Literal["mse", "rel_l2"] = "mse"
+        self,
+        scaling: Scaling,
+        *,
+        relative: bool = False,
+        loss: Literal["mse", "rel_l2"] = "mse",
+        same_units: bool | None = None,
     ) -> None:
         self.mean, self.std = torch.tensor([scaling.mean, scaling.std], dtype=torch.float64)
-        self.reported = ("mse", "mae", "rel_l2") if relative else ("mse", "mae")
-        self.offsets = tuple(f"offset{channel}" for channel in range(len(scaling.mean)))
-        self.names = (*self.reported, "spread", *self.offsets)
-        self.metric = loss
+        self.same_units = have_same_units(scaling.std) if same_units is None else same_units
+        self.targets = range(len(scaling.mean))
+        pooled = ("mse", "mae") if self.same_units else ("z_mse", "z_mae")
+        self.reported = (*pooled, "rel_l2") if relative else pooled
+        own = (f"{kind}_{target}" for kind in ("mse", "mae", "offset", "spread") for target in self.targets)
+        self.names = (*self.reported, *own)
+        self.metric = pooled[0] if loss == "mse" else loss
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
         require_shape(output, batch.y.shape)
         scored = ~batch.y.isnan()
         error = torch.where(scored, output - batch.y, 0)  # before squaring, or NaN reaches the gradient
-        if self.metric == "rel_l2":
-            return _relative_error(error, batch.y)
-        self.std = self.std.to(error.device)
-        return Tally.per_sample((error / self.std.to(error.dtype)).square(), scored)
+        std = self._std_like(error)
+        if self.metric != "rel_l2":
+            return Tally.per_sample((error / std).square(), scored)
+        unit = 1 if self.same_units else std
+        return _relative_error(error / unit, batch.y / unit)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
         require_shape(prediction, batch.y.shape)
@@ -81,19 +107,47 @@ class Regression(Objective):
         scored = ~y.isnan()
         error = torch.where(scored, prediction.double() - y, 0)
         offset = y - self.mean.to(y.device)  # centred, so that the variance survives a large mean
-        return {
-            "mse": Tally.per_sample(error.square(), scored),
-            "mae": Tally.per_sample(error.abs(), scored),
-            "rel_l2": _relative_error(error, y),
-            "spread": Tally.per_sample(offset.square(), scored),
-        } | {name: Tally.per_sample(offset[..., c], scored[..., c]) for c, name in enumerate(self.offsets)}
+        unit = 1 if self.same_units else self.std.to(y.device)
+        squared, absolute = self.reported[:2]
+        tallies = {
+            squared: Tally.per_sample((error / unit).square(), scored),
+            absolute: Tally.per_sample((error / unit).abs(), scored),
+            "rel_l2": _relative_error(error / unit, y / unit),
+        }
+        own = {"mse": error.square(), "mae": error.abs(), "offset": offset, "spread": offset.square()}
+        for kind, values in own.items():
+            tallies |= Tally.per_target(kind, self.targets, values, scored)
+        return tallies
 
     def summarise(self, means: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
-        """R² is taken about each channel's own mean on the split."""
-        drift = sum(means[name] ** 2 * counts[name] / counts["mse"] for name in self.offsets if counts[name])
-        variance = means["spread"] - drift
-        r2 = 1 - means["mse"] / variance if variance > 1e-12 * means["spread"] else float("nan")
-        return {name: means[name] for name in self.reported} | {"r2": r2}
+        """R² is taken about each target's own mean on the split."""
+        error, offset, spread, n = torch.tensor(
+            [[means[f"{kind}_{target}"] for target in self.targets] for kind in ("mse", "offset", "spread")]
+            + [[counts[f"mse_{target}"] for target in self.targets]],
+            dtype=torch.float64,
+        )
+        variance = spread - offset.square()
+        variance = torch.where(variance > 1e-12 * spread, variance, torch.nan)
+        r2 = 1 - error / variance
+        if self.same_units and not r2.isnan().all():
+            pooled_r2 = 1 - (n * error).nansum() / (n * variance).nansum()
+        else:
+            pooled_r2 = r2.nanmean()
+        scores = {name: means[name] for name in self.reported} | {"r2": float(pooled_r2)}
+        for target in self.targets if 1 < len(self.targets) <= MOST_TARGETS else ():
+            scores |= {f"{kind}_{target}": means[f"{kind}_{target}"] for kind in ("mse", "mae")}
+            scores[f"r2_{target}"] = float(r2[target])
+        return scores
+
+    def _std_like(self, error: Tensor) -> Tensor:
+        """Moved once: a copy at each step would make the host wait for the device."""
+        self.std = self.std.to(error.device)
+        return self.std.to(error.dtype)
+
+
+def have_same_units(stds: Sequence[float]) -> bool:
+    """Whether targets vary about equally, so that none swamps the others when their errors are pooled."""
+    return max(stds) <= SAME_SPREAD * min(stds)
 
 
 def _relative_error(error: Tensor, y: Tensor) -> Tally:

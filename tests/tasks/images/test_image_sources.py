@@ -7,6 +7,7 @@ import pickle
 import re
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import create_autospec
 
 import datasets
@@ -15,6 +16,7 @@ import pytest
 import torch
 import yaml
 from commands import command, train
+from huggingface_hub import HfApi
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -148,14 +150,17 @@ def test_a_hub_data_set_is_read_by_config_and_revision(tmp_path, monkeypatch, ca
         parts[name] = datasets.load_from_disk(tmp_path / name / commit)
     load = create_autospec(datasets.load_dataset, return_value=datasets.DatasetDict(parts))
     monkeypatch.setattr(datasets, "load_dataset", load)
+    info = create_autospec(HfApi.dataset_info, return_value=SimpleNamespace(sha=commit))
+    monkeypatch.setattr(HfApi, "dataset_info", info)
     keys = {"path": "owner/pets", "config": "small", "split_names": {"fit": "train", "probe": "test"}}
     task = Images(**keys, revision="v2")
-    load.assert_called_once_with("owner/pets", name="small", revision="v2")
+    load.assert_called_once_with("owner/pets", "small", revision=commit)
     assert (sizes(task), task.description.facts["revision"]) == ([9, 1, 4], commit)
     assert "spare (2)" in caplog.text and advised(caplog.text).items() >= keys["split_names"].items()
     Images.for_evaluation(task.description, **keys, revision="v2")
-    load.assert_called_with("owner/pets", name="small", revision=commit)
-    with pytest.raises(UsageError, match=f"only {commit} is here"):
+    assert [call.kwargs["revision"] for call in info.call_args_list] == ["v2", commit]
+    info.side_effect = ConnectionError
+    with pytest.raises(UsageError, match=f"is of {commit}"):
         Images(**keys, revision="abcdef0")
     with pytest.raises(UsageError, match=r"task\.revision is only for hub"):
         Images(write(tmp_path / "local", "ab"), revision="v2")
