@@ -8,7 +8,7 @@ from torch import Tensor
 from tdtrain.data import Batch
 from tdtrain.data.objectives import Objective, Tally, require_shape
 from tdtrain.data.task import Forward
-from tdtrain.mixers.base import full_precision
+from tdtrain.ops.precision import full_precision
 
 from .windows import SlidingWindows
 

@@ -47,5 +47,5 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
-        lines, matrix = (each.to(grad.dtype) for each in ctx.saved_tensors)
+        lines, matrix = (saved.to(grad.dtype) for saved in ctx.saved_tensors)
         return torch.bmm(matrix.mT, grad.mT) if ctx.needs_input_grad[0] else None, torch.bmm(lines, grad).mT

@@ -1,7 +1,8 @@
 """Factorised kernel attention, after FactFormer (Li et al., 2023) and CaFA (Li et al., 2024)."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,13 +16,12 @@ from tdtrain.errors import require_choice
 from tdtrain.lattice.geometry import TIME, Lattice
 from tdtrain.lattice.packing import Packing
 from tdtrain.lattice.plan import ScanPlan, Step
-from tdtrain.mixers.attention import attend, check_heads, split_heads
-from tdtrain.mixers.autocast import Linear, lowered
+from tdtrain.mixers.attention import attend_rows, check_heads
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import Encoding
-from tdtrain.ops.affine import affine
-from tdtrain.ops.attention import Lines, attend_along
-from tdtrain.ops.gate import is_untouched, suits_kernels
+from tdtrain.ops import Linear, Lines, attend_along, linear
+from tdtrain.ops.attention import join_heads, split_heads
+from tdtrain.ops.precision import lowered
 
 NORM_EPS = 1e-5
 
@@ -95,28 +95,28 @@ class AxisKernel(Mixer):
     def forward(self, x: Tensor, rows: Rows = Rows(), values: Tensor | None = None) -> Tensor:
         v = (x if values is None else values).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
         if self.gate == "softmax" and v.shape[2] > v.shape[3]:  # a matrix would be larger than the values
-            mixed = _with_identity([self], attend(*self.queries_and_keys(x, rows), v, rows), v)
+            mixed = _with_identity([self], attend_rows(*self.queries_and_keys(x, rows), v, rows), v)
         else:
             mixed = kernel_matrices([self], [x], [rows]).squeeze(0) @ v
-        return mixed.transpose(1, 2).flatten(2)
+        return join_heads(mixed)
 
     def along(self, lines: Lines, h: Tensor, values: Tensor) -> Tensor:
-        """With a softmax gate, the same as a sweep of `forward` over packed cells, by the CPU kernel."""
-        q, k = (each.transpose(1, 2).flatten(2) for each in self.queries_and_keys(h, Rows()))
-        both = attend_along(lines, self.n_heads, q, k, values), values
-        mixed, unmixed = (split_heads(each, 1, self.n_heads)[0] for each in both)
-        return _with_identity([self], mixed, unmixed).transpose(1, 2).flatten(2)
+        """With a softmax gate, the same as a sweep of `forward`, straight from the packed cells."""
+        q, k = map(join_heads, self.queries_and_keys(h, Rows()))
+        both = attend_along(q, k, values, lines=lines, n_heads=self.n_heads), values
+        mixed, unmixed = (split_heads(cells, 1, self.n_heads)[0] for cells in both)
+        return join_heads(_with_identity([self], mixed, unmixed))
 
     def queries_and_keys(self, features: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         if self.n_heads == 1 and self.gate == "softmax" and self.qk_gain is None and rows.encoding is None:
             # The keys' map moves to the queries. Their bias shifts a whole row, which a softmax ignores.
             to_q, to_k = self.qk.weight.chunk(2)
-            q = affine(features, to_k.T @ to_q, self.qk.bias[: len(to_q)] @ to_k)
+            q = linear(features, to_k.T @ to_q, self.qk.bias[: len(to_q)] @ to_k)
             return q.unsqueeze(1), features.to(q.dtype).unsqueeze(1)
         q, k = split_heads(self.qk(features), 2, self.n_heads)
         if self.qk_gain is None:
             return q, k
-        q, k = (F.rms_norm(each, each.shape[-1:], eps=1e-6) for each in (q, k))
+        q, k = (F.rms_norm(part, part.shape[-1:], eps=1e-6) for part in (q, k))
         return q * self.qk_gain.to(q.dtype), k
 
 
@@ -134,7 +134,7 @@ def kernel_matrices(
         keys.append(k)
     scores = (_stacked(queries) @ _stacked(keys).mT).mul_(q.shape[-1] ** -0.5)
     scores = scores + _stacked(biases) if biases else scores
-    masks = [each.mask for each in rows if each.mask is not None]
+    masks = [facts.mask for facts in rows if facts.mask is not None]
     seen = _stacked(masks)[:, :, None, None] if masks else None
     if kernels[0].gate == "softmax":
         scores = scores if seen is None else torch.where(seen, scores, torch.finfo(scores.dtype).min)
@@ -183,13 +183,19 @@ class LineKernels(_Projected):
 
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
         values = h if self.folded else self.value(h)
-        for sweep in cast(Sequence[Any], self.sweeps):
-            fuses = self.normalised and suits_kernels(h) and is_untouched(sweep, Sweep)
-            if fuses and is_untouched(sweep.mixer, AxisKernel) and (lines := sweep.lines(packing)):
-                values = sweep.mixer.along(lines, h, values)
-            else:
-                values = sweep(h, packing) if values is h else sweep(h, packing, values)
-        return affine(values, *self.last_map())
+        for sweep in self.sweeps:
+            values = sweep(h, packing) if values is h else sweep(h, packing, values)
+        return linear(values, *self.last_map())
+
+    def without_rows(self, packing: Packing) -> Callable[[Tensor], Tensor] | None:
+        lines = [cast(Sweep, sweep).lines(packing) for sweep in self.sweeps]
+        return partial(self._along, lines) if self.normalised and all(lines) else None
+
+    def _along(self, lines: Sequence[Any], h: Tensor) -> Tensor:
+        values = h if self.folded else self.value(h)
+        for sweep, own_lines in zip(self.sweeps, lines, strict=True):
+            values = cast(AxisKernel, sweep.mixer).along(own_lines, h, values)
+        return linear(values, *self.last_map())
 
 
 class PooledKernel(nn.Module):
@@ -244,8 +250,8 @@ class PooledKernels(_Projected):
             features = [
                 _normalised_mean(totals[axis], counts[axis], math.prod(shape) // length) for axis in axes
             ]
-            rows = [each.rows(totals[axis], counts[axis]) for each, axis in zip(pooled, axes, strict=True)]
-            stacked = kernel_matrices([each.kernel for each in pooled], features, rows)
+            rows = [part.rows(totals[axis], counts[axis]) for part, axis in zip(pooled, axes, strict=True)]
+            stacked = kernel_matrices([part.kernel for part in pooled], features, rows)
             matrices.update(zip(axes, stacked.unbind(), strict=True))
         return [matrices[axis] for axis in range(len(shape))]
 

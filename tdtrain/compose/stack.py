@@ -1,7 +1,6 @@
 """The residual loop that every composition shares."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,17 +10,15 @@ from torch.utils.checkpoint import checkpoint
 from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import UsageError, require_choice, require_count
 from tdtrain.lattice.geometry import TIME, Lattice, checked_trained_shape
-from tdtrain.lattice.layout import Fill, Grouping, Layout, sample_layout
+from tdtrain.lattice.layout import Fill, Grouping, Layout, built_ahead, sample_layout
 from tdtrain.lattice.limits import require_size, require_within_limit
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input, needs_index
 from tdtrain.lattice.plan import ScanPlan, Step
 from tdtrain.mixers.attention import Attention
-from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import ENCODINGS, Encoding
-from tdtrain.ops.blocks import residual_block
-from tdtrain.ops.gate import is_eager_cpu, is_untouched, suits_kernels
+from tdtrain.ops import Linear, LinearPair, block
 
 KEPT_BYTES = 24  # about what a block keeps for the backward pass, for each value that it is given
 
@@ -45,12 +42,8 @@ class MLP(nn.Module):
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
         return self.down(F.gelu(self.up(h)))
 
-    def fused(self, h: Tensor, packing: Packing, norm: nn.LayerNorm, adds: bool) -> Tensor | None:
-        """`self(norm(h))` by the CPU kernels, plus `h` if it `adds`."""
-        up, down = self.up, self.down
-        if not (is_untouched(up, Linear) and is_untouched(down, Linear)):
-            return None
-        return residual_block(h, norm, up, down, adds)
+    def without_rows(self, packing: Packing) -> LinearPair:
+        return LinearPair(self.up, self.down)
 
 
 class ResidualBlock(nn.Module):
@@ -62,26 +55,7 @@ class ResidualBlock(nn.Module):
         self.op, self.dropout, self.residual = op, dropout, residual
 
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
-        only_adds = self.residual and not (self.dropout and self.training)
-        update = self._fused(h, packing, only_adds)
-        if update is None:
-            update = self.op(self.norm(h), packing)
-        elif only_adds:
-            return update
-        update = F.dropout(update, self.dropout, self.training)
-        return h + update if self.residual else update
-
-    def _fused(self, h: Tensor, packing: Packing, adds: bool) -> Tensor | None:
-        norm: Any = self.norm
-        op: Any = self.op
-        if (
-            suits_kernels(h)
-            and is_untouched(op, MLP, Sweep)
-            and is_untouched(norm, nn.LayerNorm)
-            and norm.bias is not None
-        ):
-            return op.fused(h, packing, norm, adds)
-        return None
+        return block(h, self.norm, self.op, packing, self.dropout if self.training else 0.0, self.residual)
 
 
 class Composition(nn.Module):
@@ -162,8 +136,7 @@ class Composition(nn.Module):
         if present is None:
             return Packing(self.lattice, self.layout, x.shape[:-1])
         present = present.cpu()
-        ahead = () if is_eager_cpu(x) else self.groupings  # a CPU makes only the rows that it comes to need
-        layout = sample_layout(self.lattice, present, ahead, bucketed=not x.is_cpu)
+        layout = sample_layout(self.lattice, present, built_ahead(self.groupings, x), bucketed=not x.is_cpu)
         return Packing(self.lattice, MaskIndex(present, [layout]).to(x.device).layouts[0], x.shape[:-1])
 
     def recomputes(self, values: int, device: torch.device) -> bool:
@@ -174,8 +147,8 @@ class Composition(nn.Module):
 
     def run_packed(self, h: Tensor, packing: Packing) -> Tensor:
         recompute = self.recomputes(h.numel(), h.device)
-        for block in self.branches:
-            h = checkpoint(block, h, packing, use_reentrant=False) if recompute else block(h, packing)
+        for branch in self.branches:
+            h = checkpoint(branch, h, packing, use_reentrant=False) if recompute else branch(h, packing)
         return h
 
     def new_mixer(self, axis: str | None = None) -> nn.Module:

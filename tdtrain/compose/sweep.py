@@ -1,7 +1,6 @@
 """One mixer, run over the rows of a grouping."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +9,9 @@ from tdtrain.errors import UsageError
 from tdtrain.lattice.layout import Grouping
 from tdtrain.lattice.packing import Packing
 from tdtrain.mixers.attention import Attention
-from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import Encoding
-from tdtrain.ops.attention import Lines
-from tdtrain.ops.blocks import residual_block
-from tdtrain.ops.gate import is_untouched
+from tdtrain.ops import LinearPair, Lines
 
 
 class Sweep(nn.Module):
@@ -33,18 +29,14 @@ class Sweep(nn.Module):
         with_coords = self.encoding is not None or self.facts.step_size > 1
         return packing.map_rows(self._mix_in_chunks, [h, *more], self.grouping, with_coords)
 
-    def fused(self, h: Tensor, packing: Packing, norm: nn.LayerNorm, adds: bool) -> Tensor | None:
-        """`self(norm(h))` by the CPU kernels, plus `h` if it `adds`. Only if the mixer is plain attention."""
-        mixer: Any = self.mixer
-        if not is_untouched(mixer, Attention):
-            return None
-        qkv, out, lines = mixer.qkv, mixer.out, self.lines(packing)
-        if lines is None or not (is_untouched(qkv, Linear) and is_untouched(out, Linear)):
-            return None
-        return residual_block(h, norm, qkv, out, adds, lines, mixer.n_heads)
+    def without_rows(self, packing: Packing) -> LinearPair | None:
+        mixer = self.mixer
+        if type(mixer) is Attention and (lines := self.lines(packing)):
+            return LinearPair(mixer.qkv, mixer.out, lines, mixer.n_heads)
+        return None
 
     def lines(self, packing: Packing) -> Lines | None:
-        """None if attention along this sweep needs more than the kernel does."""
+        """None if attention along this sweep needs more than to know which cells see each other."""
         axes, causal = self.grouping.axes, self.facts.causal
         by_steps = len(axes) == 1 or self.facts.step_size > 1
         if self.encoding is not None or self.chunk or self.grouping.flipped or (causal and not by_steps):
@@ -55,7 +47,7 @@ class Sweep(nn.Module):
         if self.chunk is None:
             return self._mix(inputs, mask, coords)
         mixed = []
-        for i, parts in enumerate(zip(*(each.split(self.chunk) for each in inputs), strict=True)):
+        for i, parts in enumerate(zip(*(x.split(self.chunk) for x in inputs), strict=True)):
             own = slice(i * self.chunk, (i + 1) * self.chunk)
             own_coords = coords if coords is None or len(coords) == 1 else coords[own]
             mixed.append(self._mix(parts, None if mask is None else mask[own], own_coords))

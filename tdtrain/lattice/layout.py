@@ -142,6 +142,11 @@ class Layout(nn.Module):
         return self.groupings[key]  # type: ignore[return-value]
 
 
+def built_ahead(groupings: Iterable[Grouping], x: Tensor) -> tuple[Grouping, ...]:
+    """Those whose rows must be ready for the batch `x`. A CPU makes only the ones that it comes to need."""
+    return () if x.is_cpu and not torch.compiler.is_compiling() else tuple(groupings)
+
+
 def sample_layout(lattice: Lattice, present: Tensor, groupings: Iterable[Grouping], bucketed: bool) -> Layout:
     """The layout of one batch's mask, `(B, [T,] *shape)` on the CPU, with the rows of each grouping."""
     mask = present if lattice.is_dense else present & lattice.mask

@@ -11,7 +11,7 @@ from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.layout import Grouping, Layout, RowIndex
 from tdtrain.lattice.mask_index import MaskIndex
-from tdtrain.ops.attention import MOST_PLACES, Lines, find_lines
+from tdtrain.ops import Lines
 
 RowFunction = Callable[[Sequence[Tensor], Tensor | None, Tensor | None], Tensor]
 """Maps each input's rows `(M, L, D)`, `RowIndex.marks` and coordinates `(M or 1, L, axes)` to rows."""
@@ -115,15 +115,15 @@ class Packing:
         return self._map_views(function, inputs, grouping, with_coords)
 
     def lines(self, axes: tuple[int, ...], causal: bool) -> Lines | None:
-        """For the attention kernel, or None if that cannot number these cells."""
-        if math.prod(self.dims) > MOST_PLACES or (self.layout is not None and self.layout.bucketed):
+        """The lines along these axes, or None if the packed cells end in spare ones."""
+        if self.layout is not None and self.layout.bucketed:
             return None
         if (axes, causal) not in self._lines:
             first, last, dims = axes[0] + 1, axes[-1] + 1, self.dims
             grid = math.prod(dims[:first]), math.prod(dims[first : last + 1]), math.prod(dims[last + 1 :])
             places = None if self.layout is None else self.layout.index
             step = grid[1] // dims[first] if causal else None
-            self._lines[axes, causal] = find_lines(grid, dims[0], self.frames, places, step)
+            self._lines[axes, causal] = Lines(grid, dims[0], self.frames, places, step)
         return self._lines[axes, causal]
 
     @property
@@ -148,10 +148,10 @@ class Packing:
 
         coords = self._grid(grouping, h) if with_coords else None
         if after == 1:  # the rows lie in order already
-            mixed = function([_shaped(flip(each), before, length) for each in inputs], None, coords)
+            mixed = function([_shaped(flip(cells), before, length) for cells in inputs], None, coords)
         else:
-            lines = [flip(each).reshape(before, length, after, -1).transpose(1, 2) for each in inputs]
-            mixed = function([each.flatten(0, 1) for each in lines], None, coords)
+            lines = [flip(cells).reshape(before, length, after, -1).transpose(1, 2) for cells in inputs]
+            mixed = function([rows.flatten(0, 1) for rows in lines], None, coords)
             mixed = mixed.reshape(before, after, length, -1).transpose(1, 2)
         return _shaped(flip(mixed), *h.shape[:2])
 

@@ -8,10 +8,8 @@ from torch import Tensor, nn
 
 from tdtrain.errors import UsageError
 from tdtrain.lattice.limits import require_within_limit
-from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.encodings import Encoding
-
-CUDA_GRID = 65_535  # the most rows that fused attention takes, and the most steps that cuDNN's recurrences do
+from tdtrain.ops import Linear
 
 
 class Rows(NamedTuple):
@@ -96,16 +94,6 @@ def _reversal(mask: Tensor | None) -> Callable[[Tensor], Tensor]:
     return lambda x: x.flatten(0, 1).index_select(0, source.flatten()).view(m, length, -1)
 
 
-def exceeds_cuda_grid(size: int) -> bool:
-    """An exported program serves sizes that are not known yet, so it is never cut into pieces."""
-    return not torch.compiler.is_exporting() and size > CUDA_GRID
-
-
 def trained_stride(spacing: float) -> int:
     """On a finer grid, how many cells apart are the neighbours that a mixer was trained on."""
     return max(round(1 / spacing), 1)
-
-
-def full_precision(x: Tensor) -> Tensor:
-    """At least float32, for sums and exponentials that half precision would spoil."""
-    return x if x.dtype == torch.float64 else x.float()

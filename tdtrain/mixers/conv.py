@@ -1,16 +1,11 @@
 """A gated stack of dilated convolutions, after WaveNet (van den Oord et al., 2016)."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from tdtrain.lattice.limits import require_size
-from tdtrain.mixers.autocast import Linear
 from tdtrain.mixers.base import Mixer, Rows, trained_stride
-from tdtrain.mixers.depthwise import circular_conv, depthwise_conv
-from tdtrain.ops.gated_conv import GatedConv
+from tdtrain.ops import Linear, gated_conv
 
 
 class Conv(Mixer):
@@ -34,22 +29,5 @@ class Conv(Mixer):
         self.out = Linear(d_model, d_model)
 
     def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
-        gated = partial(_gated_levels, rows=rows)
-        kernel = (
-            gated if rows.periodic else GatedConv(gated, rows.mask, trained_stride(rows.spacing), rows.causal)
-        )
-        return self.out(kernel(self.value_and_gate(x), self.taps))
-
-
-def _gated_levels(both: Tensor, all_taps: Tensor, rows: Rows) -> Tensor:
-    (value, gate), stride = both.chunk(2, -1), trained_stride(rows.spacing)
-    for level, taps in enumerate(all_taps.unbind()):
-        if rows.mask is not None:
-            value = torch.where(rows.mask.unsqueeze(-1), value, 0)
-        if rows.periodic:
-            value = value + circular_conv(value, taps, stride << level)
-        else:
-            value = depthwise_conv(
-                value, taps, None, causal=rows.causal, dilation=stride << level, residual=True
-            )
-    return value * F.silu(gate)
+        both, stride = self.value_and_gate(x), trained_stride(rows.spacing)
+        return self.out(gated_conv(both, self.taps, rows.mask, stride, rows.causal, rows.periodic))

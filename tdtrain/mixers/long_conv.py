@@ -5,9 +5,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdtrain.lattice.limits import require_size
-from tdtrain.mixers.autocast import Linear, lowered, without_autocast
-from tdtrain.mixers.base import Mixer, Rows, full_precision
+from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import shorter_way
+from tdtrain.ops import Linear
+from tdtrain.ops.precision import full_precision, lowered, without_autocast
 
 LONGEST_PRODUCT = 256  # up to this length, a matrix product is faster than the FFT
 SPANS = 4  # knots on each side, in units of `taps`: the last lies e³ times as far away as the last tap

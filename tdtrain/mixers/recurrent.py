@@ -1,23 +1,13 @@
 """LSTM and GRU."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tdtrain.mixers.autocast import autocast_dtype, without_autocast
-from tdtrain.mixers.base import (
-    CUDA_GRID,
-    TwoScans,
-    check_expand,
-    exceeds_cuda_grid,
-    trained_stride,
-)
-from tdtrain.mixers.gru_steps import run_grus
-from tdtrain.ops.gate import is_eager_cpu
-from tdtrain.ops.recurrence import run_recurrence, suits_recurrence
+from tdtrain.mixers.base import TwoScans, check_expand, trained_stride
+from tdtrain.ops import recurrence
+from tdtrain.ops.precision import autocast_dtype, without_autocast
 
 
 class _Recurrence(nn.Module):
@@ -26,28 +16,11 @@ class _Recurrence(nn.Module):
         self.cell = cell
 
     def forward(self, x: Tensor) -> Tensor:
-        if suits_recurrence(self.cell, x):
-            return run_recurrence(self.cell, x)
-        # cuDNN keeps nothing for a backward pass in eval mode. With no dropout, that is the only difference.
-        was_training = self.cell.training
-        self.cell.training = was_training or torch.is_grad_enabled()
-        try:
-            return self._in_pieces(x) if exceeds_cuda_grid(x.shape[1]) else self.cell(x)[0]
-        finally:
-            self.cell.training = was_training
-
-    def _in_pieces(self, x: Tensor) -> Tensor:
-        outputs, state = [], None
-        for piece in x.split(CUDA_GRID, 1):
-            output, state = self.cell(piece, state)
-            outputs.append(output)
-        return torch.cat(outputs, 1)
+        return recurrence(x, self.cell)
 
 
 class _Recurrent(TwoScans):
     cell: type[nn.LSTM | nn.GRU]
-    first: Any
-    second: Any
 
     def __init__(self, d_model: int, expand: float = 1.0) -> None:
         check_expand(expand)
@@ -65,8 +38,6 @@ class _Recurrent(TwoScans):
         if autocast_dtype(first):
             with without_autocast(first):
                 return self.scan(first.to(self.out.weight.dtype), second.to(self.out.weight.dtype), spacing)
-        if self.cell is nn.GRU and is_eager_cpu(first) and not suits_recurrence(self.first.cell, first):
-            return run_grus([self.first.cell, self.second.cell], [first, second])
         return self.first(first), self.second(second)
 
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdtrain.lattice.limits import require_size
-from tdtrain.mixers.autocast import Linear
-from tdtrain.mixers.base import Mixer, Rows, full_precision
+from tdtrain.mixers.base import Mixer, Rows
+from tdtrain.ops import Linear
+from tdtrain.ops.precision import full_precision
 
 DT_RANGE = (0.003, 0.3)  # lattice axes are short, so steps start larger than the paper's 0.001 to 0.1
 MIN_LOG_SIZE = -60.0  # any smaller makes denormal floats, which are slow

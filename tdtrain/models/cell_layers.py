@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
-from tdtrain.lattice.padding import wrapped
-from tdtrain.mixers.autocast import Linear
 from tdtrain.models.patches import Patches
+from tdtrain.ops import Linear
+from tdtrain.ops.padding import wrapped
 
 CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 

@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.limits import require_size, require_within_limit
-from tdtrain.lattice.padding import zero_padded
-from tdtrain.mixers.autocast import Linear, without_autocast
-from tdtrain.mixers.base import full_precision
 from tdtrain.models.rival import Rival, require_room
+from tdtrain.ops import Linear
+from tdtrain.ops.padding import zero_padded
+from tdtrain.ops.precision import full_precision, without_autocast
 
 PADDING = 1 / 8  # of an axis that is not periodic, to keep its two ends apart
 

@@ -11,11 +11,10 @@ from torch.nn import functional as F
 from tdtrain.compose import COMPOSITIONS, Composition, Flatten
 from tdtrain.errors import UsageError, require_choice, require_count
 from tdtrain.lattice.geometry import Lattice, checked_trained_shape
-from tdtrain.lattice.layout import Layout
+from tdtrain.lattice.layout import Layout, built_ahead
 from tdtrain.lattice.limits import require_size, require_within_limit
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input
-from tdtrain.mixers.autocast import Linear, cast_together
 from tdtrain.mixers.encodings import ENCODINGS
 from tdtrain.models.cell_layers import CellConv, Refinement
 from tdtrain.models.choices import (
@@ -30,7 +29,8 @@ from tdtrain.models.patches import Embedding, OverlappingPatches, Patches
 from tdtrain.models.pooling import ClassToken, mean_pool
 from tdtrain.models.positions import POSITIONS, AddedPositions
 from tdtrain.models.regridding import NEEDS_ALL_CELLS, PLACES, Regridding
-from tdtrain.ops.gate import is_eager_cpu
+from tdtrain.ops import Linear
+from tdtrain.ops.precision import cast_together
 
 
 class LatticeModel(nn.Module):
@@ -180,9 +180,7 @@ class LatticeModel(nn.Module):
         layouts = [self.stack.layout] if self.class_token is None else [self.layout, self.stack.layout]
         mask = cell_mask = exists = None
         if present is not None:
-            indexer = self.mask_indexer()
-            if is_eager_cpu(x):  # it makes only the rows that it comes to need
-                indexer = replace(indexer, groupings=())
+            indexer = replace(self.mask_indexer(), groupings=built_ahead(self.stack.groupings, x))
             index = indexer.index(present).to(x.device)
             mask, layouts = index.mask, [*index.layouts]
         if self.stem is not None:

@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from tdtrain.errors import UsageError, require_count
 from tdtrain.lattice.geometry import Lattice, checked_trained_shape
 from tdtrain.lattice.limits import require_size
-from tdtrain.lattice.padding import wound, wrapped, zero_padded
-from tdtrain.mixers.autocast import autocast_dtype, without_autocast
 from tdtrain.mixers.base import trained_stride
-from tdtrain.ops.affine import affine
+from tdtrain.ops import linear
+from tdtrain.ops.padding import wound, wrapped, zero_padded
+from tdtrain.ops.precision import autocast_dtype, without_autocast
 
 NARROW_INPUT = 32  # up to this width, a full-precision embedding costs less than the casts round a half one
 
@@ -167,7 +167,7 @@ class Embedding(nn.Module):
             with without_autocast(x):
                 return self.forward(x.to(self.weight.dtype), exists)
         if exists is None:
-            h = affine(x, self.weight, self.cell_bias.mean(0))
+            h = linear(x, self.weight, self.cell_bias.mean(0))
         else:
-            h = affine(x, self.weight) + affine(exists.to(x.dtype), self.cell_bias.T / len(self.cell_bias))
+            h = linear(x, self.weight) + linear(exists.to(x.dtype), self.cell_bias.T / len(self.cell_bias))
         return h.to(self.weight.dtype)  # under autocast, the residual stream stays in full precision

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.limits import require_size
-from tdtrain.lattice.padding import wrapped
 from tdtrain.models.rival import Rival, require_room
+from tdtrain.ops.padding import wrapped
 
 SHORTEST_AXIS = 4  # an axis is not halved below this length
 GROUPS = 4

@@ -1,1 +1,27 @@
-"""Fused CPU kernels in C++. Each has a twin in PyTorch, which runs wherever the kernel cannot."""
+"""The operations that models spend their time in. Each has a plain twin in PyTorch, and faster routes."""
+
+from tdtrain.ops.affine import Linear, linear
+from tdtrain.ops.attention import attend
+from tdtrain.ops.blocks import LinearPair, block
+from tdtrain.ops.convolution import depthwise_conv, gated_conv
+from tdtrain.ops.lines import Lines, attend_along
+from tdtrain.ops.newton_schulz import orthogonalize
+from tdtrain.ops.normalization import rms_norm
+from tdtrain.ops.recurrent import recurrence
+from tdtrain.ops.scan import selective_scan
+
+__all__ = [
+    "Linear",
+    "LinearPair",
+    "Lines",
+    "attend",
+    "attend_along",
+    "block",
+    "depthwise_conv",
+    "gated_conv",
+    "linear",
+    "orthogonalize",
+    "recurrence",
+    "rms_norm",
+    "selective_scan",
+]

@@ -1,30 +1,44 @@
-"""A linear map, fused with the layer norm or GELU before it and the residual sum after it."""
+"""A linear map. Its kernel can take in a layer norm or GELU before it, and a residual sum after it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdtrain.ops.kernel import Gradients, Kernel
 from tdtrain.ops.library import call
+from tdtrain.ops.precision import lowered
+from tdtrain.ops.routes import Operation
 
 MOST_WEIGHTS = 2**18  # the kernel keeps the whole matrix in the cache; a BLAS is better at larger ones
 
 
-def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`."""
-    return Affine(0.0, False)(x, weight, bias, None, None, None)
+@Operation
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+@linear.route("cpu", torch.float32)
+def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    return Affine().attempt(x, weight, bias, None, None, None)
+
+
+class Linear(nn.Linear):
+    """An `nn.Linear` that takes the fastest route, and whose weights `cast_together` can cast."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, lowered(self.weight), None if self.bias is None else lowered(self.bias))
 
 
 @dataclass
 class Affine(Kernel):
     """Of `(x, weight, bias, gain, shift, residual)`. With a `gain`, x is normalised first."""
 
-    eps: float
-    gelu: bool
+    eps: float = 0.0
+    gelu: bool = False
 
     def fits(self, *tensors: Any) -> bool:
         x, weight, bias, gain, shift, residual = tensors
@@ -54,7 +68,7 @@ class Affine(Kernel):
         n_out, n_in = weight.shape
         wanted = (wanted[0] or gain is not None, *wanted[1:5])  # the norm's gradients come with that of x
         grads = [
-            torch.empty_like(each) if wants else None for each, wants in zip(inputs, wanted, strict=False)
+            torch.empty_like(given) if wants else None for given, wants in zip(inputs, wanted, strict=False)
         ]
         sizes = x.numel() // n_in, n_in, n_out
         call("affine_backward", *sizes, self.eps, self.gelu, *inputs[:5], grad, *grads)

@@ -1,96 +1,88 @@
-"""Attention along the lines of a batch, straight from its packed cells: no copy, transpose or padding."""
+"""Softmax attention within rows of one length."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from tdtrain.ops.kernel import Gradients, Kernel
-from tdtrain.ops.library import call
+from tdtrain.ops.gate import is_recorded, is_transformed
+from tdtrain.ops.kernel import TwiceDifferentiable
+from tdtrain.ops.routes import Operation
 
-MOST_PLACES = 2**31 - 1  # the tables hold 32-bit numbers
-SPARE = 16  # as in lines.h
-
-
-class Lines(NamedTuple):
-    """Which of `n` packed cells each of them sees. lines.h describes the table."""
-
-    table: Tensor
-    n: int
-    length: int
-    """No line is longer."""
+SHORT_ROW = 16  # up to this length, the CPU's fused kernel spends more on starting each row than on its work
+HEAD_MULTIPLE = 8  # CUDA's fused kernels refuse other head widths, and the fallback takes L² memory
+MOST_ROWS = 65_535  # that CUDA's fused kernels take
 
 
-def find_lines(
-    grid: tuple[int, int, int], samples: int, frames: int, places: Tensor | None, step: int | None
-) -> Lines:
-    """Lines along the middle axis of `grid`, whose first axis is cut into `samples`.
+@Operation
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+    """On `(M, H, L, d)`. `mask` is true where a query sees a key, or is added to the scores.
 
-    The grid is also cut into `frames`, each with cells at the rising flat `places`, or else everywhere.
-    With `step`, that many places along a line are one time step, and no cell sees a later step.
+    Each query must see some key. With `causal` in place of a mask, it sees those up to its own place.
     """
-    before, length, after = grid
-    frame_size = before * length * after // frames
-    per_frame = frame_size if places is None else len(places)
-    table = torch.zeros(4, frames * per_frame + SPARE, dtype=torch.int32, device="cpu")
-    cells = frames, per_frame, frame_size, None if places is None else places.contiguous()
-    call("find_lines", *cells, length, after, step or length, before * after // samples, table)
-    return Lines(table, frames * per_frame, min(length, frames * per_frame))
+    scores, bias = q @ k.mT * q.shape[-1] ** -0.5, _bias(q, mask, causal)
+    return (scores if bias is None else scores + bias).softmax(-1).to(v.dtype) @ v
 
 
-def attend_along(lines: Lines, n_heads: int, *parts: Tensor) -> Tensor:
-    """Side by side, `parts` hold the queries, keys and values of the cells: `(..., 3·D)` in all."""
-    return _Attention(lines, n_heads)(*parts)
+def split_heads(x: Tensor, parts: int, n_heads: int) -> list[Tensor]:
+    """`(M, L, parts·H·d)` to `parts` views of shape `(M, H, L, d)`."""
+    return [part.transpose(1, 2) for part in x.unflatten(-1, (parts, n_heads, -1)).unbind(2)]
 
 
-@dataclass
-class _Attention(Kernel):
-    lines: Lines
-    n_heads: int
+def join_heads(x: Tensor) -> Tensor:
+    """`(M, H, L, d)` to `(M, L, H·d)`."""
+    return x.transpose(1, 2).flatten(2)
 
-    def fits(self, *parts: Any) -> bool:
-        width, spare = divmod(sum(part.shape[-1] for part in parts), 3)
-        return not (spare or width % self.n_heads) and all(
-            part.shape[-1] % width == 0 and part.numel() == self.lines.n * part.shape[-1] for part in parts
+
+@attend.route("cpu")
+def _short_rows(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
+) -> Tensor | None:
+    """Queries run along the last axis throughout, which suits both the softmax and narrow heads."""
+    if torch.compiler.is_compiling() or q.shape[2] > SHORT_ROW:
+        return None
+    heads, scale, bias = q.shape[:2], q.shape[-1] ** -0.5, _bias(q, mask, causal)
+    q, k, v = (part.mT.flatten(0, 1) for part in (q, k, v))
+    scores = torch.baddbmm(q.new_zeros(()), k.mT, q, beta=0, alpha=scale)
+    if bias is not None:
+        scores = (scores.unflatten(0, heads) + bias.mT).flatten(0, 1)
+    return torch.bmm(v, scores.softmax(1)).mT.unflatten(0, heads)
+
+
+@attend.route("any")
+def _fused(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
+) -> Tensor | None:
+    """PyTorch's own kernels, whose memory is linear in L."""
+    if not is_recorded() and is_transformed(q, k, v, mask):
+        return None
+    if q.is_cpu:
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+    else:
+        mixed = _within_cuda_limits(q, k, v, mask, causal)
+    if is_recorded() or not mixed.requires_grad:
+        return mixed
+    return TwiceDifferentiable.apply(mixed, partial(attend.twin, causal=causal), q, k, v, mask)
+
+
+def _within_cuda_limits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    # An exported program serves sizes that are not known yet, so it is never cut into pieces.
+    if not torch.compiler.is_exporting() and q.shape[0] > MOST_ROWS:
+        qs, ks, vs = (part.split(MOST_ROWS) for part in (q, k, v))
+        masks = [mask] * len(qs) if mask is None or mask.shape[0] == 1 else mask.split(MOST_ROWS)
+        return torch.cat(
+            [_within_cuda_limits(*piece, causal) for piece in zip(qs, ks, vs, masks, strict=True)]
         )
-
-    def twin(self, *parts: Any) -> Tensor:
-        """Every line is padded to the longest."""
-        cells, first, end = self.lines.table[:3, : self.lines.n].long()
-        q, k, v = torch.cat(parts, -1).view(self.lines.n, 3, self.n_heads, -1)[cells].unbind(1)
-        starts, line = first.unique_consecutive(return_inverse=True)
-        slots = starts[:, None] + torch.arange(int((end - first).max()), device=q.device)  # (lines, L)
-        within = slots.clamp(max=self.lines.n - 1)
-        q, k, v = (each[within].transpose(1, 2) for each in (q, k, v))
-        seen = slots[:, None, None, :] < end[within][:, None, :, None]
-        mixed = torch.where(seen, q @ k.mT * q.shape[-1] ** -0.5, -torch.inf).softmax(-1) @ v
-        slot = cells.argsort()
-        return mixed[line[slot], :, slot - first[slot]].reshape(*parts[0].shape[:-1], -1)
-
-    def forward(self, *parts: Any) -> Sequence[Tensor]:
-        x, width = parts[0], sum(part.shape[-1] for part in parts) // 3
-        out, peaks = x.new_empty((*x.shape[:-1], width)), x.new_empty((2, self.n_heads, self.lines.n))
-        call("attention", *self._sizes(width), peaks, out, *_located(parts, width))
-        return out, out, peaks
-
-    def backward(self, grad: Tensor, wanted: Sequence[bool], *saved: Any) -> Gradients:
-        (*parts, out, peaks), width = saved, grad.shape[-1]
-        grads = [torch.empty_like(part) for part in parts]
-        tensors = peaks, out, grad, *_located(parts, width), *_located(grads, width)[::2]
-        call("attention_backward", *self._sizes(width), *tensors)
-        return grads
-
-    def _sizes(self, width: int) -> tuple[Tensor, int, int, int]:
-        return self.lines.table, self.lines.n, self.n_heads, width // self.n_heads
+    width = q.shape[-1]
+    if spare := -width % HEAD_MULTIPLE:
+        q, k, v = (F.pad(part, (0, spare)) for part in (q, k, v))
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=width**-0.5)
+    return mixed[..., :width] if spare else mixed
 
 
-def _located(parts: Sequence[Tensor], width: int) -> list[int]:
-    """The address and row stride of the queries, then of the keys, then of the values."""
-    return [
-        number
-        for part in parts
-        for column in range(0, part.shape[-1], width)
-        for number in (part.data_ptr() + 4 * column, part.shape[-1])
-    ]
+def _bias(q: Tensor, mask: Tensor | None, causal: bool) -> Tensor | None:
+    """What is added to the scores."""
+    if causal:
+        return q.new_full((q.shape[2], q.shape[2]), -torch.inf).triu(1)
+    return mask if mask is None or mask.is_floating_point() else torch.where(mask, 0, -torch.inf).to(q.dtype)

@@ -1,34 +1,83 @@
-"""Residual blocks of an MLP or of attention. A narrow one is a single kernel, and keeps little in memory."""
+"""The residual block. A narrow one of an MLP or of attention is one kernel, and keeps little in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from tdtrain.ops.affine import Affine
-from tdtrain.ops.attention import Lines, attend_along
+from tdtrain.ops.affine import Affine, Linear
+from tdtrain.ops.gate import has_hooks, suits_kernels
 from tdtrain.ops.kernel import Gradients, Kernel
 from tdtrain.ops.library import addresses, call
+from tdtrain.ops.lines import Lines, attend_along
+from tdtrain.ops.routes import Operation
 
 NARROW = 64  # in a wider block, working out the first map again costs more than keeping its output
 SHORT = 256  # a thread takes whole lines, so longer ones are better shared out by head
 
 
-def residual_block(
-    x: Tensor,
-    norm: nn.LayerNorm,
-    first: nn.Linear,
-    last: nn.Linear,
-    adds: bool,
-    lines: Lines | None = None,
-    n_heads: int = 1,
-) -> Tensor:
-    """`last(f(first(norm(x))))`, plus `x` if it `adds`. f attends along `lines`, or else is a GELU."""
-    settings = float(norm.eps), bool(adds)
-    block = _MLPBlock(*settings) if lines is None else _AttentionBlock(*settings, lines, n_heads)
-    return block(x, first.weight, first.bias, norm.weight, norm.bias, last.weight, last.bias)
+class LinearPair(NamedTuple):
+    """Two linear maps, with attention along `lines` between them, or else a GELU."""
+
+    first: nn.Module
+    last: nn.Module
+    lines: Lines | None = None
+    n_heads: int = 1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.lines is None:
+            return self.last(F.gelu(self.first(x)))
+        return self.last(attend_along(self.first(x), lines=self.lines, n_heads=self.n_heads))
+
+
+@Operation
+def block(h: Tensor, norm: nn.Module, op: nn.Module, packing: Any, dropout: float, residual: bool) -> Tensor:
+    """`h + dropout(op(norm(h), packing))`.
+
+    The class of `op` may have a method `without_rows(packing)`, for the routes. It returns a function that
+    does the same straight from the packed cells, best of all a `LinearPair`, or else None.
+    """
+    return _updated(h, op(norm(h), packing), dropout, residual)
+
+
+@block.route("cpu", torch.float32)
+def _kernels(
+    h: Tensor, norm: Any, op: nn.Module, packing: Any, dropout: float, residual: bool
+) -> Tensor | None:
+    function = _without_rows(op, packing) if suits_kernels(h) else None
+    if function is None:
+        return None
+    if not (isinstance(function, LinearPair) and _are_stock(norm, function)):
+        return _updated(h, function(norm(h)), dropout, residual)
+    if residual and not dropout:
+        return fused_block(h, norm, function, adds=True)
+    return _updated(h, fused_block(h, norm, function, adds=False), dropout, residual)
+
+
+def _updated(h: Tensor, update: Tensor, dropout: float, residual: bool) -> Tensor:
+    update = F.dropout(update, dropout)
+    return h + update if residual else update
+
+
+def _without_rows(op: Any, packing: Any) -> Callable[[Tensor], Tensor] | None:
+    """Not for a subclass, nor where a hook would miss its call."""
+    function = op.without_rows(packing) if "without_rows" in vars(type(op)) else None
+    return None if function is None or any(map(has_hooks, op.modules())) else function
+
+
+def _are_stock(norm: nn.Module, pair: LinearPair) -> bool:
+    is_layer_norm = type(norm) is nn.LayerNorm and norm.bias is not None and not has_hooks(norm)
+    return is_layer_norm and type(pair.first) is type(pair.last) is Linear
+
+
+def fused_block(x: Tensor, norm: nn.LayerNorm, pair: LinearPair, adds: bool) -> Tensor:
+    """`pair(norm(x))`, plus `x` if it `adds`."""
+    (first, last, lines, n_heads), eps = pair, float(norm.eps)
+    kernel = _MLPBlock(eps, adds) if lines is None else _AttentionBlock(eps, adds, lines, n_heads)
+    return kernel(x, first.weight, first.bias, norm.weight, norm.bias, last.weight, last.bias)
 
 
 @dataclass
@@ -37,22 +86,22 @@ class _Block(Kernel):
     adds: bool
 
     def fits(self, *tensors: Any) -> bool:
-        shapes = [None if each is None else each.shape for each in tensors[1:]]
+        shapes = [None if tensor is None else tensor.shape for tensor in tensors[1:]]
         width, hidden = tensors[0].shape[-1], len(tensors[1])
         inner = self.inner_width(width, hidden)
         expected = [(hidden, width), (hidden,), (width,), (width,), (width, inner), (width,)]
         return width <= NARROW and hidden <= 8 * NARROW and shapes == expected
 
     def inner_width(self, width: int, hidden: int) -> int:
-        """What `last` must take."""
+        """What the last map must take."""
         return hidden
 
     def ends(self, tensors: Sequence[Any], middle: Any = None) -> Tensor:
         """The block as two fused linear maps, with `middle` or else a GELU between them."""
         x, *first, weight, bias = tensors
-        hidden = Affine(self.eps, False)(x, *first, None)
+        hidden = Affine(self.eps)(x, *first, None)
         inner = hidden if middle is None else middle(hidden)
-        return Affine(0.0, middle is None)(inner, weight, bias, None, None, x if self.adds else None)
+        return Affine(gelu=middle is None)(inner, weight, bias, None, None, x if self.adds else None)
 
 
 class _MLPBlock(_Block):
@@ -65,7 +114,7 @@ class _MLPBlock(_Block):
         return (y,)
 
     def backward(self, grad: Tensor, wanted: Sequence[bool], *inputs: Any) -> Gradients:
-        grads = [torch.empty_like(each) for each in inputs]
+        grads = [torch.empty_like(tensor) for tensor in inputs]
         arguments = self._arguments(inputs[0], inputs[1:])
         call("mlp_block_backward", *arguments, grad, grads[0], addresses(grads[1:]))
         return grads
@@ -82,32 +131,28 @@ class _AttentionBlock(_Block):
 
     def fits(self, *tensors: Any) -> bool:
         x, lines = tensors[0], self.lines
-        width = x.shape[-1]
-        fills_lines = x.numel() == lines.n * width and lines.length <= SHORT
-        return fills_lines and width % self.n_heads == 0 and super().fits(*tensors)
+        is_short = min(lines.grid[1], lines.n_cells) <= SHORT
+        return is_short and lines.fit_table(x) and x.shape[-1] % self.n_heads == 0 and super().fits(*tensors)
 
     def inner_width(self, width: int, hidden: int) -> int:
         return width if hidden == 3 * width else 0
 
     def twin(self, *tensors: Any) -> Tensor:
-        return self.ends(tensors, lambda qkv: attend_along(self.lines, self.n_heads, qkv))
+        return self.ends(tensors, lambda qkv: attend_along(qkv, lines=self.lines, n_heads=self.n_heads))
 
     def forward(self, x: Tensor, *parameters: Any) -> Sequence[Tensor]:
-        y, mixed, peaks = (
-            torch.empty_like(x),
-            torch.empty_like(x),
-            x.new_empty((2, self.n_heads, self.lines.n)),
-        )
+        y, mixed = torch.empty_like(x), torch.empty_like(x)
+        peaks = x.new_empty((2, self.n_heads, self.lines.n_cells))
         call("attention_block", *self._arguments(x, parameters), peaks, mixed, y)
         return y, peaks, mixed
 
     def backward(self, grad: Tensor, wanted: Sequence[bool], *saved: Any) -> Gradients:
         *inputs, peaks, mixed = saved
-        grads = [torch.empty_like(each) for each in inputs]
+        grads = [torch.empty_like(tensor) for tensor in inputs]
         arguments = *self._arguments(inputs[0], inputs[1:]), peaks, mixed
         call("attention_block_backward", *arguments, grad, grads[0], addresses(grads[1:]))
         return grads
 
     def _arguments(self, x: Tensor, parameters: Sequence[Tensor]) -> tuple[Any, ...]:
-        sizes = self.lines.n, x.shape[-1], self.n_heads
+        sizes = self.lines.n_cells, x.shape[-1], self.n_heads
         return self.lines.table, *sizes, self.eps, self.adds, addresses(parameters), x

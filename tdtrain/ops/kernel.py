@@ -1,6 +1,6 @@
-"""What joins a kernel to autograd."""
+"""What joins a kernel to autograd. A second derivative, which no kernel has, goes through the twin."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,15 @@ Gradients = Sequence[Tensor | None]
 class Kernel:
     """A function of tensors, in C++ and in PyTorch. The C++ is given contiguous float32 tensors, or None."""
 
-    def __call__(self, *tensors: Any) -> Tensor:
+    def attempt(self, *tensors: Any) -> Tensor | None:
+        """By the C++, if it can take them."""
         if not (suits_kernels(*tensors) and self.fits(*tensors)):
-            return self.twin(*tensors)
-        return _Function.apply(self, *[None if each is None else each.contiguous() for each in tensors])
+            return None
+        return _Function.apply(self, *[None if tensor is None else tensor.contiguous() for tensor in tensors])
+
+    def __call__(self, *tensors: Any) -> Tensor:
+        output = self.attempt(*tensors)
+        return self.twin(*tensors) if output is None else output
 
     def fits(self, *tensors: Any) -> bool:
         """The C++ trusts the shapes. Wrong ones go to the twin, and get PyTorch's own errors."""
@@ -44,19 +49,36 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[1:]
+        wanted, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
         if torch.is_grad_enabled() or not suits_kernels(grad):  # a second derivative, or a batch of gradients
-            return None, *_through_twin(ctx.kernel, grad, wanted, ctx.saved_tensors[: len(wanted)])
-        return None, *ctx.kernel.backward(grad.contiguous(), wanted, *ctx.saved_tensors)
+            return None, *_through_twin(ctx.kernel.twin, grad, wanted, saved[: len(wanted)])
+        return None, *ctx.kernel.backward(grad.contiguous(), wanted, *saved)
 
 
-def _through_twin(kernel: Kernel, grad: Tensor, wanted: Sequence[bool], inputs: Sequence[Any]) -> Gradients:
+class TwiceDifferentiable(torch.autograd.Function):
+    """`apply(output, twin, *inputs)` gives a second derivative to the `output` of one of torch's kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, twin: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+        ctx.twin = twin
+        ctx.save_for_backward(*inputs)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[2:]
+        if torch.is_grad_enabled():
+            return None, None, *_through_twin(ctx.twin, grad, wanted, ctx.saved_tensors)
+        return grad, None, *[None] * len(wanted)
+
+
+def _through_twin(
+    twin: Callable[..., Tensor], grad: Tensor, wanted: Sequence[bool], inputs: Sequence[Any]
+) -> Gradients:
     again = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
         # Views, so that an input that was computed from another does not count twice.
-        inputs = [
-            each.view_as(each) if is_wanted else each for each, is_wanted in zip(inputs, wanted, strict=True)
-        ]
-        leaves = [each for each, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
-        grads = iter(torch.autograd.grad(kernel.twin(*inputs), leaves, grad, create_graph=again))
+        inputs = [x.view_as(x) if is_wanted else x for x, is_wanted in zip(inputs, wanted, strict=True)]
+        leaves = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+        grads = iter(torch.autograd.grad(twin(*inputs), leaves, grad, create_graph=again))
     return [next(grads) if is_wanted else None for is_wanted in wanted]

@@ -60,17 +60,24 @@ def built(instructions: str) -> Path:
     for source in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
         digest.update(source.read_bytes())
     path = cache_folder("kernels") / f"{digest.hexdigest()[:20]}.so"
-    if not path.exists():
+    if not (path.exists() and _is_whole(path.read_bytes())):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # other processes may be at it too
             fresh, sources = Path(folder, path.name), sorted(SOURCES.glob("*.cpp"))
             run([*command, *sources, "-o", fresh], check=True, capture_output=True, text=True)
+            compiled = fresh.read_bytes()
+            fresh.write_bytes(compiled + hashlib.sha256(compiled).digest())
             fresh.replace(path)
     return path
 
 
+def _is_whole(stored: bytes) -> bool:
+    """Loading a damaged library kills the process, so each ends in its checksum, which the loader ignores."""
+    return hashlib.sha256(stored[:-32]).digest() == stored[-32:]
+
+
 def addresses(tensors: Sequence[Tensor]) -> ctypes.Array[ctypes.c_void_p]:
-    return (ctypes.c_void_p * len(tensors))(*[each.data_ptr() for each in tensors])
+    return (ctypes.c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
 
 
 def call(name: str, *arguments: object) -> None:
@@ -80,6 +87,6 @@ def call(name: str, *arguments: object) -> None:
     """
     kernel = getattr(library(), name)
     if kernel.argtypes is None:
-        kinds = (ctypes.c_double if isinstance(each, float) else ctypes.c_void_p for each in arguments)
+        kinds = (ctypes.c_double if isinstance(x, float) else ctypes.c_void_p for x in arguments)
         kernel.restype, kernel.argtypes = None, [ctypes.c_int64, *kinds]
     kernel(torch.get_num_threads(), *[x.data_ptr() if isinstance(x, Tensor) else x for x in arguments])

@@ -13,12 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-from tdtrain.ops.affine import MOST_WEIGHTS
-from tdtrain.ops.gate import suits_kernels
-from tdtrain.ops.library import call
+from tdtrain.ops import orthogonalize
 
-NEWTON_SCHULZ, STEPS = (3.4445, -4.7750, 2.0315), 5
-"""Each step maps a singular value s to a·s + b·s³ + c·s⁵. Together they bring nearly all to about 1."""
 MOMENTUM = 0.95
 UPDATE_SIZE = 0.5
 """The root mean square of a matrix's update, over the rate. With it, AdamW's best rate suits Muon too."""
@@ -35,13 +31,13 @@ class Muon(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            if weights := [each for each in group["params"] if each.grad is not None]:
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
                 (self._muon if group["orthogonal"] else self._adamw)(group, weights)
         return loss
 
     def _muon(self, group: dict[str, Any], weights: list[Tensor]) -> None:
         rate = group["lr"]
-        gradients: Any = [each.grad for each in weights]
+        gradients: Any = [weight.grad for weight in weights]
         averages = self._states("exp_avg", weights, torch.zeros_like)
         torch._foreach_lerp_(averages, gradients, 1 - MOMENTUM)
         by_shape = defaultdict(list)
@@ -52,7 +48,7 @@ class Muon(Optimizer):
         torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
         for shape, pairs in by_shape.items():
             alike, directions = zip(*pairs, strict=True)
-            updates = orthogonalized(torch.stack(directions).flatten(2))
+            updates = orthogonalize(torch.stack(directions).flatten(2))
             size = UPDATE_SIZE * max(updates.shape[1:]) ** 0.5
             torch._foreach_add_(alike, updates.reshape(-1, *shape).unbind(), alpha=-rate * size)
 
@@ -62,13 +58,13 @@ class Muon(Optimizer):
 
         adamw(
             weights,
-            [each.grad for each in weights],  # type: ignore[misc]
+            [weight.grad for weight in weights],  # type: ignore[misc]
             self._states("exp_avg", weights, torch.zeros_like),
             self._states("exp_avg_sq", weights, torch.zeros_like),
             [],
             self._states("step", weights, counter),
             fused=group["fused"],
-            has_complex=any(each.is_complex() for each in weights),
+            has_complex=any(weight.is_complex() for weight in weights),
             amsgrad=False,
             beta1=group["betas"][0],
             beta2=group["betas"][1],
@@ -83,18 +79,3 @@ class Muon(Optimizer):
             if name not in self.state[weight]:
                 self.state[weight][name] = first(weight)
         return [self.state[weight][name] for weight in weights]
-
-
-def orthogonalized(matrices: Tensor) -> Tensor:
-    """Each of `(N, rows, columns)` with its singular values brought near 1, and its singular vectors kept."""
-    if matrices.shape[1] < matrices.shape[2]:  # so that the Gram matrix is the small one
-        return orthogonalized(matrices.mT.contiguous()).mT
-    x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    if suits_kernels(x) and x.is_contiguous() and x.shape[1] * x.shape[2] <= MOST_WEIGHTS:
-        call("newton_schulz", *x.shape, STEPS, *NEWTON_SCHULZ, x)
-        return x
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(STEPS):
-        gram = x.mT @ x
-        x = torch.baddbmm(x, x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), beta=a)
-    return x

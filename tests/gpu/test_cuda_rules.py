@@ -15,7 +15,8 @@ from torch.nn import functional as F
 
 from tdtrain import Lattice, LatticeModel
 from tdtrain.compose import COMPOSITIONS
-from tdtrain.mixers import GRU, LSTM, MIXERS, Attention, attention, autocast, base, recurrent
+from tdtrain.mixers import GRU, LSTM, MIXERS, Attention
+from tdtrain.ops import attention, precision, recurrent
 
 GRIDS = Path(__file__).parents[3] / "shared" / "data" / "grids"
 
@@ -89,8 +90,8 @@ def fused_calls(monkeypatch):
 
 @pytest.fixture
 def small_grid(monkeypatch):
-    for module in (base, attention, recurrent):
-        monkeypatch.setattr(module, "CUDA_GRID", 4)
+    monkeypatch.setattr(attention, "MOST_ROWS", 4)
+    monkeypatch.setattr(recurrent, "MOST_STEPS", 4)
 
 
 def test_attention_takes_at_most_65535_rows_at_once(fused_calls):
@@ -187,8 +188,8 @@ def test_casting_weights_together_gives_autocasts_own_bits(composition, mixer, m
     model.stack.branches[0].requires_grad_(False)
     model.stack.branches[-1].forward = lambda h, _: h  # its weights must get no gradient, and not zeros
     results = []
-    for limit in (autocast.SMALL_MODEL, 0):
-        monkeypatch.setattr(autocast, "SMALL_MODEL", limit)
+    for limit in (precision.SMALL_MODEL, 0):
+        monkeypatch.setattr(precision, "SMALL_MODEL", limit)
         model.zero_grad()
         with torch.autocast("cpu", torch.bfloat16), OperatorLog() as log:
             y = model(x)

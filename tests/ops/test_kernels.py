@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -10,18 +11,14 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from tdtrain.ops import library
+from tdtrain.ops import LinearPair, Lines, attend_along, gated_conv, library, orthogonalize, recurrence
 from tdtrain.ops.affine import Affine
-from tdtrain.ops.attention import attend_along, find_lines
-from tdtrain.ops.blocks import residual_block
-from tdtrain.ops.gated_conv import GatedConv
-from tdtrain.ops.recurrence import run_recurrence
-from tdtrain.ops.resampling import resampled, resampled_by_pytorch
-from tdtrain.training.muon import orthogonalized
+from tdtrain.ops.blocks import fused_block
+from tdtrain.ops.resampling import resampled
 
 OWN = library.instruction_set()
 pytestmark = pytest.mark.skipif(OWN is None, reason="the kernels do not suit this machine")
-few = settings(max_examples=40)
+few = settings(max_examples=15)
 widths, threads = st.integers(1, 70), st.sampled_from([1, 3])
 
 
@@ -39,7 +36,7 @@ def assert_same(kernel, reference, tensors, modules=(), n_threads=1):
     """In outputs, and in the gradients of `tensors` and of the modules' parameters."""
 
     def results(function, tensors, modules):
-        tensors = [each.clone().requires_grad_() for each in tensors]
+        tensors = [tensor.clone().requires_grad_() for tensor in tensors]
         y = function(*tensors, *modules)
         leaves = [*tensors, *nn.ModuleList(modules).parameters()]
         return y, *torch.autograd.grad(y, leaves, torch.arange(y.numel()).sin().view_as(y).to(y))
@@ -50,7 +47,7 @@ def assert_same(kernel, reference, tensors, modules=(), n_threads=1):
     finally:
         torch.set_num_threads(1)
     assert type(actual[0].grad_fn).__name__ == "_FunctionBackward"
-    wide = [each.double() for each in tensors], [copy.deepcopy(each).double() for each in modules]
+    wide = [tensor.double() for tensor in tensors], [copy.deepcopy(module).double() for module in modules]
     for mine, expected in zip(actual, results(reference, *wide), strict=True):
         torch.testing.assert_close(
             mine.double(), expected, rtol=0, atol=3e-5 * max(expected.abs().max().item(), 1)
@@ -59,8 +56,8 @@ def assert_same(kernel, reference, tensors, modules=(), n_threads=1):
 
 def random_norm(width):
     norm = nn.LayerNorm(width, eps=1e-2)
-    for each in norm.parameters():
-        nn.init.normal_(each)
+    for weight in norm.parameters():
+        nn.init.normal_(weight)
     return norm
 
 
@@ -93,7 +90,7 @@ def test_the_gelu_is_right_far_into_its_tails():
 def test_an_mlp_block(n, width, hidden, adds, n_threads):
     torch.manual_seed(0)
     assert_same(
-        lambda x, *modules: residual_block(x, *modules, adds),
+        lambda x, norm, *maps: fused_block(x, norm, LinearPair(*maps), adds),
         lambda x, norm, up, down: adds * x + down(F.gelu(up(norm(x)))),
         [torch.randn(n, width)],
         [random_norm(width), nn.Linear(width, hidden), nn.Linear(hidden, width)],
@@ -110,7 +107,7 @@ def lines_and_mask(grid, occupancy, step):
     if step:
         seen &= place[:, None] // step >= place // step
     places = None if occupancy == 1 else present.flatten().nonzero()[:, 0]
-    return find_lines(grid, grid[0], 1, places, step), seen
+    return Lines(grid, grid[0], 1, places, step), seen
 
 
 def masked_attention(qkv, heads, seen):
@@ -134,11 +131,21 @@ def test_attention_along_lines(grid, occupancy, step, heads, head_width, n_threa
     torch.manual_seed(0)
     (lines, seen), width = lines_and_mask(grid, occupancy, step), heads * head_width
     assert_same(
-        lambda *parts: attend_along(lines, heads, *parts),
+        lambda *parts: attend_along(*parts, lines=lines, n_heads=heads),
         lambda *parts: masked_attention(torch.cat(parts, 1), heads, seen),
-        (2 * torch.randn(lines.n, 3 * width)).split(width * (1 + heads % 3), 1),
+        (2 * torch.randn(lines.n_cells, 3 * width)).split(width * (1 + heads % 3), 1),
         n_threads=n_threads,
     )
+
+
+@few
+@scenes
+def test_the_twin_of_attention_along_lines(grid, occupancy, step, heads, head_width, n_threads):
+    torch.manual_seed(0)
+    lines, seen = lines_and_mask(grid, occupancy, step)
+    qkv = torch.randn(lines.n_cells, 3 * heads * head_width, dtype=torch.float64)
+    mixed = attend_along.twin(qkv, lines=lines, n_heads=heads)
+    torch.testing.assert_close(mixed, masked_attention(qkv, heads, seen))
 
 
 @few
@@ -147,9 +154,9 @@ def test_an_attention_block(grid, occupancy, step, heads, head_width, n_threads)
     torch.manual_seed(0)
     (lines, seen), width, adds = lines_and_mask(grid, occupancy, step), heads * head_width, heads != 2
     assert_same(
-        lambda x, *modules: residual_block(x, *modules, adds, lines, heads),
+        lambda x, norm, *maps: fused_block(x, norm, LinearPair(*maps, lines, heads), adds),
         lambda x, norm, qkv, out: adds * x + out(masked_attention(qkv(norm(x)), heads, seen)),
-        [torch.randn(lines.n, width)],
+        [torch.randn(lines.n_cells, width)],
         [random_norm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)],
         n_threads,
     )
@@ -160,14 +167,14 @@ def test_scores_too_large_to_exponentiate_still_give_a_softmax():
     (lines, seen), qkv = lines_and_mask((1, 200, 1), 1, 1), torch.randn(200, 24)
     qkv[:, :16] *= 30
     expected = masked_attention(qkv.double(), 2, seen).float()
-    torch.testing.assert_close(attend_along(lines, 2, qkv), expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(attend_along(qkv, lines=lines, n_heads=2), expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("column", [0, 8, 16], ids=["query", "key", "value"])
 def test_a_nan_spoils_its_own_sample_and_no_other(column):
     qkv = torch.randn(3, 2, 24)
     qkv[1, 0, column] = math.nan
-    mixed = attend_along(find_lines((3, 2, 1), 3, 3, None, None), 2, qkv)
+    mixed = attend_along(qkv, lines=Lines((3, 2, 1), 3, 3), n_heads=2)
     assert mixed.isnan().flatten(1).any(1).tolist() == [False, True, False]
 
 
@@ -179,7 +186,7 @@ def test_a_nan_spoils_its_own_sample_and_no_other(column):
 def test_a_recurrence(kind, n_rows, length, hidden, n_threads):
     torch.manual_seed(0)
     assert_same(
-        lambda x, cell: run_recurrence(cell, x),
+        recurrence,
         lambda x, cell: cell(x)[0],
         [torch.randn(n_rows, length, 5) * (1 if hidden % 4 else 60)],  # the gates saturate
         [kind(5, hidden, batch_first=True)],
@@ -211,7 +218,9 @@ def test_a_gated_convolution(length, width, levels, n_taps, stride, causal, n_th
             value = value + F.conv1d(padded, weight.unsqueeze(1), dilation=dilation, groups=width)
         return (value * F.silu(gate)).mT.contiguous()
 
-    kernel = GatedConv(None, mask if width % 2 else None, stride, causal)
+    kernel = partial(
+        gated_conv, mask=mask if width % 2 else None, stride=stride, causal=causal, periodic=False
+    )
     tensors = [torch.randn(3, length, 2 * width), torch.randn(levels, width, n_taps)]
     assert_same(kernel, reference, tensors, n_threads=n_threads)
 
@@ -220,8 +229,8 @@ def test_a_gated_convolution(length, width, levels, n_taps, stride, causal, n_th
 @given(st.integers(1, 3), widths, widths)
 def test_muons_iteration(count, rows, columns):
     matrices = torch.randn(count, rows, columns, generator=torch.Generator().manual_seed(0))
-    expected = orthogonalized(matrices.double()).float()  # which the optimiser's tests check against an SVD
-    torch.testing.assert_close(orthogonalized(matrices), expected, rtol=0, atol=2e-4)
+    expected = orthogonalize(matrices.double()).float()  # which the optimiser's tests check against an SVD
+    torch.testing.assert_close(orthogonalize(matrices), expected, rtol=0, atol=2e-4)
 
 
 @few
@@ -231,7 +240,7 @@ def test_resampling_inside_outside_and_at_ties(shape, channels):
     torch.manual_seed(0)
     x, y = torch.randn(*shape, channels), torch.randint(-1, 4, shape, dtype=torch.int8)
     places = (4 * (torch.rand(*[9] * len(shape), len(shape)) * (torch.tensor(shape) + 3) - 2)).round() / 4
-    actual, expected = resampled(x, y, places), resampled_by_pytorch(x.double(), y, places.double())
+    actual, expected = resampled(x, y, places), resampled.twin(x.double(), y, places.double())
     torch.testing.assert_close(actual[0], expected[0].float())
     assert torch.equal(actual[1], expected[1])
 

@@ -1,6 +1,7 @@
 """Models take the C++ kernels, and nothing that users do with a model can tell."""
 
 import copy
+import ctypes
 import os
 
 import pytest
@@ -9,8 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from tdtrain import Lattice, LatticeModel
-from tdtrain.ops import library
-from tdtrain.ops.affine import affine
+from tdtrain.ops import library, linear
 
 pytestmark = pytest.mark.skipif(
     library.instruction_set() is None, reason="the kernels do not suit this machine"
@@ -39,7 +39,7 @@ def kernels_behind(y):
     nodes, found = {y.grad_fn}, set()
     while nodes:
         found |= nodes
-        nodes = {each for node in nodes for each, _ in node.next_functions if each is not None} - found
+        nodes = {source for node in nodes for source, _ in node.next_functions if source is not None} - found
     return {type(node.kernel).__name__ for node in found if hasattr(node, "kernel")}
 
 
@@ -64,7 +64,7 @@ def fresh_library():
         ("per line", {"_Attention"}),
         ("lstm", {"_Steps"}),
         ("gru", {"_Steps"}),
-        ("conv", {"GatedConv"}),
+        ("conv", {"_GatedConv"}),
     ],
 )
 def test_the_kernels_are_taken(kind, expected):
@@ -86,23 +86,13 @@ def test_a_model_gives_the_outputs_and_gradients_of_float64(kind, masked):
     assert_as_in_float64(results, model, x)
 
 
-@pytest.mark.parametrize("kind", ["axial", "wide", "lstm", "conv"])
+@pytest.mark.parametrize("kind", ["axial", "wide", "per line", "lstm", "gru", "conv"])
 def test_a_loss_may_hold_a_derivative(kind):
     def results(model, x):
         (slope,) = torch.autograd.grad(model(x.requires_grad_()).sin().sum(), x, create_graph=True)
         return slope, *torch.autograd.grad(slope.square().mean(), [*model.parameters()])
 
     assert_as_in_float64(results, *small_model(**KINDS[kind]))
-
-
-def test_a_gru_has_a_second_derivative_too():
-    model, x = small_model(mixer="gru")
-    first = [
-        torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=each)[0]
-        for each in (True, False)
-    ]
-    torch.testing.assert_close(*first)
-    assert torch.autograd.grad(first[0].square().sum(), x)[0].any()
 
 
 @pytest.mark.parametrize(
@@ -155,7 +145,7 @@ def test_dropout_drops_the_update_and_not_the_stream():
 
 def test_wrong_shapes_get_pytorchs_own_error():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        affine(torch.ones(2, 3), torch.ones(4, 5))
+        linear(torch.ones(2, 3), torch.ones(4, 5))
 
 
 def test_the_switch_turns_the_kernels_off(fresh_library, monkeypatch):
@@ -184,3 +174,16 @@ def test_the_kernels_are_compiled_once_for_each_source(tmp_path, monkeypatch):
     assert library.built("AVX2").stat().st_mtime == 0
     (tmp_path / "only.cpp").write_text("int another;")
     assert library.built("AVX2") != first
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:5000], lambda data: b"", lambda data: b"\0" + data[1:]]
+)
+def test_a_damaged_library_is_compiled_again(damage, tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "SOURCES", tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "only.cpp").write_text('extern "C" int seven() { return 7; }')
+    path = library.built("AVX2")
+    path.write_bytes(damaged := damage(path.read_bytes()))
+    assert library.built("AVX2").read_bytes() != damaged
+    assert ctypes.CDLL(path).seven() == 7

@@ -11,8 +11,8 @@ from torch import nn
 import tdtrain
 from tdtrain.cli.main import main
 from tdtrain.config.request import Request
+from tdtrain.ops.newton_schulz import NEWTON_SCHULZ, STEPS, orthogonalize
 from tdtrain.tasks import Cumsum
-from tdtrain.training.muon import NEWTON_SCHULZ, STEPS, orthogonalized
 from tdtrain.training.optim import build_optimizer
 
 
@@ -38,8 +38,8 @@ def orthogonal_names(model):
 def test_orthogonalizing_acts_on_the_singular_values_alone(rows, columns, scale):
     matrices = torch.randn(3, rows, columns, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     expected = torch.stack([by_singular_values(each) for each in matrices])
-    torch.testing.assert_close(orthogonalized(matrices * scale), expected)
-    assert not orthogonalized(0 * matrices).any()
+    torch.testing.assert_close(orthogonalize(matrices * scale), expected)
+    assert not orthogonalize(0 * matrices).any()
 
 
 def test_hidden_matrices_follow_muon_and_the_rest_follows_adamw():

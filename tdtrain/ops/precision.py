@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tdtrain.ops.affine import affine
+from tdtrain.ops.gate import is_eager
 
 # Weights that are cast together get their gradients together, at the end of the backward pass. Up to this
 # many fit in one of DDP's buckets, so next to no overlap of communication is lost.
@@ -29,11 +29,9 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(x.device.type, enabled=False) if autocast_dtype(x) else nullcontext()
 
 
-class Linear(nn.Linear):
-    """An `nn.Linear` that takes the fastest route, and whose weights `cast_together` can cast."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return affine(x, lowered(self.weight), None if self.bias is None else lowered(self.bias))
+def full_precision(x: Tensor) -> Tensor:
+    """At least float32, for sums and exponentials that half precision would spoil."""
+    return x if x.dtype == torch.float64 else x.float()
 
 
 def lowered(weight: Tensor) -> Tensor:
@@ -43,10 +41,10 @@ def lowered(weight: Tensor) -> Tensor:
     return copy if copy is not None and copy.dtype == autocast_dtype(weight) else weight
 
 
-def cast_together(layers: Sequence[Linear], x: Tensor) -> AbstractContextManager[None]:
+def cast_together(layers: Sequence[nn.Linear], x: Tensor) -> AbstractContextManager[None]:
     """Autocast launches a kernel for each weight and each gradient. Inside this context, all share two."""
     dtype = autocast_dtype(x)
-    if dtype is None or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if dtype is None or not is_eager():
         return nullcontext()
     weights = [
         weight
@@ -54,9 +52,8 @@ def cast_together(layers: Sequence[Linear], x: Tensor) -> AbstractContextManager
         for weight in (layer.weight, layer.bias)
         if type(weight) is nn.Parameter and weight.requires_grad and weight.device == x.device
     ]
-    if {weight.dtype for weight in weights} != {torch.float32} or sum(
-        map(Tensor.numel, weights)
-    ) > SMALL_MODEL:
+    is_small = sum(map(Tensor.numel, weights)) <= SMALL_MODEL
+    if not is_small or {weight.dtype for weight in weights} != {torch.float32}:
         return nullcontext()
     return _using(dict(zip(map(id, weights), _Cast.apply(dtype, *weights), strict=True)))
 
@@ -76,7 +73,7 @@ class _Cast(torch.autograd.Function):
         ctx.dtype = tensors[0].dtype
         ctx.set_materialize_grads(False)
         copies = _allocate(tensors, dtype)
-        torch._foreach_copy_(copies, [each.contiguous() for each in tensors])  # one kernel if strides agree
+        torch._foreach_copy_(copies, [x.contiguous() for x in tensors])  # one kernel if strides agree
         return tuple(copies)
 
     @staticmethod
