@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from tdtrain.config.build import task_class
-from tdtrain.config.keys import TARGET, flatten, is_object
+from tdtrain.config.keys import TARGET, flatten, is_object, plain
 from tdtrain.config.schema import Config
 from tdtrain.config.targets import FileTarget, is_target
 from tdtrain.data.task import Task
@@ -50,6 +50,15 @@ def data_digest(task: Any, key: str, value: Any) -> str | None:
         return _files_digest(path, files) if files else None
     except OSError:  # too long for a name, say: no file after all. The task reports a real one
         return None
+
+
+def difference(record: dict[str, Any], key: str, value: Any, digest: str) -> str | None:
+    """Why `value`, which has this digest, is not what the run had at `key`. None if it is."""
+    known = record["digests"][key]
+    is_first = record.get("first_format") == 1 and key.endswith("path")
+    if known == digest or (is_first and known == format_1_digest(Path(str(value)))):
+        return None
+    return f"{key}: the contents of {plain(value)} are not those that it was trained with"
 
 
 def format_1_digest(path: Path) -> str:

@@ -27,15 +27,17 @@ from tdtrain.config.targets import FileTarget, is_target, require_trust
 from tdtrain.data.description import Description
 from tdtrain.errors import UsageError, note
 from tdtrain.files import write_bytes, write_json, write_text
+from tdtrain.runs.migrate import FORMAT
+from tdtrain.runs.migrate import run as migration
 
-FORMAT = 2
-"""Of `run.json`, `config.yaml` and the checkpoint."""
 RESULT_FORMAT = 1
 LOCK_WAIT_SECONDS = 2  # for the processes of a killed run to go
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre without flock, or NFS without lockd
 
 
 class RunFolder:
+    """What it reads is in today's format, whichever release wrote it."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.record_file, self.config_file = self.path / "run.json", self.path / "config.yaml"
@@ -49,12 +51,14 @@ class RunFolder:
     @property
     def parts(self) -> list[Path]:
         """Each file and folder that a run may write."""
-        return [each for each in vars(self).values() if each != self.path]
+        return [part for part in vars(self).values() if part != self.path]
 
     @property
     def refit_folder(self) -> "RunFolder":
         """It has the weights, description and checkpoint of a second training, on all the data."""
-        return RunFolder(self.refit)
+        folder = RunFolder(self.refit)
+        folder.config_file = self.config_file
+        return folder
 
     @property
     def has_work(self) -> bool:
@@ -62,18 +66,18 @@ class RunFolder:
         return self.record_file.is_file() and (self.result_file.exists() or self.checkpoint.exists())
 
     def record(self) -> dict[str, Any]:
-        if not self.record_file.is_file():
-            raise UsageError(f"{self.path} is not a run folder: it has no {self.record_file.name}.")
-        return read_versioned(self.record_file, FORMAT)
+        record = self._stored_record()
+        with reading(self.record_file):
+            return migration.upgraded_record(record) if self._is_outdated else record
 
     def result(self) -> dict[str, Any]:
         self._require_finished(self.result_file)
         return read_versioned(self.result_file, RESULT_FORMAT)
 
     def config(self) -> dict[str, Any]:
-        self.record()  # refuses a later format
-        with reading(self.config_file):  # not through OmegaConf, which would resolve ${...}
-            return Config.migrate(yaml.safe_load(self.config_file.read_bytes()))
+        keys = self._upgraded()[0] if self._is_outdated else _read_yaml(self.config_file)
+        with reading(self.config_file):
+            return Config.check(keys).plain()
 
     def read_weights(self) -> dict[str, Tensor]:
         self._require_finished(self.weights)
@@ -81,9 +85,7 @@ class RunFolder:
             return safetensors.torch.load_file(self.weights)
 
     def description(self) -> Description:
-        stored, arrays = self.record()["description"], read_arrays(self.arrays)
-        with reading(self.record_file):
-            return Description.restore(stored, arrays)
+        return self._upgraded()[1] if self._is_outdated else self._stored_description(self.arrays)
 
     def architecture(self, trust_code: bool) -> Architecture:
         stored = Architecture(**self.record()["architecture"])
@@ -122,9 +124,15 @@ class RunFolder:
                 note(f"The {name} cannot be pickled ({error}), so opening the run will need it again.")
 
     def write_config(self, config: Config) -> None:
-        write_text(self.config_file, yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True))
-        if (record := self.record())["format"] < FORMAT:
-            write_json(self.record_file, record | {"format": FORMAT, "first_format": record["format"]})
+        """A run that goes on is first rewritten in today's format, in an order that a kill cannot spoil."""
+        if self._is_outdated:
+            if (refit := self.refit_folder).record_file.exists() and refit._is_outdated:
+                with migration.rewriting(refit.arrays):
+                    refit.write_description(refit.description())
+            with migration.rewriting(self.config_file, self.arrays):
+                _write_yaml(self.config_file, self.config())
+                self.write_description(self.description())
+        _write_yaml(self.config_file, config.plain())
 
     def write_description(self, description: Description) -> None:
         values, arrays = description.stored()
@@ -134,6 +142,25 @@ class RunFolder:
 
     def write_weights(self, weights: dict[str, Tensor]) -> None:
         write_bytes(self.weights, safetensors.torch.save(weights, {"tdtrain_format": "1"}))
+
+    @property
+    def _is_outdated(self) -> bool:
+        return bool(self._stored_record()["format"] < FORMAT)
+
+    def _stored_record(self) -> dict[str, Any]:
+        if not self.record_file.is_file():
+            raise UsageError(f"{self.path} is not a run folder: it has no {self.record_file.name}.")
+        return read_versioned(self.record_file, FORMAT)
+
+    def _stored_description(self, arrays: Path) -> Description:
+        with reading(self.record_file):
+            return Description.restore(self._stored_record()["description"], read_arrays(arrays))
+
+    def _upgraded(self) -> tuple[dict[str, Any], Description]:
+        keys = _read_yaml(migration.original(self.config_file))
+        description = self._stored_description(migration.original(self.arrays))
+        with reading(self.config_file):
+            return migration.upgraded_settings(self._stored_record(), keys, description)
 
     def _own_copy(self, spec: Any) -> Any:
         file = FileTarget.parse(spec)
@@ -169,6 +196,15 @@ def read_versioned(file: Path, newest: int) -> dict[str, Any]:
             f"{file} has format {version}, and this tdtrain reads up to {newest}. Upgrade tdtrain."
         )
     return data
+
+
+def _read_yaml(file: Path) -> Any:
+    with reading(file):  # not through OmegaConf, which would resolve ${...}
+        return yaml.safe_load(file.read_bytes())
+
+
+def _write_yaml(file: Path, values: dict[str, Any]) -> None:
+    write_text(file, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:

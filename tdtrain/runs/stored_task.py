@@ -9,9 +9,8 @@ from tdtrain.config.schema import Config
 from tdtrain.config.targets import is_target, require_trust, targets_in
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, note
-from tdtrain.runs.digests import data_digest, object_digest
+from tdtrain.runs.digests import data_digest, difference, object_digest
 from tdtrain.runs.folder import RunFolder
-from tdtrain.runs.resume import is_same_data
 
 
 class StoredTask:
@@ -73,8 +72,9 @@ class StoredTask:
         return task
 
     def _differs(self, key: str, value: Any) -> bool:
-        digest = data_digest(self.spec, f"task.{key}", value)
-        return bool(digest) and not is_same_data(self.record, f"task.{key}", value, digest)
+        if not (digest := data_digest(self.spec, key := f"task.{key}", value)):
+            return False
+        return key not in self.record["digests"] or bool(difference(self.record, key, value, digest))
 
     def _require_same_data(self, options: dict[str, Any]) -> None:
         for key, value in options.items():

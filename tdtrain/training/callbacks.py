@@ -15,6 +15,7 @@ from tdtrain.data.draws import mix_seed
 from tdtrain.errors import Diverged, Interrupted, UsageError
 from tdtrain.files import write_bytes
 from tdtrain.processes import SignalFlag
+from tdtrain.runs.migrate.checkpoint import upgraded
 
 BATCH_PROGRESS = "epoch_loop.batch_progress"
 
@@ -34,7 +35,7 @@ class AtomicCheckpointIO(CheckpointIO):
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         try:
-            return _migrated(torch.load(path, map_location="cpu", weights_only=not self.trust_code))
+            return upgraded(torch.load(path, map_location="cpu", weights_only=not self.trust_code))
         except FileNotFoundError:
             raise
         except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
@@ -222,15 +223,3 @@ def _count_only(progress: dict[str, Any], stage: str) -> None:
     for scope in ("total", "current"):
         progress[scope] = dict.fromkeys(progress[scope], progress[scope][stage])
     progress["is_last_batch"] = False
-
-
-def _migrated(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 named the model `predictor`, and saved before a batch counted as complete."""
-    if checkpoint.get("tdtrain", {}).get("format") == 1:
-        weights = checkpoint["state_dict"]
-        checkpoint["state_dict"] = {
-            name.replace("predictor.", "model.", name.startswith("predictor.")): each
-            for name, each in weights.items()
-        }
-        _count_only(checkpoint["loops"]["fit_loop"][BATCH_PROGRESS], "processed")
-    return checkpoint

@@ -17,6 +17,7 @@ from tdtrain.config.targets import FileTarget, require_trust, targets_in
 from tdtrain.data.description import Description
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError
+from tdtrain.runs.migrate import FORMAT
 
 KEYS = ("optim", "scheduler", "loss", "metrics")
 WITHOUT_A_TASK = {"optim": {"name": "adamw", "ema": 0.0}, "scheduler": {"name": "cosine"}}
@@ -28,6 +29,7 @@ def stored_model(architecture: Architecture, description: Description) -> dict[s
 
     values, arrays = description.stored()
     return {
+        "format": FORMAT,
         "architecture": plain(vars(architecture.with_parts(anywhere))),
         "description": json.dumps(values),
         "arrays": {name: torch.from_numpy(np.array(each)) for name, each in arrays.items()},

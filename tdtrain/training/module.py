@@ -28,6 +28,7 @@ from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, require_choice
 from tdtrain.mixers.base import Mixer
 from tdtrain.ops.library import kernels_in_use
+from tdtrain.runs.migrate.checkpoint import upgraded_hyperparameters
 from tdtrain.runs.transfer import choose_architecture, new_config, starting_model
 from tdtrain.training import hyperparameters
 from tdtrain.training.losses import as_batch, inferred_objective, loss_sum
@@ -75,7 +76,7 @@ class LatticeModule(LightningModule):
         super().__init__()
         given = {"loss": loss, "metrics": metrics, "optim": optim, "scheduler": scheduler}
         request = Request({key: each for key, each in given.items() if each is not None})
-        self._stored = dict(stored or {})
+        self._stored = upgraded_hyperparameters(stored or {})
         self.model = hyperparameters.restored_model(model, self._stored, trust_code)
         self.objective: Objective | None = None
         self.scores: Score | None = None

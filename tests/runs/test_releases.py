@@ -10,7 +10,7 @@ from commands import ROOT, command, result, weight_gap
 import tdtrain
 from tdtrain.config import presets
 from tdtrain.config.keys import merge
-from tdtrain.config.schema import Config
+from tdtrain.runs.migrate import config as migrate
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -67,6 +67,6 @@ def test_a_stopped_comparison_resumes_with_its_own_settings(refused):
 
 @pytest.mark.parametrize("name", CURVES)
 def test_a_stored_config_gives_its_loss_curve(name):
-    keys = Config.migrate(CURVES[name]["config"] | {"out": None})
+    keys = migrate.upgraded(CURVES[name]["config"], 1) | {"out": None}
     losses = tdtrain.train(**keys).history["train/loss"].dropna()
     assert list(losses) == pytest.approx(CURVES[name]["train/loss"], rel=1e-6)

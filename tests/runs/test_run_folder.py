@@ -79,7 +79,7 @@ def test_a_run_of_format_1_still_loads_scores_and_resumes(tmp_path):
 def test_a_later_format_a_damaged_file_and_an_unfinished_run_are_named(run, refused):
     record = run / "run.json"
     whole = record.read_text()
-    record.write_text(record.read_text().replace('"format": 2', '"format": 99'))
+    record.write_text(record.read_text().replace('"format": 3', '"format": 99'))
     assert "Upgrade" in refused("evaluate", f"run={run}")
     record.write_text("{")
     assert "run.json is damaged" in refused("evaluate", f"run={run}")

@@ -1,10 +1,13 @@
 """What each release stored opens, predicts and scores as it did, resumes, extends and starts other runs."""
 
+import dataclasses
+import itertools
 import json
 import shutil
 import tarfile
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import lightning
 import numpy as np
@@ -16,6 +19,9 @@ from commands import ROOT
 
 import tdtrain
 from tdtrain.config.keys import flatten
+from tdtrain.config.schema import Config
+from tdtrain.runs.folder import RunFolder
+from tdtrain.tasks import migrate
 
 pytestmark = [
     pytest.mark.usefixtures("no_figures"),
@@ -181,3 +187,38 @@ def test_a_stopped_comparison_or_study_ends_as_it_would_have(stored):
     resumed = tdtrain.compare(out=stored.copy(stored.stopped), jobs=1)
     for found, expected in zip(scores_in(resumed), scores_in(finished), strict=True):
         assert {name: found[name] for name in expected} == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("stored", ["0.1.0/grid", "0.2.0/table_per_series"], indirect=True)
+def test_a_kill_at_any_write_of_the_rewrite_leaves_the_same_run(stored, monkeypatch):
+    def contents(folder):
+        parts = [folder, folder.refit_folder] if folder.refit.exists() else [folder]
+        return (
+            folder.config(),
+            folder.record()["architecture"],
+            [part.description().stored()[0] for part in parts],
+        )
+
+    def mark(name, format, options, description):  # an upgrade that shows if it is made twice
+        options, description = upgrade(name, format, options, description)
+        facts = description.facts | {"upgrades": description.facts.get("upgrades", 0) + 1}
+        return options | {"seed": options["seed"] + 1}, dataclasses.replace(description, facts=facts)
+
+    upgrade = migrate.upgrade
+    monkeypatch.setattr(migrate, "upgrade", mark)
+    folder = RunFolder(stored.copy(stored.finished))
+    before = json.dumps(contents(folder), sort_keys=True)
+    for allowed in itertools.count():
+        replace, outcomes = Path.replace, iter([None] * allowed)
+
+        def killed(source, target, replace=replace, outcomes=outcomes):
+            if next(outcomes, KeyboardInterrupt):
+                raise KeyboardInterrupt
+            return replace(source, target)
+
+        with patch.object(Path, "replace", killed), suppress(KeyboardInterrupt):
+            folder.write_config(Config.check(folder.config()))
+            break
+        assert json.dumps(contents(folder), sort_keys=True) == before
+    assert allowed > 1 and json.loads(folder.record_file.read_text())["format"] == 3
+    assert json.dumps(contents(folder), sort_keys=True) == before

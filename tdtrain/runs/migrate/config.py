@@ -1,0 +1,42 @@
+"""The keys of `config.yaml` but the task's. A key that a run lacks gets the value for what it did."""
+
+from typing import Any
+
+from tdtrain.config.keys import is_whole_model, merge
+
+ADDED: dict[int, dict[str, Any]] = {
+    2: {
+        "optim": {"name": "adamw"},
+        "scheduler": {"name": "cosine"},
+        "trainer": {"tf32": False},
+        "loss": None,
+        "metrics": {},
+        "callbacks": {},
+        "standardize": None,
+        "experiment": None,
+    },
+    3: {},
+}
+"""By the format that brought them."""
+ADDED_TO_MODEL: dict[int, dict[str, Any]] = {
+    2: {
+        "overlap": 0,
+        "d_cell": 0,
+        "position_scale": 1.0,
+        "regrid": None,
+        "pretrained": None,
+        "freeze": False,
+    },
+    3: {},
+}
+"""The same for a `LatticeModel`."""
+
+
+def upgraded(config: dict[str, Any], format: int) -> dict[str, Any]:
+    if format == 1 and config["logger"]["kind"] == "csv":  # it had W&B's keys too
+        config = config | {"logger": {"kind": "csv"}}
+    for newer, keys in ADDED.items():
+        if format < newer:
+            model = {} if is_whole_model(config["model"]) else ADDED_TO_MODEL[newer]
+            config = merge(keys | {"model": model}, config)
+    return config
