@@ -11,7 +11,7 @@ import pandas as pd
 from tdtrain.errors import UsageError
 from tdtrain.files import write_csv
 
-from ..panels.cells import RawTable
+from ..panels.cells import TEXT, RawTable
 from ..panels.grids import task as grid_task
 from ..panels.tables import task as table_task
 from ..panels.tables.numbers import NumberHints, read_numbers
@@ -85,8 +85,8 @@ def filled_table(
 
 
 def _blanked(cells: pd.DataFrame) -> pd.DataFrame:
-    texts = {name: each.str.strip() for name, each in cells.items() if each.dtype == "str"}
-    return cells.assign(**{name: each.mask(each == "") for name, each in texts.items()})
+    texts = {name: each.str.strip() for name, each in cells.items() if each.dtype == TEXT}
+    return cells.assign(**{name: each.mask(each.isin([""])) for name, each in texts.items()})
 
 
 def _with_absent_rows(
@@ -112,7 +112,7 @@ def _with_absent_rows(
     stamps = time_format.write([panel.calendar.time(step) for step in distinct], times).iloc[which]
     for name in stamps.columns.intersection(cells.columns):
         column = stamps[name].set_axis(added.index)
-        added[name] = column.astype(str) if cells[name].dtype == "str" else column
+        added[name] = column.astype(str) if cells[name].dtype == TEXT else column
     if (np.diff(steps[used]) >= 0).all():  # in order of time, which the new rows keep
         earlier = used[np.searchsorted(steps[used], new_steps, "right") - 1]
     order = np.argsort(np.concatenate([np.arange(len(cells)), earlier]), kind="stable")

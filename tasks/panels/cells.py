@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
+
+TEXT = pd.StringDtype("pyarrow")
+"""Of cells that are text. What plain `str` means, and makes of a blank, depends on pandas' version."""
 
 
 @dataclass
@@ -28,7 +32,14 @@ class RawTable:
 
     def as_given(self, name: str, column: pd.Series) -> Any:
         """Some rows of a column, as they were before they were tidied."""
-        return (self.originals[name].loc[column.index] if name in self.originals else column).array
+        return (self.originals[name].loc[column.index] if name in self.originals else for_user(column)).array
+
+
+def for_user(column: pd.Series) -> pd.Series:
+    """A file's text in the type that pandas itself would give it."""
+    if column.dtype != TEXT:
+        return column
+    return pd.Series(column.to_numpy(object, na_value=np.nan), column.index)
 
 
 def plain_name(name: object) -> str:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note, suggestion
 
-from ..cells import RawTable, plain_name, rows_text
+from ..cells import TEXT, RawTable, plain_name, rows_text
 
 HEADER_ROWS = 100  # how far down a header may lie
 MARGIN_ROWS = 10
@@ -157,7 +157,7 @@ def tidied(table: RawTable, columns: Columns) -> RawTable:
         table.untouched, table.spellings = table.rows, table.headers
     used = {name: column for name, column in table.rows.items() if not name.startswith(OTHER)}
     rows = pd.DataFrame({name: _stripped(column) for name, column in used.items()}, table.rows.index)
-    table.rows = rows.dropna(how="all")
+    table.rows = rows.dropna(how="all").copy(deep=False)
     if table.rows.empty:
         raise UsageError(f"{table.name} has a header but no rows.")
     table.headers = {
@@ -170,10 +170,9 @@ def tidied(table: RawTable, columns: Columns) -> RawTable:
         table.rows[INDEX], table.headers[INDEX] = table.rows.index - rows.index[0], INDEX
     if columns.time and columns.time[0] in table.rows:
         _drop_margins(table, columns.time, columns.axes)
-    for name in table.rows.select_dtypes(object, exclude="str").columns.intersection(
-        [*columns.time, *columns.axes]
-    ):
-        table.rows[name] = of_one_type(table.rows[name])
+    for name in table.rows.columns.intersection([*columns.time, *columns.axes]):
+        if table.rows[name].dtype == object:
+            table.rows[name] = of_one_type(table.rows[name])
     return table
 
 
@@ -187,7 +186,7 @@ def of_one_type(cells: pd.Series) -> pd.Series:
         return pd.to_datetime(cells)
     if pd.api.types.infer_dtype(cells, skipna=False) == "integer":
         return cells.infer_objects()
-    return cells.map({each: _cell_text(each) for each in held}).astype("str")
+    return cells.map({each: _cell_text(each) for each in held}).astype(TEXT)
 
 
 def _cell_text(cell: Any) -> str:
@@ -209,11 +208,11 @@ def _stripped(column: pd.Series) -> pd.Series:
         column = column.sparse.to_dense()
     if isinstance(column.dtype, pd.PeriodDtype):
         return column.dt.start_time
-    if column.dtype.kind in "iufbM":
+    if column.dtype.kind in "iufcbM":
         return column
     if pd.api.types.infer_dtype(column) in ("string", "empty"):
-        text = column.astype("str").str.strip()
-        return text.mask(text == "")
+        text = column.astype(TEXT).str.strip()
+        return text.mask(text.isin([""]))
     if not pd.api.types.is_scalar(first := column.loc[column.notna().idxmax()]):
         raise UsageError(
             f"Column {column.name!r} holds a {type(first).__name__} in each cell. Give each value a row."
@@ -230,10 +229,12 @@ def _drop_margins(table: RawTable, time: list[str], axes: list[str]) -> None:
     rows = table.rows
     margins: list[int] = []
     for edge in (rows.iloc[:MARGIN_ROWS], rows.iloc[: -MARGIN_ROWS - 1 : -1]):
-        timed = edge[time].astype("str").apply(lambda column: column.str.contains(r"\d")).any(axis=1)
+        timed = edge[time].astype(TEXT).apply(lambda column: column.str.contains(r"\d", na=False)).any(axis=1)
         # A remark may have a year in it, but it has words too, and nothing beside it.
         alone = edge.drop(columns=time).isna().all(axis=1)
-        timed &= ~(alone & edge[time[0]].astype("str").str.contains(r"[^\W\d]{2,}:? [^\W\d]{2}|^\w+: "))
+        timed &= ~(
+            alone & edge[time[0]].astype(TEXT).str.contains(r"[^\W\d]{2,}:? [^\W\d]{2}|^\w+: ", na=False)
+        )
         if timed.any():
             margins += edge.index[: timed.argmax()].tolist()
     if margins:

@@ -15,11 +15,13 @@ import pyarrow.compute as pc
 from tdtrain.errors import UsageError
 
 from ...missing_codes import is_code
-from ..cells import RawTable, rows_text
+from ..cells import TEXT, RawTable, rows_text
 
 Decimal = Literal["point", "comma"]
 
-MISSING = ("na", "n/a", "nan", "null", "none", "#n/a", "-", "–", "—", ".", "..", "...", "…", ":")
+MISSING = ("na", "n/a", "nan", "null", "none", "-", "–", "—", ".", "..", "...", "…", ":")
+# A formula that failed, in any language: #DIV/0!, #NAME?, #WERT!, #N/A, #NV, #GETTING_DATA or Err:502.
+SPREADSHEET_ERROR = r"(#[^\d#].*[!?]|#(n/?[a-z]|н/д|[a-z]+_[a-z]+)|err: ?\d{3})"
 BOOLEANS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 UNIT_SIGNS = "[$€£¥₹%]"
 SPACES = "[ '’\u00a0\u202f]"
@@ -82,17 +84,29 @@ def holds_numbers(column: pd.Series, hints: NumberHints) -> bool:
     return count + fitting > len(text) - fitting
 
 
+def holds_ids(column: pd.Series) -> bool:
+    """Whether it has whole numbers so long that a float would lose their last digits."""
+    cells = column.dropna()
+    if cells.empty or not re.fullmatch(r"\d{16,}", str(cells.iloc[-1])):
+        return False
+    return bool(cells.astype(TEXT).str.isdecimal().all())
+
+
 def _numbers_and_text(column: pd.Series) -> tuple[np.ndarray | None, pd.Series | None]:
     """A cell that is a number already is not spelled out and read again, which would depend on the marks."""
-    if column.dtype == "str":
+    if column.dtype == TEXT:
         return None, column
     if column.dtype.kind == "M":
         return None, None
+    if column.dtype.kind == "c":
+        raise UsageError(
+            f"Column {column.name!r} holds complex numbers. Give each of their two parts a column."
+        )
     if column.dtype.kind in "iufb":
         size = column.dtype.itemsize if column.dtype.kind == "f" else 8
         return column.to_numpy(f"f{size}", na_value=np.nan), None
     is_number = column.map(lambda cell: isinstance(cell, Real | DecimalNumber | np.bool_)).astype(bool)
-    return column.where(is_number).to_numpy(float, na_value=np.nan), column.mask(is_number).astype("str")
+    return column.where(is_number).to_numpy(float, na_value=np.nan), column.mask(is_number).astype(TEXT)
 
 
 def _bare(text: pd.Series, markers: Sequence[str]) -> np.ndarray:
@@ -104,7 +118,7 @@ def _bare(text: pd.Series, markers: Sequence[str]) -> np.ndarray:
 def _written(text: pd.Series, markers: Sequence[str]) -> pd.Series:
     """Bare numbers: yes and no become 1 and 0, and the column's one currency or per cent sign goes."""
     lower = text.str.lower()
-    blank = lower.isna() | lower.isin(markers)
+    blank = lower.isin(markers) | lower.str.fullmatch(SPREADSHEET_ERROR, na=True).astype(bool)
     if (blank | lower.isin(list(BOOLEANS))).all():
         return lower.mask(blank).replace(BOOLEANS)
     text = text.mask(blank).str.replace("\u2212", "-")
@@ -117,13 +131,13 @@ def _fits(text: pd.Series, mark: Decimal) -> pd.Series:
     point, thousands = MARKS[mark]
     whole = rf"([0-9]+|[1-9][0-9]{{0,2}}(([{thousands}]|{SPACES})[0-9]{{3}})+)"
     number = rf"[+-]?({whole}([{point}][0-9]*)?|[{point}][0-9]+)([eE][+-]?[0-9]+)?"
-    return text.isna() | text.str.fullmatch(number)
+    return text.str.fullmatch(number, na=True).astype(bool)
 
 
 def _decimal_mark(table: RawTable, texts: dict[str, pd.Series], usual: Decimal | None) -> Decimal:
     """The mark that fits more of the values. Only 1,234 and, among semicolons, 1.234 can fit both."""
     doubtful = "[,.]" if table.separator == ";" or usual == "comma" else ","
-    marked = [text[text.str.contains(doubtful)] for text in texts.values()]
+    marked = [text[text.str.contains(doubtful, na=False)] for text in texts.values()]
     if not any(len(text) for text in marked):
         return "point"
     point, comma = (sum(_fits(text, mark).sum() for text in texts.values()) for mark in MARKS)

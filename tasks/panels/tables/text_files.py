@@ -14,7 +14,7 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
-from ..cells import RawTable
+from ..cells import TEXT, RawTable
 from ..panel import require_values
 from .columns import HEADER_ROWS, Columns, from_frame
 
@@ -133,7 +133,7 @@ def _rows(
             skiprows=header_row,
             names=range(width + 1),  # one spare, to notice a row that an unquoted separator has shifted
             index_col=False,
-            dtype=dict.fromkeys([*places.values(), width], str),
+            dtype=dict.fromkeys([*places.values(), width], TEXT),
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
@@ -144,7 +144,7 @@ def _rows(
         for chunk in chunks:
             require_values(path.name, chunk.index.stop * per_row, max_values)
             chunk.index += header_row + 1
-            if (spilled := chunk[width] != "").any():
+            if (spilled := chunk[width].str.strip() != "").any():
                 raise UsageError(
                     f"Row {spilled.idxmax()} of {path.name} has more fields than the header's {width}. "
                     f"Put quotes around any value that holds a {separator!r}."

@@ -8,11 +8,11 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
-from ..cells import RawTable, rows_text, some
+from ..cells import TEXT, RawTable, rows_text, some
 from ..panel import in_order
 from ..time.parsing import are_times
 from .columns import Columns, of_one_type
-from .numbers import Decimal, NumberHints, holds_numbers, read_numbers
+from .numbers import Decimal, NumberHints, holds_ids, holds_numbers, read_numbers
 
 TIME = "time"
 FOOTNOTE = r"\s*(\[.*\]|\(.*\)|\*+)$"  # as in 1960 [YR1960] and 2023 (p)
@@ -34,13 +34,15 @@ class Unpivoted(NamedTuple):
 def series_columns(table: RawTable, columns: Columns, hints: NumberHints) -> list[str]:
     """The numeric columns that no key names, ordered as labels are."""
     others = [name for name in table.rows if name not in columns.named]
-    series = [name for name in others if holds_numbers(table.rows[name], hints)]
+    series = [
+        name for name in others if holds_numbers(table.rows[name], hints) and not holds_ids(table.rows[name])
+    ]
     if not series:
         raise UsageError(
             f"{table.name} has no numeric column to forecast among {some(others)}. Set task.target."
         )
     if left := [name for name in others if name not in series]:
-        note(f"Left out as columns without numbers: {some(left)} of {table.name}.")
+        note(f"Left out as columns of text or ids: {some(left)} of {table.name}.")
     return in_order(pd.Index(series))
 
 
@@ -53,7 +55,7 @@ def unpivot(table: RawTable, columns: Columns, time_format: str | None, hints: N
         )
     others = [name for name in table.rows if name not in (*columns.axes, *columns.static)]
     given = pd.Series([table.headers[name] for name in others], others, object)
-    text = given.astype("str").str.replace(FOOTNOTE, "", regex=True)
+    text = given.astype(str).str.replace(FOOTNOTE, "", regex=True)
     timed = are_times(text, time_format)
     if 2 * timed.sum() < len(text) and len(prefix := text.str.extract(PREFIX)[0].mode()):
         bare = text.str.removeprefix(prefix[0])
@@ -101,7 +103,7 @@ def _header_times(table: RawTable, columns: Columns, given: pd.Series, text: pd.
 
 def _drop_remarks(table: RawTable, names: list[str]) -> None:
     """Units and remarks, which have text and no digit where the numbers are."""
-    edges = table.rows[names].iloc[[*range(min(2, len(table.rows))), -1]].astype("str")
+    edges = table.rows[names].iloc[[*range(min(2, len(table.rows))), -1]].astype(TEXT)
     worded = edges.apply(lambda row: bool(re.fullmatch(r"\D*[^\W\d]\D*", row.str.cat())), axis=1)
     if worded.any() and not worded.all():
         note(f"Left out as units or remarks: {rows_text(worded.index[worded].unique())} of {table.name}.")

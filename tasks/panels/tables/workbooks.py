@@ -96,8 +96,6 @@ def _cells(sheet: Any, first: int, last: int | None, places: list[int] | None = 
 
 def _shown(cell: Any) -> Any:
     value = cell.value
-    if value is None or cell.data_type == "e":
-        return "#N/A" if value else None
     if isinstance(value, datetime) and value.year == 1900 and not re.search("(?i)[dy]", cell.number_format):
         return value.time()  # hours that were added up past midnight
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:

@@ -6,11 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.frequencies import to_offset
 
 from tdtrain.errors import UsageError, note
 
-from .frequencies import SLOT_CYCLES, Frequency, infer_frequency, local_step
+from .frequencies import SLOT_CYCLES, Frequency, infer_frequency, local_step, offset_named
 from .timestamps import DAY, HOUR, ZONES, Clock, Timestamps
 
 YEAR_DAYS = {"360_day": 360.0, "noleap": 365.0, "365_day": 365.0, "all_leap": 366.0, "366_day": 366.0}
@@ -130,7 +129,7 @@ class Calendar:
         if frequency.unit == "microsecond":
             return stamps.at(self._start(tick))
         if self.binned and frequency.alias and not frequency.slots:  # as pandas labels the periods
-            offset = to_offset(frequency.alias).base
+            offset = offset_named(frequency.alias).base
             wall = self._start(tick + (frequency.every - 1) * _marks_the_end(offset))
             return stamps.at(self._on_day(wall, offset) if frequency.unit == "month" else wall)
         wall = self._on_day(self._start(tick), self._day) if self._day else self._start(tick)
@@ -226,7 +225,7 @@ class Calendar:
         day = int(days.max() if (days == np.minimum(days.max(), lengths)).all() else last.day)
         shares: dict[int | pd.DateOffset, float] = {}
         if stamps.in_pandas and self.frequency.alias:  # a few dates may fit several, and training saw more
-            trained = to_offset(self.frequency.alias).base
+            trained = offset_named(self.frequency.alias).base
             shares[trained] = stamps.share_on(trained)
         shares[kinds.MonthEnd()] = (days == lengths).mean()
         shares[day] = (days == np.minimum(day, lengths)).mean()
@@ -246,7 +245,7 @@ class Calendar:
     def _phase(self) -> int:
         """A tick on which a step begins, when uneven times fall into steps."""
         frequency = self.frequency
-        offset = to_offset(frequency.alias or "D")
+        offset = offset_named(frequency.alias or "D")
         if frequency.slots or not (frequency.unit == "month" or isinstance(offset, pd.offsets.Week)):
             return MONDAY * (frequency.unit == "day")
         marked = Timestamps.of(pd.date_range("1970-01-01", periods=1, freq=offset.base))

@@ -227,8 +227,8 @@ def parse_dates(text: pd.Series, format: str) -> pd.Series:
         return parse_dates(text.str.replace(DAY_END, r"\g<1>00\2", regex=True), format) + pd.to_timedelta(
             ends.astype(int), "D"
         )
-    if "%K" in format:
-        return _epidemiological_weeks(text, format)
+    if "%K" in format or {*re.findall("%.", format)} - {"%u"} == {"%G", "%V"}:
+        return _parse_weeks(text, format)
     readable, known = _for_strptime(text, format)
     dates = pd.to_datetime(readable, format=known, errors="coerce")
     if (timed := re.fullmatch(r"(.*)[ T]%[HI]:.*", format)) and dates.isna().any():
@@ -245,14 +245,19 @@ def parse_dates(text: pd.Series, format: str) -> pd.Series:
     return dates
 
 
-def _epidemiological_weeks(text: pd.Series, format: str) -> pd.Series:
-    """They begin on Sunday. Each is dated by its Monday, as an ISO week is."""
-    pattern = re.escape(format).replace("%G", r"(?P<year>\d{4})").replace("%K", r"(?P<week>\d\d?)")
-    parts = text.str.extract(f"(?i)^{pattern}$")
+def _parse_weeks(text: pd.Series, format: str) -> pd.Series:
+    """A week belongs to the year of its middle day, and is dated by its Monday unless the text names a day.
+
+    That middle is Wednesday in an epidemiological week, and Thursday in an ISO one.
+    """
+    pattern = re.escape(format).replace("%G", r"(?P<year>\d{4})").replace("%u", "(?P<day>[1-7])")
+    pattern = re.sub("%[KV]", r"(?P<week>[0-9]{1,2})", pattern)
+    parts, weekday = text.astype(object).str.extract(f"(?i)^{pattern}$"), 2 if "%K" in format else 3
     new_year = pd.to_datetime(parts["year"], format="%Y", errors="coerce")
-    days = (2 - new_year.dt.day_of_week) % 7 + 7 * (parts["week"].astype(float) - 1)
-    wednesday = new_year + pd.to_timedelta(days, "D")
-    return (wednesday - timedelta(days=2)).where(wednesday.dt.year == new_year.dt.year)
+    days = (weekday - new_year.dt.day_of_week) % 7 + 7 * (parts["week"].astype(float) - 1)
+    middle = new_year + pd.to_timedelta(days, "D")
+    past_monday = parts["day"].astype(float) - 1 if "day" in parts else 0
+    return (middle + pd.to_timedelta(past_monday - weekday, "D")).where(middle.dt.year == new_year.dt.year)
 
 
 def _in_one_century(dates: pd.Series) -> pd.Series:

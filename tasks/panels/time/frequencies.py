@@ -28,6 +28,7 @@ WORDS = {
     "microsecond": ("microsecond", 1, "us"),
     "unit": ("number", 1, ""),
 }
+WEEKDAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
 SLOT_CYCLES = {"microsecond": WEEK, "day": 7, "monthday": 31, "month": 12}
 ROLLS: tuple[Literal["backward", "forward"], ...] = ("backward", "forward")
 SLOT_EVIDENCE = 4.0  # the log of the odds against slots that are empty by chance
@@ -70,7 +71,7 @@ class Frequency(NamedTuple):
                     frequency = cls(unit, size * int(count or 1), alias=alias)
                     break
             else:
-                frequency = cls._of_offset(to_offset(text.strip()))
+                frequency = cls._of_offset(offset_named(text.strip()))
             if (
                 0
                 < frequency.every * {"day": DAY, "weekday": DAY, "month": DAY * 31}.get(frequency.unit, 1)
@@ -87,10 +88,10 @@ class Frequency(NamedTuple):
     @classmethod
     def _of_offset(cls, offset: pd.DateOffset) -> Self:
         kinds, alias = pd.offsets, offset.freqstr
-        if isinstance(offset, kinds.Tick):
-            return cls("microsecond", offset.nanos // 1000 * (offset.nanos % 1000 == 0))
         if isinstance(offset, kinds.Day | kinds.Week):
             return cls("day", offset.n * (7 if isinstance(offset, kinds.Week) else 1), alias=alias)
+        if isinstance(offset, kinds.Tick):
+            return cls("microsecond", offset.nanos // 1000 * (offset.nanos % 1000 == 0))
         if isinstance(offset, kinds.BusinessDay):
             return cls("weekday", offset.n)
         if isinstance(offset, kinds.BusinessHour | kinds.SemiMonthBegin | kinds.SemiMonthEnd):
@@ -153,6 +154,13 @@ class Frequency(NamedTuple):
             if unit == self.unit and self.every % size == 0
         )
         return f"{self.every // size} {word}{'s' * (self.every > size)}"
+
+
+def offset_named(alias: str) -> pd.DateOffset:
+    """pandas 2 writes the alias of a month's last Friday, but cannot read it."""
+    if last := re.fullmatch(rf"(\d*)LWOM-({'|'.join(WEEKDAYS)})", alias):
+        return pd.offsets.LastWeekOfMonth(int(last[1] or 1), weekday=WEEKDAYS.index(last[2]))
+    return to_offset(alias)
 
 
 def infer_frequency(stamps: Timestamps) -> Frequency:

@@ -13,6 +13,7 @@ from panel_samples import KEYS, forecast, sea, units, untrained
 
 from tdtrain.errors import UsageError
 from tdtrain.tasks import Grid, Table
+from tdtrain.tasks.panels.time.frequencies import offset_named
 
 SEEDED = settings(phases=[Phase.generate], max_examples=3, derandomize=True, deadline=None, database=None)
 STARTS = st.dates(pd.Timestamp("2008").date(), pd.Timestamp("2030").date())
@@ -83,7 +84,7 @@ def assert_continues(times, horizon=5, dropped=(), gaps=0, **options):
     named=st.booleans(),
 )
 def test_pandas_offsets(alias, start, extra, dropped, named):
-    times = pd.date_range(start, periods=(200 if alias == "bh" else 70) + extra, freq=alias)
+    times = pd.date_range(start, periods=(200 if alias == "bh" else 70) + extra, freq=offset_named(alias))
     assert_continues(times, dropped=dropped, frequency=alias if named else None)
 
 

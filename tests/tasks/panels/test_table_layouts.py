@@ -76,7 +76,7 @@ def test_a_column_for_each_series(tmp_path, caplog):
     wide.to_csv(tmp_path / "wide.csv")  # with pandas' row numbers, which are no series
     task = Table(tmp_path / "wide.csv", time="day", anchor="persistence")
     assert_same_panel(task, LONG)
-    assert "without numbers: 'remark', 'empty'" in caplog.text
+    assert "of text or ids: 'remark', 'empty'" in caplog.text
     assert forecast(task).to_numpy().tolist() == [["2022-05-01", *wide.loc[39, ["c", "a", "b"]]]]
     assert list(forecast(task, wide[["day", "b", "c"]])) == ["day", "b", "c"]
     assert "get no forecast: a." in caplog.text
