@@ -1,7 +1,7 @@
-"""`python train.py ARGS` is `tdtrain train ARGS`.
+"""`python train.py ARGS` is `tdtrain train ARGS`, a `@hydra.main` application on `conf/train.yaml`.
 
-It is a `@hydra.main` application. Hydra composes `conf/train.yaml` with ARGS, and hands what you set to
-`tdtrain.train`, which fits a `LatticeModule` to a `LatticeDataModule` under a Lightning `Trainer`.
+To read what a run does, open `fit` in `tdtrain/training/fit.py`: task, model, module, DataModule, Trainer,
+`trainer.fit`, `trainer.test`.
 """
 
 from tdtrain.cli.main import run

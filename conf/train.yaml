@@ -1,4 +1,5 @@
 # Later groups override earlier ones: a task tunes the model and the optimiser, and an experiment tunes all.
+# `auto` follows the data or the machine. `${auto:16}` is 16 unless the task's data suggests otherwise.
 defaults:
   - _self_
   - optim: adamw
@@ -10,6 +11,8 @@ defaults:
   - mixer: attention
   - model: flatten
   - task: cumsum
+  - module: null
+  - datamodule: null
   - experiment: null
   - debug: null
   - override hydra/job_logging: none
@@ -18,14 +21,16 @@ defaults:
 hydra:
   output_subdir: null  # the run folder has config.yaml, and a refused command must leave it as it is
 
-out: null
+out: auto
 seed: 0
 batch_size: 16
 num_workers: 0
-standardize: null
+standardize: auto
 compile: false
 check_memory: true
 init_from: null
+monitor: null
+monitor_mode: null
 trust_code: false
 
 checkpoint:
@@ -36,7 +41,7 @@ early_stopping:
 
 model:
   d_model: 32
-  n_layers: null
+  n_layers: auto
   n_heads: 4
   mlp_ratio: 2
   dropout: 0.0
@@ -52,7 +57,7 @@ model:
   directions: null
   mixers: null
   freeze: false
-  checkpoint: null
+  checkpoint: auto
   chunk: null
 
 trainer:

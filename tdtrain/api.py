@@ -52,28 +52,27 @@ def train(task: Any = None, **keys: Any) -> "Run":
     """
     with _as_found():
         request = Request({"task": task} | keys)
-        out = request.config(allow_missing=True).out
+        config = planned(request)
 
         from tdtrain.runs.digests import config_digests
         from tdtrain.runs.folder import RunFolder
-        from tdtrain.runs.resume import continued, run_status, say_kept_settings
+        from tdtrain.runs.resume import run_status, say_kept_settings
         from tdtrain.runs.run import Run
-        from tdtrain.runs.transfer import new_config
+        from tdtrain.runs.scores import say_scores
 
-        if out and (folder := RunFolder(out)).has_work:
-            config = continued(request, folder.config())
-        else:
-            config = new_config(request)
-            folder = RunFolder(out or new_run_folder(config))
-        place, digests = DistInfo.detect(), config_digests(config)
-        config = config.changed(out=str(folder.path), trainer=resolve_devices(config.trainer, place))
-        status = run_status(folder, config, digests) if place.rank == 0 else None
+        folder, ranks, digests = (
+            RunFolder(config.out or new_run_folder(config)),
+            DistInfo.detect(),
+            config_digests(config),
+        )
+        config = config.changed(out=str(folder.path), trainer=resolve_devices(config.trainer, ranks))
+        status = run_status(folder, config, digests) if ranks.rank == 0 else None
         if status in ("unfinished", "finished"):
             say_kept_settings(request, config)
         count, nodes, path = process_count(config.trainer), config.trainer.num_nodes, folder.path
-        if status == "finished" and place.world == 1:
+        if status == "finished" and ranks.world == 1:
             say(f"{path} has finished, and is left as it is.")
-        elif place.launcher or count * nodes == 1:
+        elif ranks.launcher or count * nodes == 1:
             path = _fit(config, digests)
         else:
             path = call_on_devices(partial(_fit, config, digests), count, nodes)
@@ -81,7 +80,25 @@ def train(task: Any = None, **keys: Any) -> "Run":
         run._live = config
         if hasattr(config.model.spec, "load_state_dict") and not isinstance(config.model.spec, type):
             _ = run.model  # gives the caller's object the tested weights
+        if ranks.rank == 0 and RunFolder(path).result_file.exists():  # on another node, it may not
+            say_scores(path, run.result)
         return run
+
+
+def planned(request: Request, allow_missing: bool = False) -> Config:
+    """The config that `train` runs, and `--cfg` shows: that of the run in `out`, or else a new one."""
+    config = request.config(allow_missing=True)
+    if config.out and Path(config.out, "run.json").exists():
+        from tdtrain.runs.folder import RunFolder
+        from tdtrain.runs.resume import continued
+
+        if (folder := RunFolder(config.out)).has_work:
+            return continued(request, folder.config()).changed(out=config.out)
+    if config.init_from or getattr(config.model, "pretrained", None):
+        from tdtrain.runs.transfer import new_config
+
+        return new_config(request)
+    return request.config(allow_missing=allow_missing)
 
 
 def compare(
@@ -155,7 +172,8 @@ def cost(task: Any = None, candidates: Any = None, **keys: Any) -> "pd.DataFrame
 
 def new_run_folder(config: Config) -> Path:
     parent = config.trainer.options.get("default_root_dir") or "outputs"
-    return new_folder(config.model.spec, config.task.spec, parent=parent)
+    parts = (config.module or config.model, config.datamodule or config.task)
+    return new_folder(*(part.spec for part in parts), parent=parent)
 
 
 def new_folder(*parts: Any, parent: str = "outputs") -> Path:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest.mock import patch
 
 from submitit.core.utils import FailedJobError, UncompletedJobError
 from submitit.helpers import clean_env
@@ -32,7 +31,8 @@ class QueueWatcher(SlurmInfoWatcher):
 def submitting() -> Iterator[None]:
     """New jobs inherit nothing from a job that this process is in, and their failures are short errors."""
     settings = {name: value for name, value in os.environ.items() if name.startswith(SETTINGS)}
-    with clean_env(), patch.object(SlurmJob, "watcher", QueueWatcher(QUEUE_SECONDS)):
+    usual, SlurmJob.watcher = SlurmJob.watcher, QueueWatcher(QUEUE_SECONDS)
+    with clean_env():
         os.environ.update(settings)
         try:
             yield
@@ -41,3 +41,5 @@ def submitting() -> Iterator[None]:
         except UncompletedJobError as error:
             job = str(error).partition(" with path")[0]
             raise OSError(f"{job} ended without a result. Run the same command again to resume.") from None
+        finally:
+            SlurmJob.watcher = usual

@@ -13,8 +13,8 @@ import numpy as np
 from safetensors.torch import load_file
 from warm import WarmPopen
 
+from tdtrain.cli.command_line import CommandLine
 from tdtrain.cli.main import main
-from tdtrain.cli.overrides import Composer, parse
 from tdtrain.config.request import Request
 
 ROOT = Path(__file__).parent.parent
@@ -42,9 +42,8 @@ def command(*arguments):
 
 
 def config_of(*arguments):
-    composer = Composer()
-    lines = composer.for_hydra(parse(arguments))
-    return Request(composer.keywords(lines, composer.compose(lines))).config(allow_missing=True)
+    line = CommandLine(arguments)
+    return Request(line.keywords(line.for_hydra(line.typed))).config(allow_missing=True)
 
 
 def train(out, *arguments, figures=False):

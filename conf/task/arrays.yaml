@@ -21,14 +21,20 @@ task:
   loss: mse
   split: [0.8, 0.1, 0.1]
   symmetries: []
-  flip: false
-  crop: 0
+  flip: ${auto:false}
+  crop: ${auto:0}
   seed: 0
 
-batch_size: 16
+batch_size: ${auto:16}
+model:
+  d_model: ${auto:32}
+  overlap: ${auto:0}
+  d_cell: ${auto:0}
+  position_scale: ${auto:1.0}
 optim:
-  lr: 0.01
-  weight_decay: 0.05
+  lr: ${auto:0.01}
+  weight_decay: ${auto:0.05}
+  ema: ${auto:0.0}
 trainer:
-  max_steps: 1000
-  val_check_interval: 100
+  max_steps: ${auto:1000}
+  val_check_interval: ${auto:100}

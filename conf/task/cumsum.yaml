@@ -15,5 +15,7 @@ task:
   n_test: null
   seed: 0
 
+batch_size: ${auto:16}
 optim:
   lr: 0.01
+  adamw_scale: 3.0

@@ -14,7 +14,16 @@ task:
   names: null
   time: false
 
-batch_size: 16
+batch_size: ${auto:16}
+model:
+  d_model: ${auto:32}
+  overlap: ${auto:0}
+  d_cell: ${auto:0}
+  position_scale: ${auto:1.0}
+optim:
+  lr: ${auto:0.005}
+  weight_decay: ${auto:0.01}
+  ema: ${auto:0.0}
 trainer:
-  max_steps: 1000
-  val_check_interval: 100
+  max_steps: ${auto:1000}
+  val_check_interval: ${auto:100}

@@ -19,4 +19,6 @@ task:
   n_test: null
   seed: 0
 
-batch_size: 16
+batch_size: ${auto:16}
+optim:
+  adamw_scale: 3.0

@@ -1,5 +1,8 @@
 # @package _global_
 # Forecast the variables in a NetCDF file or Zarr store; without task.path, a generated example.
+defaults:
+  - override /optim: muon
+
 task:
   name: grid
   path: null
@@ -34,20 +37,18 @@ task:
   timezone: null
   seed: 0
 
-batch_size: 2
+batch_size: ${auto:2}
+model:
+  d_model: ${auto:32}
+  n_layers: ${auto:3}
+  dropout: ${auto:0.0}
 optim:
-  lr: 0.003
+  lr: ${auto:0.003}
   weight_decay: 0.1
   betas: [0.9, 0.999]
-  warmup: 0.05
   ema: 0.99
+scheduler:
+  name: ${auto:cosine}
 trainer:
-  max_steps: 300
-  val_check_interval: 25
-model:
-  d_model: 32
-  n_layers: 3
-  n_heads: 4
-  mlp_ratio: 2
-  dropout: 0.0
-  positions: factorized
+  max_steps: ${auto:300}
+  val_check_interval: ${auto:25}

@@ -15,18 +15,24 @@ task:
   std: null
   value_range: null
   resample: null
-  flip: false
-  crop: 0
+  flip: ${auto:false}
+  crop: ${auto:0}
   split: [0.8, 0.1, 0.1]
   seed: 0
 
-batch_size: 64
+batch_size: ${auto:64}
 model:
   d_model: 64
+  overlap: ${auto:0}
+  d_cell: ${auto:0}
+  position_scale: ${auto:1.0}
 optim:
-  lr: 0.003
-  weight_decay: 0.3
-  ema: 0.995
+  name: ${auto:adamw}
+  lr: ${auto:0.003}
+  weight_decay: ${auto:0.3}
+  ema: ${auto:0.995}
+scheduler:
+  name: ${auto:cosine}
 trainer:
-  max_steps: 2400
-  val_check_interval: 400
+  max_steps: ${auto:2400}
+  val_check_interval: ${auto:400}

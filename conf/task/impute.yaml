@@ -41,20 +41,12 @@ task:
   revision: null
 
 batch_size: 4
+model:
+  n_layers: 4
+  causal: false
 optim:
-  lr: 0.005
   weight_decay: 0.1
   betas: [0.9, 0.99]
-  warmup: 0.05
   ema: 0.99
 trainer:
   max_steps: 1000
-  val_check_interval: 200
-model:
-  d_model: 32
-  n_layers: 4
-  n_heads: 4
-  mlp_ratio: 2
-  dropout: 0.0
-  positions: factorized
-  causal: false

@@ -15,3 +15,7 @@ task:
   n_val: null
   n_test: null
   seed: 0
+
+batch_size: ${auto:16}
+optim:
+  adamw_scale: 3.0

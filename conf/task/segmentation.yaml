@@ -24,15 +24,14 @@ task:
   split: [0.8, 0.1, 0.1]
   seed: 0
 
-batch_size: 2
+batch_size: ${auto:2}
 model:
   d_model: 64
   overlap: 1
   position_scale: 0.1
 optim:
-  lr: 0.005
   weight_decay: 0.05
 trainer:
-  max_steps: 1600
-  val_check_interval: 400
+  max_steps: ${auto:1600}
+  val_check_interval: ${auto:400}
   log_every_n_steps: 20

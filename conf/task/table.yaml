@@ -1,5 +1,8 @@
 # @package _global_
 # Forecast the series in a CSV, xlsx or Parquet table; without task.path, a generated example.
+defaults:
+  - override /optim: muon
+
 task:
   name: table
   path: null
@@ -43,20 +46,18 @@ task:
   config: null
   revision: null
 
-batch_size: 8
+batch_size: ${auto:8}
+model:
+  d_model: ${auto:32}
+  n_layers: ${auto:3}
+  dropout: ${auto:0.0}
 optim:
-  lr: 0.003
+  lr: ${auto:0.003}
   weight_decay: 0.1
   betas: [0.9, 0.999]
-  warmup: 0.05
   ema: 0.99
+scheduler:
+  name: ${auto:cosine}
 trainer:
-  max_steps: 600
-  val_check_interval: 50
-model:
-  d_model: 32
-  n_layers: 3
-  n_heads: 4
-  mlp_ratio: 2
-  dropout: 0.0
-  positions: factorized
+  max_steps: ${auto:600}
+  val_check_interval: ${auto:50}

@@ -31,6 +31,6 @@ model:
 optim:
   lr: 0.01
 trainer:
-  max_steps: 3000
-  val_check_interval: 500
+  max_steps: ${auto:3000}
+  val_check_interval: ${auto:500}
   log_every_n_steps: 50

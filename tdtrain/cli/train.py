@@ -1,31 +1,29 @@
-"""`tdtrain train`, as a Hydra application."""
+"""`tdtrain train`, as a Hydra application. Each job is one call of `tdtrain.train`."""
 
-import argparse
-import logging
 import os
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import hydra
 import yaml
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from tdtrain import api
-from tdtrain.cli.overrides import SHIPPED, Composer, parse, short_errors
+from tdtrain.cli.command_line import CommandLine
+from tdtrain.config.composer import SHIPPED, short_errors
+from tdtrain.config.keys import AUTO
 from tdtrain.config.overrides import as_argument
 from tdtrain.config.request import Request
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import Interrupted, UsageError
 from tdtrain.processes import call_in_workers
-from tdtrain.terminal import printing, say, warn
+from tdtrain.terminal import printing
 
 
 class _PastHydra(BaseException):
@@ -33,143 +31,50 @@ class _PastHydra(BaseException):
 
 
 def main(arguments: list[str]) -> None:
-    bare_cfg = "--cfg" in arguments and not {"job", "hydra", "all"} & set(arguments)
-    flags = hydra_flags([word for word in arguments if not (bare_cfg and word in ("--cfg", "--resolve"))])
-    composer = Composer(flags.config_dir, flags.config_name, flags.config_path)
-    lines = flags.overrides
+    line = CommandLine(arguments)
+    flags, lines, outs_differ = line.flags, line.typed, False
+    launching: AbstractContextManager[None] = nullcontext()
     if not (flags.shell_completion or flags.hydra_help):
-        sweeps = flags.multirun or "hydra.mode=MULTIRUN" in arguments
-        lines = composer.for_hydra(parse(flags.overrides, sweeps))
-    if bare_cfg:
-        config = Request(composer.keywords(lines, composer.compose(lines))).config(allow_missing=True)
-        return print(yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True), end="")
-    out_is_distinct, launching = False, ExitStack()
+        lines = line.for_hydra(line.typed, line.is_sweep)
+    if flags.cfg in ("job", "all"):
+        return _show(line, lines)
     if not (flags.shell_completion or flags.hydra_help or flags.cfg or flags.info):
-        config = composer.compose(lines, RunMode.MULTIRUN)
-        if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
-            lines, out_is_distinct = _for_sweep(composer, lines, config)
+        config = line.composer.compose(lines, RunMode.MULTIRUN)
+        if line.is_sweep or config.hydra.mode == RunMode.MULTIRUN:
+            lines, outs_differ = _for_sweep(line, lines, config)
             if config.hydra.launcher._target_.endswith(".SlurmLauncher"):
                 from tdtrain.slurm import REQUEUES, submitting
 
-                launching.enter_context(submitting())
+                launching = submitting()
                 if not config.hydra.launcher.max_num_timeout:
                     lines = [f"hydra.launcher.max_num_timeout={REQUEUES}", *lines]
         else:
-            lines = _for_one_run(composer, lines, config)
-    job = partial(_job, composer.arguments, out_is_distinct)
-    words = [sys.argv[0], *(word for word in arguments if word not in flags.overrides), *lines]
-    with (
-        launching,
-        patch.object(sys, "argv", words),
-        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-        patch.object(logging.root, "handlers", [*logging.root.handlers]),  # Hydra adds to them
-        short_errors(),
-    ):
+            lines = _for_one_run(line, lines, config)
+    words = [word for word in arguments if word not in line.typed]
+    with launching, _handing_to_hydra([*words, *lines]), short_errors():
         try:
-            hydra.main(SHIPPED, "train", version_base="1.3")(lambda config: job(config))()
+            hydra.main(SHIPPED, "train", version_base="1.3")(lambda config: _job(line, outs_differ, config))()
         except _PastHydra as stop:
             raise stop.args[0] from None
     return None
 
 
-def hydra_flags(arguments: list[str]) -> argparse.Namespace:
-    parser = get_args_parser()
-
-    def refuse(message: str) -> None:
-        raise UsageError(f"{message[0].upper()}{message[1:]}. See --help.")
-
-    parser.error = refuse  # type: ignore[method-assign, assignment]
-    return parser.parse_intermixed_args(arguments)
-
-
-def train_and_print(keywords: dict[str, Any]) -> dict[str, Any]:
-    from tdtrain.runs.scores import doubts, scores_text
-
-    run = api.train(**keywords)
-    if DistInfo.detect().rank:
-        return {}
-    result = run.result
-    say(scores_text(result))
-    for doubt in doubts(result):
-        warn(doubt)
-    say(f"Tested the weights of step {result['best_step']}. Scores, weights and figures are in {run.path}")
-    return result
-
-
-def _for_one_run(composer: Composer, lines: list[str], config: Any) -> list[str]:
-    """Hydra's output folder is the run folder. `out` wins over `hydra.run.dir`."""
-    if OmegaConf.is_interpolation(config, "out"):
-        return [*lines, "hydra.run.dir=${out}"]
-    if config.out is None and not _is_usual(config, "run"):
-        return lines
-    folder = config.out or api.new_run_folder(
-        Request(composer.keywords(lines, config)).config(allow_missing=True)
-    )
-    return [*lines, f"hydra.run.dir={_as_folder(folder)}"]
-
-
-def _for_sweep(composer: Composer, lines: list[str], config: Any) -> tuple[list[str], bool]:
-    """A mistake in any job stops all, at once. Jobs go under `out`, unless each has one of its own."""
-    if DistInfo.detect().launcher:
-        raise UsageError("-m cannot run under torchrun or srun. Use trainer.devices=N, or submit each job.")
-    outs, overrides = [], parse(lines, sweeps=True)
-    if all(each.is_discrete_sweep() or not each.is_sweep_override() for each in overrides):
-        for each in overrides:
-            each.config_loader = composer.loader  # for glob()
-        (jobs,) = BasicSweeper.split_arguments(overrides, max_batch_size=None)
-        outs = [
-            Request(composer.keywords(job, composer.compose(job))).config(allow_missing=True).out
-            for job in jobs
-        ]
-    else:
-        outs = [config.out]
-    if None not in outs and len(set(outs)) == 1:
-        lines = [*lines, f"hydra.sweep.dir={_as_folder(outs[0])}"]
-    elif _is_usual(config, "sweep"):
-        lines = [*lines, f"hydra.sweep.dir={api.new_folder('sweep')}"]
-    if not any("hydra_logging" in line for line in lines):
-        lines = [*lines, "hydra/hydra_logging=default"]  # the launcher's and the sweeper's messages
-    return lines, None not in outs and len(set(outs)) == len(outs) > 1
-
-
-def _as_folder(path: Any) -> str:
-    return as_argument(str(Path(path).expanduser()))
-
-
-def _is_usual(config: Any, kind: str) -> bool:
-    usual = {"run": "outputs", "sweep": "multirun"}[kind] + "/${now:%Y-%m-%d}/${now:%H-%M-%S}"
-    return bool(OmegaConf.to_container(config.hydra[kind])["dir"] == usual)  # type: ignore[index, call-overload]
-
-
-def _job(where: tuple[Any, ...], out_is_distinct: bool, config: DictConfig) -> float | None:
+def _job(line: CommandLine, outs_differ: bool, config: DictConfig) -> float | None:
     """Returns the validation score, negated if the sweeper's direction would make it worse."""
     state = HydraConfig.get()
     is_sweep, made = state.mode == RunMode.MULTIRUN, Path(state.runtime.output_dir)
-    keywords = Composer(*where).keywords(
-        [*state.overrides.task, *(line for line in state.overrides.hydra if "searchpath" in line)], config
-    )
-    folder = made
-    if is_sweep and keywords.get("out"):
-        folder = Path(
-            state.runtime.cwd,
-            Path(keywords["out"]).expanduser(),
-            "" if out_is_distinct else str(state.sweep.subdir),
-        )
-    keywords["out"] = str(
-        folder.relative_to(Path.cwd())
-        if folder.is_relative_to(Path.cwd()) and not Path(keywords.get("out") or "").is_absolute()
-        else folder
-    )
+    searchpath = [override for override in state.overrides.hydra if "searchpath" in override]
+    keywords = line.keywords([*state.overrides.task, *searchpath], config)
+    folder, out = made, Path(keywords["out"]).expanduser() if _is_named(keywords.get("out")) else None
+    if is_sweep and out:
+        folder = Path(state.runtime.cwd, out, "" if outs_differ else str(state.sweep.subdir))
+    is_nearby = folder.is_relative_to(Path.cwd()) and not (out and out.is_absolute())
+    train = partial(_train, keywords | {"out": str(folder.relative_to(Path.cwd()) if is_nearby else folder)})
     if state.runtime.cwd not in sys.path:
         sys.path.append(state.runtime.cwd)
     try:
-        with printing():
-            if (
-                is_sweep and not DistInfo.detect().launcher
-            ):  # a fresh process, which no earlier job has touched
-                result = call_in_workers(partial(train_and_print, keywords), [{}])
-            else:
-                result = train_and_print(keywords)
+        with printing():  # a sweep's job gets a fresh process, which no earlier job has touched
+            result = call_in_workers(train, [{}]) if is_sweep and not DistInfo.detect().launcher else train()
     except Interrupted as stop:
         raise _PastHydra(stop) from None
     except UsageError as error:
@@ -180,10 +85,81 @@ def _job(where: tuple[Any, ...], out_is_distinct: bool, config: DictConfig) -> f
     finally:
         with suppress(OSError):
             made.rmdir()  # if Hydra made it for nothing
-    score = result and result["val"][result["metric"]]
+    if not result or (score := result["val"].get(result["metric"])) is None:
+        return None
     maximises = "maximize" in str(OmegaConf.select(state, "sweeper.direction"))  # type: ignore[arg-type]
-    return (
-        None
-        if score is None or not result
-        else score * (1 if maximises == result["higher_is_better"] else -1)
-    )
+    return score if maximises == result["higher_is_better"] else -score
+
+
+def _train(keywords: dict[str, Any]) -> dict[str, Any] | None:
+    run = api.train(**keywords)
+    return None if DistInfo.detect().rank else run.result
+
+
+def _show(line: CommandLine, lines: list[str]) -> None:
+    """Hydra's own --cfg knows nothing of the defaults that follow from other keys, or of a stored run."""
+    composed = line.composer.compose(lines)
+    config = api.planned(Request(line.keywords(lines, composed)), allow_missing=True)
+    shown: Any = config.shown()
+    if line.flags.cfg == "all":
+        shown = {"hydra": OmegaConf.to_container(composed.hydra)} | shown
+    if package := line.flags.package:
+        for key in package.split(".") if package != "_global_" else ():
+            if not isinstance(shown, dict) or key not in shown:
+                raise UsageError(f"The config has no {package}.")
+            shown = shown[key]
+        print(f"# @package {package}")
+    print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+
+
+def _for_one_run(line: CommandLine, lines: list[str], config: DictConfig) -> list[str]:
+    """Hydra's output folder is the run folder. `out` wins over `hydra.run.dir`."""
+    if OmegaConf.is_interpolation(config, "out"):
+        return [*lines, "hydra.run.dir=${out}"]
+    if _is_named(config.out):
+        return [*lines, f"hydra.run.dir={_as_folder(config.out)}"]
+    if not _is_usual(config, "run"):
+        return lines
+    folder = api.new_run_folder(Request(line.keywords(lines, config)).config(allow_missing=True))
+    return [*lines, f"hydra.run.dir={_as_folder(folder)}"]
+
+
+def _for_sweep(line: CommandLine, lines: list[str], config: DictConfig) -> tuple[list[str], bool]:
+    """A mistake in any job stops all, at once. Jobs go under `out`, unless each has one of its own."""
+    if DistInfo.detect().launcher:
+        raise UsageError("-m cannot run under torchrun or srun. Use trainer.devices=N, or submit each job.")
+    if jobs := line.jobs(lines):
+        outs = [Request(line.keywords(job)).config(allow_missing=True).out for job in jobs]
+    else:
+        outs = [config.out if _is_named(config.out) else None]
+    if None not in outs and len(set(outs)) == 1:
+        lines = [*lines, f"hydra.sweep.dir={_as_folder(outs[0])}"]
+    elif _is_usual(config, "sweep"):
+        lines = [*lines, f"hydra.sweep.dir={api.new_folder('sweep')}"]
+    if not any("hydra_logging" in override for override in lines):
+        lines = [*lines, "hydra/hydra_logging=default"]  # the launcher's and the sweeper's messages
+    return lines, None not in outs and len(set(outs)) == len(outs) > 1
+
+
+@contextmanager
+def _handing_to_hydra(arguments: list[str]) -> Iterator[None]:
+    """`hydra.main` reads `sys.argv`, and without HYDRA_FULL_ERROR it turns every error into exit status 1."""
+    typed, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    finally:
+        sys.argv = typed
+
+
+def _is_named(out: Any) -> bool:
+    return out not in (None, "", AUTO)
+
+
+def _as_folder(path: Any) -> str:
+    return as_argument(str(Path(path).expanduser()))
+
+
+def _is_usual(config: DictConfig, kind: str) -> bool:
+    usual = {"run": "outputs", "sweep": "multirun"}[kind] + "/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+    return bool(OmegaConf.to_container(config.hydra[kind])["dir"] == usual)  # type: ignore[index, call-overload]

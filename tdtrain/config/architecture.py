@@ -61,7 +61,7 @@ class Architecture:
             options = model.options | {"pool": description.pooled, "trained_shape": list(lattice.shape)}
             return cls(options=options, model=model.spec, standardize=config.standardize is not False)
         if not isinstance(model, ModelConfig):
-            return cls(options=model.options, model=model.spec, standardize=bool(config.standardize))
+            return cls(options=model.options, model=model.spec, standardize=config.standardize is True)
         if "time" in (model.mixers or ()) and not lattice.time and "time_tokens" in config.task.options:
             raise UsageError(
                 "model.mixers.time has no time axis to mix, because a series' whole context is one token. "
@@ -70,17 +70,24 @@ class Architecture:
         left_out = ("name", "composition", "mixers", "pretrained", "freeze")
         options = {key: each for key, each in model.values().items() if key not in left_out}
         options["pool"] = model.pool if description.pooled else None
-        options["n_layers"] = model.n_layers or max(4, 2 * len(model.order or lattice.long_axes))
+        if model.n_layers == "auto":
+            options["n_layers"] = max(4, 2 * len(model.order or lattice.long_axes))
         options["trained_shape"] = list(lattice.shape)
         if model.patch == "auto":
             patch = description.patch
             while model.name == "vit" and math.prod(-(-size // patch) for size in lattice.shape) > VIT_TOKENS:
                 patch *= 2
             options["patch"] = patch
-        if model.checkpoint is None and config.trainer.accelerator in ("cpu", "cuda"):
-            options["checkpoint"] = _recomputes(config, description, options) or None  # so that `cost` knows
+        if model.checkpoint == "auto":  # decided here if the device is known, so that `cost` knows
+            is_known = config.trainer.accelerator != "auto"
+            options["checkpoint"] = (is_known and _recomputes(config, description, options)) or None
         mixer, scaled = config.mixer, config.standardize is not False
         return cls(model.composition, mixer.spec, mixer.options, model.mixers or {}, options, None, scaled)
+
+    def recorded_in(self, config: Config) -> Config:
+        """With the choices in place of `auto`. Whether to recompute stays open, as it follows the device."""
+        keys = {key: self.options[key] for key in ("patch", "n_layers")} if self.model is None else {}
+        return config.changed(model=keys, standardize=self.standardize)
 
     @property
     def is_built_in(self) -> bool:

@@ -6,8 +6,8 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, Field, create_model
 
 from tdtrain import tasks
-from tdtrain.config.keys import TARGET, flatten, is_object, is_placeholder, merge, simplified, unflatten
-from tdtrain.config.presets import choices
+from tdtrain.config.keys import AUTO, TARGET, flatten, is_object, is_placeholder, merge, simplified, unflatten
+from tdtrain.config.presets import choices, preset
 from tdtrain.config.schema import Config, naming_keys
 from tdtrain.config.targets import instantiate, is_target, locate, parameters_of
 from tdtrain.data.task import Task
@@ -30,6 +30,7 @@ def task_options(kind: Any, given: dict[str, Any], whole: bool = True) -> dict[s
             )
     given = instantiate(given, "task")
     fields: dict[str, Any] = {}
+    automatic, left_to_the_task = _automatic_keys(kind), set()
     own = (
         [vars(each)["__init__"] for each in kind.mro()[:-1] if "__init__" in vars(each)]
         if inspect.isclass(kind)
@@ -44,8 +45,11 @@ def task_options(kind: Any, given: dict[str, Any], whole: bool = True) -> dict[s
                 required = whole and each.default is each.empty and constructor is own[0]
                 hint = Any if is_object(given.get(name)) else hints.get(name, Any)
                 fields.setdefault(name, (hint, ... if required else None))
+                if each.default is None and name in automatic and str(given.get(name)) == AUTO:
+                    left_to_the_task.add(name)
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             break
+    given = {name: value for name, value in given.items() if name not in left_to_the_task}
     # Aliases, because a key such as `copy` or `json` would clash with pydantic's own names.
     aliased = {f"key_{name}": (hint, Field(default, alias=name)) for name, (hint, default) in fields.items()}
     rules = ConfigDict(extra="forbid", coerce_numbers_to_str=True, arbitrary_types_allowed=True)
@@ -54,9 +58,20 @@ def task_options(kind: Any, given: dict[str, Any], whole: bool = True) -> dict[s
     return {name: getattr(checked, f"key_{name}") for name in given}
 
 
+def _automatic_keys(kind: Any) -> set[str]:
+    """Those that are `auto` in the preset of a built-in task, or of the one that it extends."""
+    names = [
+        base.__name__.lower()
+        for base in getattr(kind, "__mro__", ())
+        if base.__module__.startswith(tasks.__name__)
+    ]
+    keys = next((preset("task", name)["task"] for name in names if name in choices("task")), {})
+    return {key for key, value in keys.items() if value == AUTO}
+
+
 def build_task(config: Config) -> Task:
     if config._task is not None:
-        return config._task
+        return config._task.fresh()
     kind = task_class(config.task.spec)
     task = kind(**task_options(kind, config.task.options)) if callable(kind) else kind
     if not isinstance(task, Task):
@@ -67,16 +82,22 @@ def build_task(config: Config) -> Task:
 
 
 def with_task_defaults(config: Config, task: Task) -> Config:
-    """A new run's config, with the keys that follow the data. A stored run's is left as it is."""
-    if not config._open or getattr(config.model, "pretrained", None):  # the presets are tuned for that
+    """A new run's config, with the automatic keys as the task would have them. A stored run has none."""
+    is_open = config._automatic | config._open
+    if not is_open or getattr(config.model, "pretrained", None):  # the presets are tuned for that
         return config
-    chosen = {key: each for key, each in flatten(simplified(task.defaults())).items() if key in config._open}
     if getattr(config.model, "directions", None):  # these would look against the direction
-        chosen = {key: each for key, each in chosen.items() if key not in ("model.overlap", "model.d_cell")}
-    settled = Config.check(merge(config.values(), unflatten(chosen)))
+        is_open -= {"model.overlap", "model.d_cell"}
+    suggested = flatten(simplified(task.defaults()))
+    chosen = {key: value for key, value in suggested.items() if key in is_open}
+    values = merge(config.values(), unflatten(chosen))
+    if "optim.name" in chosen:
+        values = merge(preset("optim", chosen["optim.name"]), values)
     for key, value in unflatten(chosen).get("task", {}).items():
         setattr(task, key, value)
+    settled = Config.check(values)
     settled._task, settled._given = config._task, config._given
+    settled._automatic = config._automatic | chosen.keys()
     return settled
 
 

@@ -4,36 +4,32 @@ from tdtrain.config.schema import TrainerConfig
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError
 
-PRECISIONS = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"}
-
 
 def process_count(trainer: TrainerConfig) -> int:
     """On each node."""
     if isinstance(trainer.devices, list):
         return len(trainer.devices)
-    return max(_gpus(trainer), 1) if trainer.devices in ("auto", -1) else int(trainer.devices)
+    return max(_gpus(trainer), 1) if trainer.devices == "auto" else int(trainer.devices)
 
 
 def resolve_devices(trainer: TrainerConfig, place: DistInfo) -> TrainerConfig:
     """With no `auto` left. Under a launcher, its counts fill in for the defaults."""
     gpus, count, devices = _gpus(trainer), process_count(trainer), trainer.devices
     if place.launcher:
-        other_count = devices not in ("auto", -1, 1) and count != place.per_node
+        other_count = devices not in ("auto", 1) and count != place.per_node
         if other_count or trainer.num_nodes not in (1, place.nodes):
             raise UsageError(
                 f"trainer.devices={devices} and trainer.num_nodes={trainer.num_nodes} do not match "
                 f"{place.launcher}'s {place.per_node} process(es) on each of {place.nodes} node(s)."
             )
         count = place.per_node
-    if trainer.accelerator in ("gpu", "cuda") and not gpus:
-        raise UsageError(
-            f"trainer.accelerator={trainer.accelerator}, but torch finds no CUDA GPU. Use trainer=cpu."
-        )
+    if trainer.accelerator == "cuda" and not gpus:
+        raise UsageError("trainer.accelerator asks for a GPU, but torch finds no CUDA GPU. Use trainer=cpu.")
     if 0 < gpus < count and not (place.launcher == "slurm" and gpus == 1):  # --gpus-per-task=1 shows one
         raise UsageError(
             f"trainer.devices asks for {count} GPUs, and there are {gpus}. Lower it, or use trainer=cpu."
         )
-    precision = PRECISIONS.get(trainer.precision, trainer.precision)
+    precision = trainer.precision
     if precision == "auto":
         precision = "bf16-mixed" if gpus and _has_bf16() else "32-true"
     return trainer.model_copy(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 TARGET = "_target_"
+AUTO, MISSING = "auto", "???"
 RIVALS = ("fno", "unet")
 LONGEST_LIST = 1000  # a longer one is data, not a setting
 

@@ -1,16 +1,14 @@
-"""The presets in `conf/`.
-
-They are merged here in the order of Hydra's defaults list, but without Hydra: its compose API keeps global
-state, and refuses to run inside a user's own Hydra application.
-"""
+"""The presets in `conf/`: which there are, and what they compose to."""
 
 from copy import deepcopy
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tdtrain.config.keys import RIVALS, merge
+from omegaconf import OmegaConf
+
+from tdtrain.config.keys import AUTO, MISSING, RIVALS, flatten, merge, unflatten
 from tdtrain.errors import require_choice
 
 FOLDER = Path(str(import_module("tdtrain.conf").__file__)).parent
@@ -19,6 +17,16 @@ PARTS = ("model", "mixer", "task", "optim", "scheduler")
 BUNDLES = ("trainer", "logger", "callbacks", "loss", "debug")
 """Groups whose presets are shorthand for some keys, which count as given."""
 GROUPS = (*PARTS, "experiment", *BUNDLES)
+OWN_CODE = ("module", "datamodule")
+"""Groups that have no shipped preset."""
+
+
+class Composed(NamedTuple):
+    values: dict[str, Any]
+    automatic: frozenset[str]
+    """The dotted keys that follow the data or the machine."""
+    choices: dict[str, str | None]
+    """The preset of each group."""
 
 
 def choices(group: str) -> dict[str, str]:
@@ -28,53 +36,49 @@ def choices(group: str) -> dict[str, str]:
 
 
 def preset(group: str, name: Any) -> dict[str, Any]:
+    """One file's own keys."""
     require_choice(group, name, choices(group))
-    return _read(FOLDER / group / f"{name}.yaml")
+    values: Any = OmegaConf.to_container(_loaded(group, name), resolve=True)
+    return {key: value for key, value in values.items() if key != "defaults"}
 
 
 def former(task: Any) -> dict[str, Any]:
-    """The values of a task's newer keys that mean what runs did before those keys existed."""
-    return _read(FOLDER / "former.yaml").get(task, {})
+    return _loaded("", "former").get(task, {})
+
+
+def composed(chosen: dict[str, str | None]) -> Composed:
+    """What Hydra makes of `train.yaml` with these presets. None leaves a group out."""
+    return deepcopy(_composed(frozenset(chosen.items()) - {("experiment", None)}))
+
+
+def defaults(chosen: dict[str, str | None]) -> dict[str, Any]:
+    return composed(chosen).values
 
 
 def usual(group: str, task: Any = None) -> Any:
     """The preset that `train.yaml` chooses, unless that of a built-in `task` chooses another."""
-    own = _listed_by("task", task if task in choices("task") else None)
-    return (_listed(_read(FOLDER / "train.yaml")) | own).get(group)
-
-
-def defaults(chosen: dict[str, str | None]) -> dict[str, Any]:
-    """The config that Hydra composes when these presets are chosen. None leaves a group out."""
-    config = _read(FOLDER / "train.yaml")
-    usual, experiment = _listed(config), _listed_by("experiment", chosen.get("experiment"))
-    task = _listed_by("task", (usual | experiment | chosen)["task"])
-    named = usual | task | experiment | chosen
-    for group, name in named.items():
-        if group in GROUPS and name:
-            config = merge(config, preset(group, name))
-    if named["model"] in RIVALS:  # the other presets' model keys are those of a composition
-        config["model"] = preset("model", named["model"])["model"]
-    return {key: value for key, value in config.items() if key != "defaults"}
-
-
-def _listed_by(group: str, name: str | None) -> dict[str, Any]:
-    return _listed(preset(group, name)) if name else {}
-
-
-def _listed(config: dict[str, Any]) -> dict[str, Any]:
-    """The preset that a file's defaults list chooses for each group."""
-    entries = (each for each in config.get("defaults", ()) if each != "_self_")
-    return {group.split("/")[-1]: name for each in entries for group, name in each.items()}
-
-
-def _read(file: Path) -> Any:
-    return deepcopy(_parsed(file))
+    return composed({"task": task if task in choices("task") else None}).choices.get(group)
 
 
 @cache
-def _parsed(file: Path) -> Any:
-    from omegaconf import OmegaConf
+def _composed(chosen: frozenset[tuple[str, str | None]]) -> Composed:
+    from tdtrain.config.composer import Composer  # `--help` does without Hydra
 
-    config: Any = OmegaConf.load(file)
-    config.pop("hydra", None)
-    return OmegaConf.to_container(config, resolve=True)
+    config = Composer().compose([f"{group}={name}" if name else f"~{group}" for group, name in chosen])
+    named = dict(config.hydra.runtime.choices)
+    OmegaConf.set_struct(config, False)
+    del config["hydra"]
+    if named.get("model") in RIVALS:  # the other presets' model keys are those of a composition
+        config.model = _loaded("model", named["model"]).model
+    written: Any = OmegaConf.to_container(config)
+    values: Any = OmegaConf.to_container(config, resolve=True)
+    if experiment := named.get("experiment"):  # Hydra lets the task's null stand in for its ???
+        own = flatten(preset("experiment", experiment))
+        values = merge(values, unflatten({key: value for key, value in own.items() if value == MISSING}))
+    automatic = (key for key, value in flatten(written).items() if str(value).startswith(("${auto:", AUTO)))
+    return Composed(values, frozenset(automatic), named)
+
+
+@cache
+def _loaded(group: str, name: str) -> Any:
+    return OmegaConf.load(FOLDER / group / f"{name}.yaml")

@@ -6,9 +6,11 @@ stored config is migrated.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -21,13 +23,18 @@ from pydantic import (
 )
 
 from tdtrain.config import presets
-from tdtrain.config.keys import TARGET, is_whole_model, plain, simplified
+from tdtrain.config.keys import AUTO, TARGET, is_whole_model, merge, plain, simplified, unflatten
 from tdtrain.errors import UsageError, suggestion
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Precision = Literal["auto", "32", "32-true", "64", "64-true", "bf16", "bf16-mixed", "16", "16-mixed"]
+Precision = Literal["auto", "32-true", "64-true", "bf16-mixed", "16-mixed"]
+PRECISIONS = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+NullIsAuto = BeforeValidator(lambda value: AUTO if value is None else value)
+HARDWARE = ("accelerator", "devices", "num_nodes", "strategy")
+OPTIONAL = ("model", "mixer", "task", "optim", "scheduler", "batch_size", "num_workers")
+"""Null in a run whose own module or DataModule has no use for them."""
 EPOCH_KEYS = (
     "max_epochs",
     "min_epochs",
@@ -36,6 +43,10 @@ EPOCH_KEYS = (
     "overfit_batches",
     "fast_dev_run",
 )
+
+
+def _spelled(spellings: dict[str, Any]) -> BeforeValidator:
+    return BeforeValidator(lambda value: spellings.get(str(value), value))
 
 
 class _Closed(BaseModel):
@@ -76,7 +87,7 @@ class ModelConfig(_Open):
     Args:
         composition: `flatten`, `axial`, `kernel`, or your own. `model=vit` takes any of them.
         d_model: the width of a token.
-        n_layers: by default twice the number of axes, and at least 4.
+        n_layers: `auto` is twice the number of axes, and at least 4.
         n_heads: of attention, and of kernels. It must divide `d_model`.
         mlp_ratio: the width of each layer's MLP over `d_model`. 0 leaves the MLP out.
         dropout: of each block's output.
@@ -92,7 +103,7 @@ class ModelConfig(_Open):
         order: the axes that the layers take in turn.
         directions: `both`, `forward`, `backward` or `alternate`, for all axes or by axis.
         mixers: another mixer for one axis of an axial model, as in `model.mixers.time=mamba`.
-        checkpoint: recompute activations in the backward pass; by default, if they are large.
+        checkpoint: recompute activations in the backward pass; `auto` does if they are large.
         chunk: the most rows in one call of a mixer. The result is the same.
         pretrained: for `model=vit`, a Hugging Face checkpoint to fine-tune, by id or folder.
         freeze: train only the head of a pretrained model, or of `init_from`.
@@ -101,7 +112,7 @@ class ModelConfig(_Open):
     name: Any
     composition: Any
     d_model: PositiveInt
-    n_layers: PositiveInt | None
+    n_layers: Annotated[PositiveInt | Literal["auto"], NullIsAuto]
     n_heads: PositiveInt
     mlp_ratio: Rate
     dropout: Decay
@@ -116,7 +127,7 @@ class ModelConfig(_Open):
     order: list[str] | None
     directions: str | dict[str, str] | None
     mixers: dict[str, Any] | None
-    checkpoint: bool | None
+    checkpoint: Annotated[bool | Literal["auto"], NullIsAuto]
     chunk: PositiveInt | None
     pretrained: str | None = None
     freeze: bool = False
@@ -189,11 +200,14 @@ class TrainerConfig(_Open):
     """
 
     max_steps: Annotated[int, Field(ge=-1)]
-    accelerator: Literal["auto", "cpu", "gpu", "cuda"]
-    devices: Literal["auto", -1] | PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)]
+    accelerator: Annotated[Literal["auto", "cpu", "cuda"], _spelled({"gpu": "cuda"})]
+    devices: Annotated[
+        Literal["auto"] | PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)],
+        _spelled({"-1": AUTO}),
+    ]
     num_nodes: PositiveInt
     strategy: Literal["auto", "ddp", "ddp_spawn", "ddp_find_unused_parameters_true"]
-    precision: Annotated[Precision, BeforeValidator(str)]
+    precision: Annotated[Precision, _spelled(PRECISIONS)]
     accumulate_grad_batches: PositiveInt
     gradient_clip_val: Rate | None
     val_check_interval: PositiveInt | Annotated[float, Field(gt=0, le=1)]
@@ -266,7 +280,7 @@ def _own_or(kind: str | None = None, default: str = "built in") -> Discriminator
     def tag(value: Any) -> Any:
         if not isinstance(value, dict):
             return None
-        return "own" if is_whole_model(value) else value.get(kind, default)
+        return "own" if is_whole_model(value) or not value else value.get(kind, default)
 
     return Discriminator(tag)
 
@@ -278,16 +292,19 @@ class Config(_Closed):
     """All the keys of a run.
 
     Args:
-        out: the run folder; by default a new one under `outputs/`. A run that is there already goes on.
+        out: the run folder; `auto` is a new one under `outputs/`. A run that is there already goes on.
         seed: of the weights, dropout and the order of the data. `task.seed` is that of the data and its
             splits.
         batch_size: samples in a batch, over all processes.
         num_workers: processes that prepare batches.
-        standardize: scale inputs and outputs round the model; by default for built-in models, and not for
+        standardize: scale inputs and outputs round the model; `auto` does for built-in models, and not for
             your own.
         compile: train with `torch.compile`.
         check_memory: refuse at once a run whose estimated memory is more than is free.
         init_from: a run whose weights, model keys and task this one starts from.
+        monitor: the logged name that picks the best weights. By default the task's metric does, or `val/loss`
+            for a module that scores itself.
+        monitor_mode: `min` or `max`; by default `max` for names such as accuracy, AUC and F1.
         trust_code: let a stored run name code of its own.
     """
 
@@ -301,6 +318,8 @@ class Config(_Closed):
         _own_or("name", "adamw"),
     ]
     scheduler: ComponentConfig = ComponentConfig.model_validate({"name": "cosine"})
+    module: ComponentConfig | None = None
+    datamodule: ComponentConfig | None = None
     loss: ComponentConfig | None = None
     metrics: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     callbacks: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
@@ -317,25 +336,48 @@ class Config(_Closed):
     seed: int
     batch_size: PositiveInt
     num_workers: NonNegativeInt
-    standardize: bool | None = None
+    standardize: Annotated[bool | Literal["auto"], NullIsAuto] = "auto"
     compile: bool
     check_memory: bool
     init_from: str | None
+    monitor: str | None = None
+    monitor_mode: Literal["min", "max"] | None = None
     trust_code: bool
-    out: str | None
+    out: Annotated[
+        str | None, AfterValidator(lambda out: out and str(Path(out).expanduser())), _spelled({AUTO: None})
+    ]
     experiment: str | None = None
 
     _task: Any = None
     """The task as an object, if Python gave it."""
     _given: frozenset[str] = frozenset()
     """The dotted keys that the user set."""
+    _automatic: frozenset[str] = frozenset()
+    """The dotted keys that the data or the machine has yet to decide. `--cfg` shows them as `auto`."""
     _open: frozenset[str] = frozenset()
-    """The dotted keys that only a preset has set, so that `Task.defaults` may still."""
+    """Further ones, which `defaults` of a user's own task may set."""
+    _unused: frozenset[str] = frozenset()
+    """Those of `OPTIONAL` that are null. Their fields hold stand-ins, which nothing should read."""
 
     @classmethod
     def check(cls, values: dict[str, Any]) -> "Config":
+        unused = frozenset(key for key in OPTIONAL if values.get(key, AUTO) is None)
+        stand_ins = {key: _stand_in(key) for key in unused}
         with naming_keys(values, known=cls.model_fields):
-            return cls.model_validate(values)
+            config = cls.model_validate(values | stand_ins)
+        config._unused = unused
+        return config
+
+    def uses(self, key: str) -> bool:
+        return key not in self._unused
+
+    def values(self) -> dict[str, Any]:
+        return super().values() | dict.fromkeys(self._unused)
+
+    def shown(self) -> dict[str, Any]:
+        """As `--cfg` has it, before the data is read."""
+        undecided = {*self._automatic, *(() if self.out else ["out"])}
+        return merge(self.plain(), unflatten(dict.fromkeys(undecided, AUTO)))
 
     @classmethod
     def migrate(cls, stored: dict[str, Any]) -> dict[str, Any]:
@@ -357,6 +399,12 @@ class Config(_Closed):
             for name, each in sections.items()
         }
         return self.model_copy(update=updates)
+
+
+def _stand_in(key: str) -> Any:
+    if key == "optim":
+        return presets.preset(key, "adamw")[key]
+    return {"batch_size": 1, "num_workers": 0}.get(key, {})
 
 
 @contextmanager

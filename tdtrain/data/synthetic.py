@@ -112,8 +112,7 @@ class SyntheticTask(Task):
         return self._draw(draw.size, generator("train", self.seed, draw.seed, draw.step)).take(draw.share)
 
     def defaults(self) -> dict[str, Any]:
-        size = fitting_batch(self.description)
-        return {"optim": {"adamw_scale": 3.0}} | ({"batch_size": size} if size < 16 else {})
+        return {"batch_size": fitting_batch(self.description)}
 
     def baselines(self) -> dict[str, Predict]:
         return {"chance": self._chance}

@@ -1,6 +1,9 @@
 """The contract between a source of data and the rest of tdtrain."""
 
+import copy
 import glob
+import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PREDICTED_AT_ONCE = 64
+CLOCK_GRAIN = 0.02  # seconds by which a file's time may lag
 
 Split = Literal["train", "val", "test"]
 Predict = Callable[[Batch], Tensor]
@@ -62,11 +66,39 @@ class Task(ABC):
 
     given: tuple[tuple[Any, ...], dict[str, Any]]
     """The constructor's arguments, which become the `task.*` keys of a run that is given this object."""
+    _built_at: float
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
         task = super().__new__(cls)
-        task.given = args, options
+        task.given, task._built_at = (args, options), time.time()
         return task
+
+    def fresh(self) -> Self:
+        """A copy for one run. It is built anew if its data may have changed since this one read it."""
+        args, options = self.given
+        return copy.copy(self) if self.is_current else type(self)(*args, **options)
+
+    @property
+    def is_current(self) -> bool:
+        """False if one of its files has been touched, or if it holds arrays, which change without a trace."""
+        for value in (*self.given[0], *self.given[1].values()):
+            for source in (
+                value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            ):
+                if hasattr(source, "shape") or hasattr(source, "data_vars") or self._is_touched(source):
+                    return False
+        return True
+
+    def _is_touched(self, source: Any) -> bool:
+        if not isinstance(source, str | os.PathLike) or not os.fspath(source).strip("./"):
+            return False
+        try:
+            files = self.data_files(Path(source).expanduser())
+            # A folder is touched when a file leaves it.
+            paths = {*files, *(file.parent for file in files if file != Path(source).expanduser())}
+            return any(path.stat().st_ctime > self._built_at - CLOCK_GRAIN for path in paths)
+        except (OSError, ValueError):  # text that cannot be a path
+            return False
 
     @abstractmethod
     def size(self, split: Split) -> int:
@@ -108,6 +140,10 @@ class Task(ABC):
 
     def starting_from(self, source: Description) -> Self:
         """For `init_from`: a copy that scores nothing that the weights of `source` were trained on."""
+        return self
+
+    def resuming(self, stored: Description) -> Self:
+        """For a run that goes on: a copy that prepares and splits its data as `stored` did."""
         return self
 
     def summary(self) -> dict[str, str]:

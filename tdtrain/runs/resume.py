@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tdtrain.config.devices import resolve_devices
-from tdtrain.config.keys import TARGET, flatten, is_placeholder
+from tdtrain.config.keys import AUTO, TARGET, flatten, is_placeholder
 from tdtrain.config.request import Request
-from tdtrain.config.schema import Config
+from tdtrain.config.schema import HARDWARE, Config
 from tdtrain.config.targets import is_target, require_trust, targets_in
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError, note
@@ -19,7 +19,6 @@ from tdtrain.terminal import say
 
 Status = Literal["new", "unfinished", "finished", "extended"]
 
-HARDWARE = ("accelerator", "devices", "num_nodes", "strategy")
 _FREE_IN_TRAINER = "log_every_n_steps enable_progress_bar enable_model_summary deterministic benchmark"
 FREE = (
     *(
@@ -80,11 +79,11 @@ def continued(request: Request, stored: dict[str, Any]) -> Config:
 
 def say_kept_settings(request: Request, config: Config) -> None:
     """Name the stored settings that are not given, and are not what a new run would have either."""
-    usual, own = (flatten(each.plain()) for each in (request.config(allow_missing=True), config))
+    usual, own = flatten(request.config(allow_missing=True).shown()), flatten(config.plain())
     kept = [
         f"{key}={own[key]}"
         for key in own
-        if own[key] != usual.get(key) and not _is_free(key) and key not in config._given
+        if usual.get(key) not in (own[key], AUTO) and not _is_free(key) and key not in config._given
     ]
     if kept and not config.init_from:
         say(f"It keeps its own settings: {', '.join(kept[:8])}{', …' * (len(kept) > 8)}")

@@ -5,7 +5,7 @@ import html
 from pathlib import Path
 from typing import Any
 
-from tdtrain.terminal import number, table_text
+from tdtrain.terminal import number, say, table_text, warn
 
 TRENDS = {
     "improving": "It was still improving. To go on, give the same out= and trainer.max_steps={longer}.",
@@ -23,6 +23,13 @@ def score_rows(result: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 
 def scores_text(result: dict[str, Any]) -> str:
     return f"{table_text(*score_rows(result))}{result['test']['count']:,} scored targets\n"
+
+
+def say_scores(path: Path, result: dict[str, Any]) -> None:
+    say(scores_text(result))
+    for doubt in doubts(result):
+        warn(doubt)
+    say(f"Tested the weights of step {result['best_step']}. Scores, weights and figures are in {path}")
 
 
 def doubts(result: dict[str, Any]) -> list[str]:

@@ -44,7 +44,7 @@ def advise(config: Config, architecture: Architecture, scaled: ScaledModel) -> N
         scalings = [each for each in (description.input_scaling, description.output_scaling) if each]
         pairs = (
             [pair for each in scalings for pair in zip(*each, strict=True)]
-            if config.standardize is None and not scaled.standardize
+            if config.standardize == "auto" and not scaled.standardize
             else []
         )
         if any(max(abs(mean), std, 1 / std) > FAR_FROM_STANDARD for mean, std in pairs):

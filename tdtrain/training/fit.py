@@ -55,8 +55,13 @@ def fit(config: Config, digests: dict[str, str]) -> Path:
         strategy = bare.strategy
         config = config.changed(out=peers.from_first(config.out))
         folder, task = RunFolder(str(config.out)), build_task(config)
+        if folder.has_work:
+            task = task.resuming(folder.description())
+        elif config.init_from:
+            task = task.starting_from(RunFolder(config.init_from).description())
         config = with_task_defaults(config, task)
         architecture, model = _starting_model(config, task, folder, place)
+        config = architecture.recorded_in(config)
         module = LatticeModule._for_config(config, model, architecture, task.objective)
         data = LatticeDataModule(task, config.batch_size, seed=config.seed, num_workers=config.num_workers)
         limits = _limits(bare, task, config.batch_size)

@@ -8,14 +8,13 @@ from pathlib import Path
 import pytest
 import yaml
 from commands import ROOT, SMALL_LATTICE, TINY, TINY_KEYS, command, config_of, finish, result
-from hydra import compose, initialize_config_module
+from hydra import initialize_config_module
 from omegaconf import OmegaConf
 from own_parts import small_task
 from warm import WarmPopen
 
 import tdtrain
-from tdtrain.cli.overrides import Composer, parse
-from tdtrain.config import presets
+from tdtrain.cli.command_line import CommandLine
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 QUICK = [*TINY, *SMALL_LATTICE]
@@ -29,22 +28,6 @@ def write(path, text):
 def shell(*arguments, **options):
     line = [sys.executable, ROOT / "train.py", *arguments]
     return finish(WarmPopen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options))[0]
-
-
-@pytest.mark.parametrize(
-    "choice",
-    [(group, name) for group in ("task", "model", "experiment") for name in presets.choices(group)],
-    ids=str,
-)
-def test_python_merges_the_presets_as_hydra_does(choice):
-    with initialize_config_module("tdtrain.conf", version_base="1.3"):
-        composed = OmegaConf.to_container(compose("train", ["=".join(choice)]))
-    merged = presets.defaults(dict([choice]))
-    if choice[0] == "experiment":  # OmegaConf lets null stand in for its ???
-        composed["task"]["path"] = merged["task"]["path"]
-    if choice[1] in ("fno", "unet"):  # Hydra cannot take a composition's keys away again
-        composed["model"] = {key: composed["model"][key] for key in merged["model"]}
-    assert merged == composed
 
 
 def test_python_works_inside_a_users_own_hydra_application():
@@ -172,9 +155,7 @@ def test_a_users_file_chooses_a_preset_that_the_task_would_not(tmp_path):
     (tmp_path / "experiment" / "mine.yaml").write_text(
         "# @package _global_\ndefaults:\n  - override /optim: adamw\n"
     )
-    composer = Composer(str(tmp_path))
-    lines = composer.for_hydra(parse(["experiment=mine"]))
-    keywords = composer.keywords(lines, composer.compose(lines))
+    keywords = CommandLine([f"--config-dir={tmp_path}"]).keywords(["experiment=mine"])
     assert keywords == {
         "optim": {"name": "adamw"}
     }  # and not the task's scheduler, which would bind a stored run

@@ -1,0 +1,91 @@
+"""What a user's LightningModule or DataModule does for itself, and so which keys a run has no use for."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tdtrain.config.keys import TARGET, is_whole_model
+from tdtrain.config.targets import locate, parameters_of
+
+USUAL_MONITOR = "val/loss"
+RISING = re.compile(
+    r"(?<![a-z])(acc|accuracy|auc|auroc|ap|map|f1|f1score|r2|dice|iou|miou|jaccard|precision|recall|mcc|kappa"
+    r"|corr|psnr|ssim|score|reward|likelihood|elbo)(?![a-z])(?!.*(loss|err))"
+)
+"""The names of scores that are better when higher."""
+
+
+class OwnModule:
+    """From the `module` section, without building anything. With none, it is the plain `LatticeModule`."""
+
+    def __init__(self, section: Mapping[str, Any] | None) -> None:
+        self.section = section if section and TARGET in section else {}
+        if self.section:
+            from lightning import LightningModule
+
+            self.found = locate(self.section[TARGET], LightningModule)
+            self.is_built = isinstance(self.found, LightningModule)
+        else:
+            self.found, self.is_built = None, False
+        self.kind = type(self.found) if self.is_built else self.found
+        self.is_lattice_module = not self.section or hasattr(self.kind, "for_task")
+
+    @property
+    def takes_model(self) -> bool:
+        if not self.section:
+            return True
+        if self.is_built or "model" in self.section or not callable(self.found):
+            return False
+        parameters = parameters_of(self.found)
+        hands_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        only_positional = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values())
+        return "model" in parameters or (self.is_lattice_module and (hands_on or only_positional))
+
+    def replaces(self, method: str) -> bool:
+        """Whether it has a method of its own, which does not go on to tdtrain's or Lightning's."""
+        if self.section and not inspect.isclass(self.kind):  # a function may return any module
+            return True
+        for base in self.kind.mro() if self.section else ():
+            if base.__module__.startswith(("tdtrain.", "lightning.", "torch.")):
+                return False
+            code = getattr(inspect.unwrap(vars(base).get(method, len)), "__code__", None)
+            if code and not (self.is_lattice_module and method in code.co_names):
+                return True
+        return False
+
+
+def unused_keys(stated: Mapping[str, Any]) -> dict[str, str]:
+    """By top-level key, why this run has no use for it."""
+    module, reasons = OwnModule(stated.get("module")), dict[str, str]()
+    if is_whole_model(model := stated.get("model") or {}):
+        reasons["mixer"] = f"{'a whole model of your own' if TARGET in model else model['name']} has no mixer"
+    if not module.takes_model:
+        why = "the module is built already" if module.is_built else "the module is not given a `model`"
+        reasons |= dict.fromkeys(("model", "mixer", "standardize"), why)
+    if module.replaces("configure_optimizers") or not module.is_lattice_module:
+        reasons |= dict.fromkeys(("optim", "scheduler"), "the module configures its own optimisers")
+    if not module.is_lattice_module:
+        reasons["loss"] = "the module computes its own loss"
+    if module.replaces("validation_step") or (stated.get("datamodule") and not module.is_lattice_module):
+        reasons["metrics"] = "the module scores itself"
+    if stated.get("datamodule"):
+        own = ("task", "experiment", "standardize", "batch_size", "num_workers")
+        reasons |= dict.fromkeys(
+            own, "the datamodule makes the batches, with its own keys under datamodule.*"
+        )
+    return reasons
+
+
+def implied_keys(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that follow from the module, by dotted key."""
+    module, keys = OwnModule(stated.get("module")), dict[str, Any]()
+    if not module.is_lattice_module:
+        keys["trainer.gradient_clip_val"] = None
+    if module.replaces("validation_step") or (stated.get("datamodule") and module.is_lattice_module):
+        keys["monitor"] = USUAL_MONITOR
+    if monitor := stated.get("monitor") or keys.get("monitor"):
+        keys["monitor_mode"] = (
+            "max" if RISING.search(str(monitor).lower()) and "loss" not in monitor else "min"
+        )
+    return keys
