@@ -1,4 +1,4 @@
-"""The presets. In them, `${auto:16}` is a key that follows the data, and is 16 unless the task knows better."""
+"""The presets. In them, `${auto:16}` is 16 unless the task's data suggests otherwise."""
 
 from omegaconf import OmegaConf
 

@@ -24,7 +24,7 @@ MAY_BE_NULL = ("experiment", "debug", "loss", "callbacks", *presets.OWN_CODE)
 
 
 class CommandLine:
-    """`flags` has those of Hydra's flags that tdtrain must know of, and `typed` the overrides as they came."""
+    """`flags` has Hydra's flags, and `typed` the overrides as they came."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
         version.setbase("1.3")
@@ -54,10 +54,9 @@ class CommandLine:
                 lines.append(f"~{key}")
             else:
                 lines.append(line.lstrip("+") if key in (*presets.GROUPS, *presets.OWN_CODE) else line)
-        known = (
-            flatten(OmegaConf.to_container(self.composer.compose(lines, RunMode.MULTIRUN))) if sweeps else {}
-        )  # type: ignore[arg-type]
-        # A sweeper names its parameters and folders after the keys, so there ++ is kept for those that need it.
+        known: dict[str, Any] = {}
+        if sweeps:  # a sweeper names parameters and folders after the keys, so it gets no needless ++
+            known = flatten(OmegaConf.to_container(self.composer.compose(lines, RunMode.MULTIRUN)))  # type: ignore[arg-type]
         return lines + [
             f"{'' if key in known and value[:1] != '{' else '++'}{key}={value}" for key, value in keys
         ]

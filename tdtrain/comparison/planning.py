@@ -12,7 +12,6 @@ from tdtrain.comparison.folder import ComparisonFolder, Plan, Sizing
 from tdtrain.comparison.matching import TRIMMED, Sizes, match_rival, match_sizes
 from tdtrain.config import presets
 from tdtrain.config.architecture import Architecture
-from tdtrain.config.devices import PRECISIONS
 from tdtrain.config.keys import TARGET, merge, unflatten
 from tdtrain.config.request import Request, section_of
 from tdtrain.config.schema import Config, ModelConfig
@@ -152,7 +151,7 @@ def candidate_configs(
         precision = (
             stored["trainer"]["precision"] if config.trainer.precision == "auto" else config.trainer.precision
         )
-        configs[name] = config = config.changed(trainer={"precision": PRECISIONS.get(precision, precision)})
+        configs[name] = config = config.changed(trainer={"precision": precision})
         changes |= differences(stored, record, config, config_digests(config))
     # A run's folder is named after its rate and seed, so other ones only add runs.
     refuse_changes(

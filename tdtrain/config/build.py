@@ -1,15 +1,25 @@
 """From a config to its task, and to the user's own loss, metrics and callbacks."""
 
 import inspect
-from typing import Any, get_type_hints
-
-from pydantic import ConfigDict, Field, create_model
+from functools import partial
+from typing import Any
 
 from tdtrain import tasks
-from tdtrain.config.keys import AUTO, TARGET, flatten, is_object, is_placeholder, merge, simplified, unflatten
+from tdtrain.config.keys import (
+    AUTO,
+    TARGET,
+    flatten,
+    is_auto,
+    is_object,
+    is_placeholder,
+    merge,
+    simplified,
+    unflatten,
+)
 from tdtrain.config.presets import choices, preset
-from tdtrain.config.schema import Config, naming_keys
-from tdtrain.config.targets import instantiate, is_target, locate, parameters_of
+from tdtrain.config.schema import Config
+from tdtrain.config.targets import instantiate, is_target, locate, require_arguments
+from tdtrain.data.arguments import checked_keys, key_types
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, require_choice
 
@@ -22,40 +32,28 @@ def task_class(spec: Any) -> type[Task]:
 
 
 def task_options(kind: Any, given: dict[str, Any], whole: bool = True) -> dict[str, Any]:
-    """`given`, checked against the constructor's annotations, and its parents' if it hands on `**options`."""
+    """`given`, as the constructor's arguments. Unless they are `whole`, required ones may be lacking."""
     for key, value in given.items():
         if is_placeholder(value):
             raise UsageError(
                 f"task.{key} was an object in Python, {value}, and the run does not keep it. Give it again."
             )
-    given = instantiate(given, "task")
-    fields: dict[str, Any] = {}
-    automatic, left_to_the_task = _automatic_keys(kind), set()
-    own = (
-        [vars(each)["__init__"] for each in kind.mro()[:-1] if "__init__" in vars(each)]
-        if inspect.isclass(kind)
-        else [kind]
-    )
-    for constructor in own:
-        hints, parameters = get_type_hints(constructor, include_extras=True), parameters_of(constructor)
-        for name, each in parameters.items():
-            if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL) and not name.startswith(
-                ("_", "self")
-            ):
-                required = whole and each.default is each.empty and constructor is own[0]
-                hint = Any if is_object(given.get(name)) else hints.get(name, Any)
-                fields.setdefault(name, (hint, ... if required else None))
-                if each.default is None and name in automatic and str(given.get(name)) == AUTO:
-                    left_to_the_task.add(name)
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            break
-    given = {name: value for name, value in given.items() if name not in left_to_the_task}
-    # Aliases, because a key such as `copy` or `json` would clash with pydantic's own names.
-    aliased = {f"key_{name}": (hint, Field(default, alias=name)) for name, (hint, default) in fields.items()}
-    rules = ConfigDict(extra="forbid", coerce_numbers_to_str=True, arbitrary_types_allowed=True)
-    with naming_keys(given, "task.", fields):
-        checked = create_model("Options", __config__=rules, **aliased).model_validate(given)  # type: ignore[call-overload]
-    return {name: getattr(checked, f"key_{name}") for name in given}
+    automatic = _automatic_keys(kind)  # the constructor's own default says the same
+    given = {
+        key: value
+        for key, value in instantiate(given, "task").items()
+        if key not in automatic or not is_auto(value)
+    }
+    objects = {key: value for key, value in given.items() if is_object(value) and key in key_types(kind)}
+    options = checked_keys(kind, {key: value for key, value in given.items() if key not in objects}) | objects
+    if whole:
+        require_arguments(partial(_constructor(kind), **options), "task")
+    return options
+
+
+def _constructor(kind: Any) -> Any:
+    """`Task.__new__` takes anything, and would hide the signature."""
+    return partial(kind.__init__, None) if inspect.isclass(kind) else kind
 
 
 def _automatic_keys(kind: Any) -> set[str]:

@@ -79,6 +79,10 @@ def plain(value: Any) -> Any:
     return f"<{kind.__module__}.{kind.__qualname__}>"
 
 
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == AUTO
+
+
 def is_placeholder(value: Any) -> bool:
     return (
         isinstance(value, str)

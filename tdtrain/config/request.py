@@ -10,7 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from tdtrain.config import presets
-from tdtrain.config.keys import AUTO, MISSING, RIVALS, TARGET, flatten, merge, plain, simplified, unflatten
+from tdtrain.config.keys import (
+    AUTO,
+    MISSING,
+    RIVALS,
+    TARGET,
+    flatten,
+    is_auto,
+    merge,
+    plain,
+    simplified,
+    unflatten,
+)
 from tdtrain.config.keywords import expanded, section_of, task_arguments
 from tdtrain.config.own_module import implied_keys, unused_keys
 from tdtrain.config.schema import HARDWARE, OPTIONAL, Config
@@ -38,7 +49,6 @@ class Request:
         if self.task is not None:
             given["task"] = {TARGET: type(self.task)} | task_arguments(self.task)
         self.given: dict[str, Any] = {}
-        self.sets_tf32 = isinstance(given.get("trainer"), dict) and "tf32" in given["trainer"]
         unset = {*presets.GROUPS, *presets.OWN_CODE, *OPTIONAL, "monitor", "monitor_mode"} - {"loss"}
         for key in sorted(given, key=lambda key: key != "debug"):  # any other key overrides it
             if given[key] is not None or key not in unset:
@@ -61,7 +71,7 @@ class Request:
         if config.task.spec not in presets.choices("task"):  # its `defaults` may have any key
             tuned = presets.preset("experiment", config.experiment) if config.experiment else {}
             config._open = frozenset(keys.keys() - settled - flatten(tuned).keys())
-        automatic = (automatic - settled) | {key for key, value in keys.items() if _is_auto(value)}
+        automatic = (automatic - settled) | {key for key, value in keys.items() if is_auto(value)}
         config._automatic = frozenset(automatic & keys.keys())
         return config
 
@@ -72,8 +82,6 @@ class Request:
         }
         self._refuse_given(dict.fromkeys(lacking, "the stored run has none"))
         stated = self._over(stored, _without_auto(self.given, flatten(stored).keys() - MACHINE_KEYS))
-        if not self.sets_tf32:  # the GPU presets have not always set it
-            stated["trainer"] = stated["trainer"] | {"tf32": stored["trainer"]["tf32"]}
         fresh, _ = _defaults(self.given)
         replaced = {key: section for key, section in fresh.items() if self._replaces(key, stored.get(key))}
         config = self._checked(merge(replaced, stated))
@@ -147,16 +155,12 @@ def _same_file(spec: Any) -> Any:
     return "a file" if FileTarget.parse(spec) else spec
 
 
-def _is_auto(value: Any) -> bool:
-    return isinstance(value, str) and value == AUTO
-
-
 def _without_auto(section: Mapping[str, Any], keys: Set[str], prefix: str = "") -> dict[str, Any]:
     """To give `auto` for one of `keys` is to leave it to the layers below."""
     return {
         key: _without_auto(value, keys, f"{prefix}{key}.") if type(value) is dict else value
         for key, value in section.items()
-        if not (_is_auto(value) and f"{prefix}{key}" in keys)
+        if not (is_auto(value) and f"{prefix}{key}" in keys)
     }
 
 

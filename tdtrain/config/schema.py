@@ -1,8 +1,4 @@
-"""The typed config.
-
-A new run's defaults are in `conf/`. A default here is what runs did before its key existed, which is how a
-stored config is migrated.
-"""
+"""The typed config. Its defaults are in `conf/`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -117,11 +113,11 @@ class ModelConfig(_Open):
     mlp_ratio: Rate
     dropout: Decay
     patch: Literal["auto"] | PositiveInt | list[PositiveInt]
-    overlap: NonNegativeInt = 0
-    d_cell: NonNegativeInt = 0
+    overlap: NonNegativeInt
+    d_cell: NonNegativeInt
     positions: str
-    position_scale: Rate = 1.0
-    regrid: Literal["centres", "starts", "ends"] | None = None
+    position_scale: Rate
+    regrid: Literal["centres", "starts", "ends"] | None
     pool: Literal["mean", "cls"]
     causal: bool
     order: list[str] | None
@@ -130,7 +126,7 @@ class ModelConfig(_Open):
     checkpoint: Annotated[bool | Literal["auto"], NullIsAuto]
     chunk: PositiveInt | None
     pretrained: str | None = None
-    freeze: bool = False
+    freeze: bool
 
     @property
     def spec(self) -> Any:
@@ -166,7 +162,7 @@ class BuiltInOptimConfig(OptimConfig):
 
     model_config = ConfigDict(extra="forbid")
 
-    name: Literal["adamw", "muon"] = "adamw"
+    name: Literal["adamw", "muon"]
     weight_decay: Rate
     betas: tuple[Decay, Decay]
 
@@ -178,7 +174,7 @@ class MuonConfig(BuiltInOptimConfig):
         adamw_scale: what Muon leaves to AdamW learns at this multiple of `lr`.
     """
 
-    adamw_scale: Rate = 1.0
+    adamw_scale: Rate
 
 
 class TrainerConfig(_Open):
@@ -213,7 +209,7 @@ class TrainerConfig(_Open):
     val_check_interval: PositiveInt | Annotated[float, Field(gt=0, le=1)]
     log_every_n_steps: PositiveInt
     enable_progress_bar: bool
-    tf32: bool = False
+    tf32: bool
 
     @property
     def in_epochs(self) -> bool:
@@ -245,13 +241,13 @@ class WandbConfig(_Closed):
     """
 
     kind: Literal["wandb"]
-    project: str | None = None
-    entity: str | None = None
-    group: str | None = None
-    name: str | None = None
-    tags: list[str] = Field(default_factory=list)
-    offline: bool = False
-    log_model: bool = False
+    project: str | None
+    entity: str | None
+    group: str | None
+    name: str | None
+    tags: list[str]
+    offline: bool
+    log_model: bool
 
 
 class CheckpointConfig(_Closed):
@@ -274,13 +270,13 @@ class EarlyStoppingConfig(_Closed):
     patience: PositiveInt | None
 
 
-def _own_or(kind: str | None = None, default: str = "built in") -> Discriminator:
+def _own_or(kind: str | None = None) -> Discriminator:
     """Chooses the member tagged `own` for a `_target_`, and otherwise by the key `kind`."""
 
     def tag(value: Any) -> Any:
         if not isinstance(value, dict):
             return None
-        return "own" if is_whole_model(value) or not value else value.get(kind, default)
+        return "own" if is_whole_model(value) or not value else value.get(kind, "built in")
 
     return Discriminator(tag)
 
@@ -315,9 +311,9 @@ class Config(_Closed):
         Annotated[BuiltInOptimConfig, Tag("adamw")]
         | Annotated[MuonConfig, Tag("muon")]
         | Annotated[OptimConfig, Tag("own")],
-        _own_or("name", "adamw"),
+        _own_or("name"),
     ]
-    scheduler: ComponentConfig = ComponentConfig.model_validate({"name": "cosine"})
+    scheduler: ComponentConfig
     module: ComponentConfig | None = None
     datamodule: ComponentConfig | None = None
     loss: ComponentConfig | None = None
@@ -336,12 +332,12 @@ class Config(_Closed):
     seed: int
     batch_size: PositiveInt
     num_workers: NonNegativeInt
-    standardize: Annotated[bool | Literal["auto"], NullIsAuto] = "auto"
+    standardize: Annotated[bool | Literal["auto"], NullIsAuto]
     compile: bool
     check_memory: bool
     init_from: str | None
-    monitor: str | None = None
-    monitor_mode: Literal["min", "max"] | None = None
+    monitor: str | None
+    monitor_mode: Literal["min", "max"] | None
     trust_code: bool
     out: Annotated[
         str | None, AfterValidator(lambda out: out and str(Path(out).expanduser())), _spelled({AUTO: None})
@@ -378,15 +374,6 @@ class Config(_Closed):
         """As `--cfg` has it, before the data is read."""
         undecided = {*self._automatic, *(() if self.out else ["out"])}
         return merge(self.plain(), unflatten(dict.fromkeys(undecided, AUTO)))
-
-    @classmethod
-    def migrate(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        """A stored config, of any release, with today's keys."""
-        if stored["logger"].get("kind") == "csv":  # format 1 kept W&B's keys there too
-            stored = stored | {"logger": {"kind": "csv"}}
-        task = stored["task"]
-        lacking = {key: each for key, each in presets.former(task.get("name")).items() if key not in task}
-        return cls.check(stored | {"task": task | lacking}).plain()
 
     def plain(self) -> dict[str, Any]:
         """As `config.yaml` has it."""

@@ -13,13 +13,13 @@ from tdtrain.config.schema import HARDWARE, Config
 from tdtrain.config.targets import is_target, require_trust, targets_in
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError, note
-from tdtrain.runs.digests import format_1_digest
+from tdtrain.runs.digests import difference
 from tdtrain.runs.folder import RunFolder
 from tdtrain.terminal import say
 
 Status = Literal["new", "unfinished", "finished", "extended"]
 
-_FREE_IN_TRAINER = "log_every_n_steps enable_progress_bar enable_model_summary deterministic benchmark"
+_FREE_IN_TRAINER = "log_every_n_steps enable_progress_bar enable_model_summary deterministic benchmark tf32"
 FREE = (
     *(
         "out",
@@ -109,24 +109,16 @@ def differences(
 ) -> dict[str, str]:
     """By key, each change that would alter the result."""
     old, new, changes = flatten(stored), flatten(config.plain()), {}
+    live = flatten(config.values())
     for key in sorted(old | new, key=lambda key: not key.endswith((".name", TARGET))):
         if _is_free(key) or (key == "experiment" and not old[key]):
             continue
         if key in record["digests"] and key in digests:
-            if not is_same_data(record, key, new[key], digests[key]):
-                changes[key] = f"{key}: the contents of {new[key]} are not those that it was trained with"
+            if why := difference(record, key, live.get(key), digests[key]):
+                changes[key] = why
         elif old.get(key) != new.get(key):
             changes[key] = f"{key} was {old.get(key)}, and is now {new.get(key)}"
     return changes
-
-
-def is_same_data(record: dict[str, Any], key: str, value: Any, digest: str | None) -> bool:
-    known = record["digests"].get(key)
-    first_format = record.get("first_format", record["format"])
-    return bool(
-        known == digest
-        or (first_format == 1 and key.endswith("path") and known == format_1_digest(Path(str(value))))
-    )
 
 
 def refuse_changes(path: Path, what: str, changes: Mapping[str, str], advice: str = "") -> None:

@@ -4,13 +4,11 @@ import json
 
 import pytest
 import torch
-from commands import command, weight_bytes
+from commands import command, config_of, weight_bytes
 
 import tdtrain
-from tdtrain.cli.overrides import Composer, parse
 from tdtrain.comparison.planning import USUAL
 from tdtrain.config.candidates import line_up
-from tdtrain.config.request import Request
 from tdtrain.tasks import Cumsum, Segmentation
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -53,9 +51,7 @@ def test_a_tasks_own_model_and_mixer_yield_to_any_that_the_user_chooses(tmp_path
     (tmp_path / "experiment" / "mine.yaml").write_text(
         "# @package _global_\ndefaults:\n  - override /mixer: attention\n"
     )
-    composer = Composer(str(tmp_path))
-    lines = composer.for_hydra(parse(["task=trajectories", "experiment=mine"]))
-    config = Request(composer.keywords(lines, composer.compose(lines))).config()
+    config = config_of(f"--config-dir={tmp_path}", "task=trajectories", "experiment=mine")
     assert (config.model.spec, config.mixer.spec) == ("axial", "attention")
     assert [*line_up(None, {"task": "trajectories"}, USUAL)] == ["axial/longconv", *USUAL]
     assert [*line_up(None, {"task": "cumsum"}, USUAL)] == [*USUAL]

@@ -24,8 +24,12 @@ def other_defaults(monkeypatch):
         "scheduler": {"name": "linear"},
         "model": {"mlp_ratio": 3},
     }
-    original = presets.defaults
-    monkeypatch.setattr(presets, "defaults", lambda chosen: merge(original(chosen), changed))
+    original = presets.composed
+    monkeypatch.setattr(
+        presets,
+        "composed",
+        lambda chosen: (usual := original(chosen))._replace(values=merge(usual.values, changed)),
+    )
 
 
 def copied(name):

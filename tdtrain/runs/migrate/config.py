@@ -15,7 +15,7 @@ ADDED: dict[int, dict[str, Any]] = {
         "standardize": None,
         "experiment": None,
     },
-    3: {},
+    3: {"monitor": None, "monitor_mode": None},
 }
 """By the format that brought them."""
 ADDED_TO_MODEL: dict[int, dict[str, Any]] = {
