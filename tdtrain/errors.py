@@ -1,7 +1,8 @@
 """The errors that a user can mend, and notes."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -47,6 +48,20 @@ def require_count(what: str, given: object) -> None:
 def suggestion(given: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(given, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+@contextmanager
+def without_notes() -> Iterator[None]:
+    """For work that is done a second time."""
+
+    def is_no_note(record: logging.LogRecord) -> bool:
+        return record.levelno != logging.WARNING
+
+    logging.getLogger("tdtrain").addFilter(is_no_note)
+    try:
+        yield
+    finally:
+        logging.getLogger("tdtrain").removeFilter(is_no_note)
 
 
 def note(text: str) -> None:

@@ -1,5 +1,6 @@
 """`tdtrain train`, as a Hydra application. Each job is one call of `tdtrain.train`."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -145,11 +146,12 @@ def _for_sweep(line: CommandLine, lines: list[str], config: DictConfig) -> tuple
 def _handing_to_hydra(arguments: list[str]) -> Iterator[None]:
     """`hydra.main` reads `sys.argv`, and without HYDRA_FULL_ERROR it turns every error into exit status 1."""
     typed, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    handlers, logging.root.handlers = logging.root.handlers, [*logging.root.handlers]  # Hydra adds to them
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
         yield
     finally:
-        sys.argv = typed
+        sys.argv, logging.root.handlers = typed, handlers
 
 
 def _is_named(out: Any) -> bool:

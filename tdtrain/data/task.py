@@ -18,7 +18,7 @@ from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description
 from tdtrain.data.draws import Draw
 from tdtrain.data.objectives import Objective
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, without_notes
 from tdtrain.files import is_output_folder
 
 if TYPE_CHECKING:
@@ -76,7 +76,8 @@ class Task(ABC):
     def fresh(self) -> Self:
         """A copy for one run. It is built anew if its data may have changed since this one read it."""
         args, options = self.given
-        return copy.copy(self) if self.is_current else type(self)(*args, **options)
+        with without_notes():
+            return copy.copy(self) if self.is_current else type(self)(*args, **options)
 
     @property
     def is_current(self) -> bool:

@@ -61,7 +61,7 @@ def fit(config: Config, digests: dict[str, str]) -> Path:
             task = task.starting_from(RunFolder(config.init_from).description())
         config = with_task_defaults(config, task)
         architecture, model = _starting_model(config, task, folder, place)
-        config = architecture.recorded_in(config)
+        config = config if folder.has_work else architecture.recorded_in(config)
         module = LatticeModule._for_config(config, model, architecture, task.objective)
         data = LatticeDataModule(task, config.batch_size, seed=config.seed, num_workers=config.num_workers)
         limits = _limits(bare, task, config.batch_size)

@@ -25,7 +25,8 @@ def test_help_lists_everything_without_the_slow_imports():
 @pytest.mark.parametrize("choice", [f"{group}={name}" for group in GROUPS for name in choices(group)])
 def test_every_config_is_accepted(choice):
     task = config_of(choice).task
-    assert task_options(task_class(task.spec), task.options).keys() == task.options.keys()
+    given = {key for key, value in task.options.items() if value != "auto"}
+    assert task_options(task_class(task.spec), task.options).keys() == given
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_every_config_is_accepted(choice):
     [
         ("model=flaten", "Did you mean 'flatten'"),
         ("optim.rl=1", "no key optim.rl"),
-        ("modle=axial", "Did you mean 'model'"),
+        ("modl=axial", "Did you mean 'model'"),
         ("+model.d_modle=4", "Did you mean 'd_model'"),
         ("+task.colour=1", "task.colour"),
         ("batch_size=0", "batch_size=0"),
