@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: train test test-slow test-slurm test-lowest format docs bench
+.PHONY: train test test-slow test-slurm test-lowest gpu-check format docs bench
 
 train: .venv/ready
 	$(BIN)/python train.py model=flatten task=cumsum
@@ -23,6 +23,10 @@ test-slurm: .venv/ready-dev
 
 test-lowest: .venv-lowest/ready
 	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal
+
+# With the interpreter at hand: it installs nothing, and needs no network.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py
 
 format: .venv/ready-dev
 	$(BIN)/ruff check --fix-only .
@@ -49,5 +53,5 @@ bench: .venv/ready
 .venv-lowest/ready: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-lowest
 	.venv-lowest/bin/pip install --quiet uv hatchling hypothesis pytest pytest-xdist
-	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable '.[all]'
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable '.[all,optuna]'
 	touch $@

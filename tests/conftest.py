@@ -1,6 +1,7 @@
 import gc
 import os
 import pickle
+from contextlib import nullcontext
 
 import hypothesis
 import pytest
@@ -11,6 +12,7 @@ os.environ |= {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "HF_HUB_OFFLINE": "1",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # for deterministic runs, after others have started cuBLAS
 }
 gc.set_threshold(50_000)  # as the command line does
 
@@ -66,6 +68,22 @@ def presets_parsed_once():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Source, "load_config", load_once)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cards(request):
+    """A test that is marked `gpu` runs on the machine's cards, or on emulated ones if it has none."""
+    if not (marker := request.node.get_closest_marker("gpu")):
+        yield
+        return
+    import torch
+    from emulation import emulated_cards
+
+    needed, real = marker.kwargs.get("cards", 1), torch.cuda.device_count()
+    if 0 < real < needed:
+        pytest.skip(f"needs {needed} GPUs")
+    with nullcontext() if real else emulated_cards(needed):
         yield
 
 

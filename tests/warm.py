@@ -13,6 +13,9 @@ import threading
 from multiprocessing.reduction import DupFd
 from pathlib import Path
 
+import torch
+from emulation import inherited_cards
+
 from tdtrain import processes
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -79,6 +82,10 @@ class ForkedPopen(subprocess.Popen):
             os._exit(0)
 
 
+if torch.cuda.device_count():  # CUDA cannot be used after a fork
+    WarmPopen = subprocess.Popen
+
+
 def _run(words, streams, env, cwd):
     os.setsid()
     os.chdir(cwd)
@@ -92,6 +99,8 @@ def _execute(words, env):
     os.environ.clear()
     os.environ.update(env)
     processes.Popen = ForkedPopen
+    cards = inherited_cards()
+    cards.__enter__()  # for the life of the process, and so for what runs at its exit
     try:
         if words[0] == "-P":
             sys.argv = ["-c", str(words[3])]

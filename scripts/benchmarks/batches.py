@@ -44,7 +44,7 @@ def milliseconds(experiment: str, path: Any, steps: int) -> tuple[float, float]:
         tdtrain.train(experiment=experiment, task={"path": path}, trainer=trainer, out=out)
     durations = profiler.recorded_durations
     loading, training = (
-        1e3 * sum(durations[each]) / len(durations[TRAINING]) for each in (LOADING, TRAINING)
+        1e3 * sum(durations[phase]) / len(durations[TRAINING]) for phase in (LOADING, TRAINING)
     )
     return loading, training
 

@@ -28,7 +28,7 @@ Scores = dict[str, float]
 
 
 def tested(run: tdtrain.Run) -> Scores:
-    baselines = {name: each["test"]["mae"] for name, each in run.result["baselines"].items()}
+    baselines = {name: scores["test"]["mae"] for name, scores in run.result["baselines"].items()}
     best = min(baselines, key=baselines.__getitem__)
     return {key: run.result["test"][key] for key in {"mae", "coverage"} & run.result["test"].keys()} | {
         best: baselines[best]
@@ -45,8 +45,8 @@ def m3_monthly() -> tuple[list[Any], pd.DataFrame]:
 
     series = list(M3.subset("monthly"))
     return series, pd.concat(
-        pd.DataFrame({"month": np.arange(200 - len(each.x), 200), "series": each.sn, "y": each.x})
-        for each in series
+        pd.DataFrame({"month": np.arange(200 - len(item.x), 200), "series": item.sn, "y": item.x})
+        for item in series
     )
 
 
@@ -56,9 +56,9 @@ def m3(data: Path, train: Train) -> Scores:
     run = train(
         "table", history, time="month", axes=["series"], target="y", horizon=18, season=12, refit=True
     )
-    forecast = run.predict(history).set_index("series").loc[[each.sn for each in series]]
-    actual = np.concatenate([each.xx for each in series])
-    unit = np.repeat([np.abs(each.x[12:] - each.x[:-12]).mean() for each in series], 18)
+    forecast = run.predict(history).set_index("series").loc[[item.sn for item in series]]
+    actual = np.concatenate([item.xx for item in series])
+    unit = np.repeat([np.abs(item.x[12:] - item.x[:-12]).mean() for item in series], 18)
     scores = {"mase": (abs(forecast["y"] - actual) / unit).mean(), "val": run.result["val"]["mase"]}
     return scores | (
         {"coverage": covered(actual, *forecast.iloc[:, 2:].T.values)} if "y_q0.1" in forecast else {}
@@ -162,12 +162,12 @@ def ostia_clouds(data: Path, train: Train) -> Scores:
     noise = gaussian_filter(np.random.default_rng(0).normal(size=sea.shape), (0, 3, 3))
     cloudy = sea.where(noise < np.quantile(noise, 0.7))
     filled = train("impute", cloudy).predict(cloudy)
-    truth, seen = (each.to_numpy().reshape(len(sea), -1) for each in (sea, cloudy))
+    truth, seen = (field.to_numpy().reshape(len(sea), -1) for field in (sea, cloudy))
     filled = (
         (filled if isinstance(filled, xr.DataArray) else filled[sea.name]).to_numpy().reshape(truth.shape)
     )
     water = ~np.isnan(seen).all(0)
-    truth, seen, filled = (each[:, water] - np.nanmean(seen[:, water], 0) for each in (truth, seen, filled))
+    truth, seen, filled = (field[:, water] - np.nanmean(seen[:, water], 0) for field in (truth, seen, filled))
 
     def error(fill: np.ndarray) -> float:
         return np.nanmean(np.abs(fill - truth)[np.isnan(seen)])
@@ -205,7 +205,7 @@ def score(protocol: Callable[[Path, Train], Scores], data: Path, band: bool, **k
 
 
 def main() -> None:
-    by_name = {each.__name__: each for each in PROTOCOLS}
+    by_name = {protocol.__name__: protocol for protocol in PROTOCOLS}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="+", choices=by_name)
@@ -217,9 +217,9 @@ def main() -> None:
         keys = {"experiment": name} if options.experiment else {"model": "axial"}
         runs = [score(by_name[name], options.data, options.band, seed=seed, **keys) for seed in options.seeds]
         for key in runs[0]:
-            values = [each[key] for each in runs if key in each]
+            values = [scores[key] for scores in runs if key in scores]
             print(
-                f"== {name}, {key}: {statistics.mean(values):.4g} from", *(f"{each:.4g}" for each in values)
+                f"== {name}, {key}: {statistics.mean(values):.4g} from", *(f"{value:.4g}" for value in values)
             )
 
 

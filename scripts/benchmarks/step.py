@@ -69,19 +69,17 @@ def peer(bench: Bench) -> None:
             bench.one_pass(model, (case.batch, *case.shape)) for model in (ours(case), *peers(case))
         )
         best = (
-            min(theirs, key=lambda each: min(bench.timed(each) for _ in range(2)))
-            if theirs[1:]
-            else theirs[0]
+            min(theirs, key=lambda run: min(bench.timed(run) for _ in range(2))) if theirs[1:] else theirs[0]
         )
         seconds = bench.seconds(own, best)
         gains.append(seconds[1] / seconds[0])
         times, memory = (
-            [f"{1e3 * each:.0f}" for each in seconds],
-            [bench.peak_bytes(each) for each in (own, best)],
+            [f"{1e3 * median:.0f}" for median in seconds],
+            [bench.peak_bytes(run) for run in (own, best)],
         )
         share = f"{bench.flops(own) / seconds[0] / peak:.0%}"
         print_row(
-            case, case.batch, *times, f"{gains[-1]:.2f}×", *(round(each / 1e6) for each in memory), share
+            case, case.batch, *times, f"{gains[-1]:.2f}×", *(round(size / 1e6) for size in memory), share
         )
     print(f"\nGeometric mean: {statistics.geometric_mean(gains):.2f}×")
 
@@ -93,10 +91,10 @@ def plain(bench: Bench) -> None:
         if case.mixer == "attention" and case.occupancy == 1:
             theirs = PlainTransformer(case.shape, case.composition == "axial", WIDTH, depth(case.shape))
             seconds = bench.seconds(
-                *(bench.one_pass(each, (case.batch, *case.shape)) for each in (ours(case), theirs))
+                *(bench.one_pass(model, (case.batch, *case.shape)) for model in (ours(case), theirs))
             )
             gains.append(seconds[1] / seconds[0])
-            print_row(case, case.batch, *(f"{1e3 * each:.0f}" for each in seconds), f"{gains[-1]:.2f}×")
+            print_row(case, case.batch, *(f"{1e3 * median:.0f}" for median in seconds), f"{gains[-1]:.2f}×")
     print(f"\nGeometric mean: {statistics.geometric_mean(gains):.2f}×")
 
 

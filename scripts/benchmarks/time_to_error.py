@@ -137,7 +137,7 @@ def seconds_to(error: float, train: Callable[[float, int], float], start: float)
     while SHORTEST <= budget <= LONGEST and budget not in curve:
         curve[budget] = statistics.median(train(budget, seed) for seed in SEEDS)
         budget = budget / 2 if curve[budget] <= error else budget * 2
-    enough = min((each for each in curve if curve[each] <= error), default=math.inf)
+    enough = min((seconds for seconds in curve if curve[seconds] <= error), default=math.inf)
     if enough / 2 not in curve:
         return enough, curve
     return enough / 2 ** (

@@ -60,7 +60,7 @@ class Bench(NamedTuple):
 
     def seconds(self, *passes: Pass) -> list[float]:
         """The median of each. They take turns, so that a busy moment slows all alike."""
-        rounds = [[self.timed(each) for each in passes] for _ in range(1 + self.repeats)]
+        rounds = [[self.timed(run) for run in passes] for _ in range(1 + self.repeats)]
         return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
     def peak_bytes(self, run: Pass) -> int:

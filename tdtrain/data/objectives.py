@@ -83,6 +83,7 @@ class Regression(Objective):
         same_units: bool | None = None,
     ) -> None:
         self.mean, self.std = torch.tensor([scaling.mean, scaling.std], dtype=torch.float64)
+        self._std_copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
         self.same_units = have_same_units(scaling.std) if same_units is None else same_units
         self.targets = range(len(scaling.mean))
         pooled = ("mse", "mae") if self.same_units else ("z_mse", "z_mae")
@@ -141,8 +142,10 @@ class Regression(Objective):
 
     def _std_like(self, error: Tensor) -> Tensor:
         """Moved once: a copy at each step would make the host wait for the device."""
-        self.std = self.std.to(error.device)
-        return self.std.to(error.dtype)
+        if (kind := (error.device, error.dtype)) not in self._std_copies:
+            with torch.inference_mode(False):  # or a first use in validation would spoil it for training
+                self._std_copies[kind] = self.std.to(*kind)
+        return self._std_copies[kind]
 
 
 def have_same_units(stds: Sequence[float]) -> bool:

@@ -53,7 +53,9 @@ class ScaledModel(nn.Module):
         if not self.packs:
             return self._forward_plain(x, present, inputs)
         if "shapes" in self.description.facts:  # a Dataset's samples may lack axes of length 1
-            x = x.reshape(len(x), *[-1] * self.lattice.time, *self.lattice.shape, self.description.d_input)
+            x = x.reshape(
+                x.shape[0], *[-1] * self.lattice.time, *self.lattice.shape, self.description.d_input
+            )
         check_input(self.lattice, x, present, self.description.d_input)
         present = present.to(x.device) if isinstance(present, MaskIndex) else present
         y = self.caller(self.model, self._scaled_input(x), present, **inputs).to(self._outer_dtype(x))

@@ -28,20 +28,21 @@ def checkup(folder: Path, seconds: float) -> list[Finding]:
     """Files are tried in a scratch folder inside `folder`. What has not ended after `seconds` has failed."""
     if launcher := DistInfo.detect().launcher:
         raise UsageError(f"doctor starts its own processes. Under {launcher}, run it as one task.")
-    made = [each for each in (folder, *folder.parents) if not each.exists()]
+    made = [parent for parent in (folder, *folder.parents) if not parent.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with TemporaryDirectory(prefix=".doctor-", dir=folder, ignore_cleanup_errors=True) as scratch:
             checks = {
                 "this machine": partial(_call, "machine", "check_machine", Path(scratch)),
                 "mixers": partial(_call, "numerics", "check_mixers"),
+                "presets": partial(_call, "training", "check_presets", Path(scratch)),
                 "kill and resume": partial(_call, "training", "check_resume", Path(scratch)),
             }
             return _side_by_side(checks, seconds)
     finally:
-        for each in made:
-            if not any(each.iterdir()):
-                each.rmdir()
+        for parent in made:
+            if not any(parent.iterdir()):
+                parent.rmdir()
 
 
 def attempt(check: str, test: Callable[[], Finding]) -> Finding:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -28,7 +29,7 @@ TRY_LOCK = "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'a'), fcntl.LOCK_EX
 def check_machine(scratch: Path) -> Iterator[Finding]:
     packages = environment()["packages"]
     shown = ("tdtrain", "python", "torch", "lightning", "hydra-core", "wandb")
-    yield Finding("versions", "", ", ".join(f"{name} {packages[name]}" for name in shown))
+    yield Finding("versions", "", ", ".join(f"{name} {packages.get(name) or 'absent'}" for name in shown))
     abilities = torch.backends.cpu.get_cpu_capability()
     yield Finding("cpu", "", f"{platform.system()} {platform.machine()}, {usable_cores()} cores, {abilities}")
     kernels = f"compiled for {abilities}" if kernels_in_use() else "not in use, so CPU runs are slower"
@@ -73,6 +74,8 @@ def _renaming(scratch: Path) -> Finding:
 
 def _wandb(scratch: Path) -> Finding:
     """Names neither the key nor the server, as the table may be pasted anywhere."""
+    if not find_spec("wandb"):
+        return Finding("W&B", "note", "wandb is not installed, and only logger=wandb needs it")
     import wandb
 
     settings = wandb.setup().settings

@@ -57,7 +57,7 @@ class Case(NamedTuple):
         with torch.autocast(torch.device(device).type, precision.autocast, enabled=bool(precision.autocast)):
             output = model(self.x.to(device, dtype), self.present).to(dtype)
         loss = (output - self.y.to(output)).square().mean() * precision.loss_scale
-        gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, [*model.parameters()])])
+        gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, [*model.parameters()])])
         return output.detach().cpu().double(), gradient.cpu().double() / precision.loss_scale
 
     @torch.no_grad()
@@ -67,7 +67,7 @@ class Case(NamedTuple):
         weights = [*model.parameters()]
         for step in (NUDGE, -2 * NUDGE):
             for weight, part in zip(
-                weights, direction.split([each.numel() for each in weights]), strict=True
+                weights, direction.split([weight.numel() for weight in weights]), strict=True
             ):
                 weight.add_(part.view_as(weight), alpha=step)
             losses.append((model(self.x, self.present) - self.y).square().mean())

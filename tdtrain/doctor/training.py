@@ -1,9 +1,10 @@
-"""A run on two processes that is killed, and resumed."""
+"""Short runs: with each trainer preset, and on two processes that are killed and resumed."""
 
 import os
 import signal
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,27 @@ from lightning import Callback, Trainer
 from safetensors.torch import load_file
 
 from tdtrain.api import train
-from tdtrain.doctor.checkup import Finding
+from tdtrain.doctor.checkup import Finding, attempt
 from tdtrain.processes import Killed
 
 STEPS, KILLED_AT = 12, 7
+PRESET_STEPS, LEAST_R2 = 40, 0.5
+
+
+def check_presets(scratch: Path) -> Iterator[Finding]:
+    presets = ["cpu", "default", "gpu", "ddp"] if torch.cuda.device_count() else ["cpu", "default", "ddp"]
+    for preset in presets:
+        yield attempt(f"trainer={preset}", partial(_train_with, preset, scratch / preset))
+
+
+def _train_with(preset: str, out: Path) -> Finding:
+    task = {"name": "cumsum", "shape": [2, 3], "occupancy": 0.7, "n_val": 32, "n_test": 32}
+    trainer = {"name": preset, "max_steps": PRESET_STEPS, "enable_progress_bar": False}
+    run = train(task, model="axial", trainer=trainer, out=out)
+    used, r2 = run.config["trainer"], run.result["test"]["r2"]
+    setting = f"{used['devices']} × {used['accelerator']}, {used['precision']}"
+    detail = f"{setting}; R² {r2:.2f} after {PRESET_STEPS} steps; limit {LEAST_R2}"
+    return Finding(f"trainer={preset}", "ok" if r2 > LEAST_R2 else "FAILED", detail)
 
 
 class KillMidway(Callback):
@@ -45,7 +63,7 @@ def check_resume(scratch: Path) -> Iterator[Finding]:
         yield Finding("kill and resume", "FAILED", "the first attempt did not get as far as its kill")
         return
     resumed, unbroken = run("two", 2, callbacks={"kill": None}), run("one", 1)
-    gap = max(float((resumed[name] - each).abs().max()) for name, each in unbroken.items())
+    gap = max(float((resumed[name] - weight).abs().max()) for name, weight in unbroken.items())
     detail = (
         f"two processes on {accelerator}, killed at step {KILLED_AT}; weights {gap:.0e} from one unbroken"
     )

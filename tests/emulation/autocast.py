@@ -10,12 +10,15 @@ from torch.utils._pytree import tree_map_only
 # Of the lists in ATen/autocast_mode.h, what a model or a loss is likely to call.
 LOWERED = {
     *("linear", "matmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "linalg_vecdot"),
-    *("conv1d", "conv2d", "conv3d", "scaled_dot_product_attention"),
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    "scaled_dot_product_attention",
 }
 WIDENED = {
     *("exp", "expm1", "log", "log1p", "pow", "rpow", "square", "reciprocal", "rdiv", "rsqrt", "softplus"),
     *("layer_norm", "rms_norm", "group_norm", "norm", "linalg_vector_norm", "mse_loss", "l1_loss"),
     *("softmax", "log_softmax", "logsumexp", "sum", "prod", "cumsum", "cumprod"),
+    *("cross_entropy", "nll_loss", "binary_cross_entropy_with_logits", "huber_loss", "smooth_l1_loss"),
+    "interpolate",
 }
 RECURRENT = {"lstm", "gru"}  # cuDNN runs them in float16, whichever type autocast was asked for
 
