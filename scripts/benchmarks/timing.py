@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tdtrain import Lattice, LatticeModel
 from tdtrain.costs.meter import FlopMeter, MemoryMeter
-from tdtrain.ops.affine import affine
+from tdtrain.ops import linear
 from tdtrain.processes import keep_freed_memory
 
 WIDTH = 64
@@ -85,7 +85,7 @@ class Bench(NamedTuple):
             return 2 * rows * size**2 / seconds
 
         size = 8192 if self.device.type == "cuda" else 2048
-        return max(rate(nn.functional.linear, size, size), rate(affine, 8192, 256))
+        return max(rate(nn.functional.linear, size, size), rate(linear, 8192, 256))
 
     def timed(self, run: Callable[[], object]) -> float:
         start = self.clock()

@@ -42,6 +42,7 @@ def test_a_broken_mixer_fails(monkeypatch, precision):
     assert failed == [f"conv, cpu, {precision}"]
 
 
+@pytest.mark.slow
 def test_a_failure_a_crash_and_a_hang_each_give_a_row_and_a_status(monkeypatch, capsys, tmp_path):
     checks = {"raises": lambda: 1 / 0, "hangs": lambda: time.sleep(600)}
     side_by_side = checkup._side_by_side

@@ -53,6 +53,7 @@ def test_a_rival_takes_an_expanded_mask_from_the_cpu():
     torch.testing.assert_close(model.cuda()(x.cuda(), present).cpu(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_figures")
 def test_a_card_trains_as_the_cpu_does_and_the_run_loads_on_both():
     task, (x, present) = TASKS["cumsum"]()

@@ -36,6 +36,7 @@ def darcy_fields(size):
         return torch.tensor(data["x"][:2]), torch.tensor(data["y"][:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fields", "size"), [(generated_fields, 16), (darcy_fields, 16), (darcy_fields, 32)])
 @pytest.mark.parametrize("mixer", MIXERS)
 def test_bf16_gradients_are_close_to_float32s(mixer, fields, size):
@@ -212,6 +213,7 @@ def test_weights_cast_together_can_accumulate_gradients_be_clipped_and_infer():
         assert torch.equal(model(x), y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixer", ["s4d", "mamba"])
 def test_state_spaces_compile_to_one_graph_under_autocast(mixer):
     torch._dynamo.reset()
@@ -222,6 +224,7 @@ def test_state_spaces_compile_to_one_graph_under_autocast(mixer):
     assert (compiled - eager).norm() < 0.02 * eager.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
 @pytest.mark.parametrize("mixer", MIXERS)
 def test_a_model_can_be_converted_to_another_precision(mixer, dtype):

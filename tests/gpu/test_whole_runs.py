@@ -115,7 +115,8 @@ def test_a_run_starts_from_another_and_is_extended():
     assert tdtrain.train(out="run", trainer={"max_steps": 6}).result["steps"] == 6
 
 
-@pytest.mark.parametrize("precision", slow_but(["auto"], ["auto", "16-mixed"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["auto", "16-mixed"])
 def test_a_resume_is_exact(precision, stop_at):
     """With dropout, whose noise comes from the card's own generator."""
     exact = keys(model=TINY_MODEL | {"dropout": 0.2}, trainer={"precision": precision, "deterministic": True})

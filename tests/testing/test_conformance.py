@@ -70,17 +70,20 @@ class IgnoresPadding(Mixer):
         return h.cumsum(1) if rows.causal else h + h.mean(1, keepdim=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixer", ["attention", "gru", "conv"])  # one for each way of treating padding
 def test_built_in_mixers_conform(mixer):
     assert check_mixer(MIXERS[mixer]) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixer", MIXERS)
 @pytest.mark.parametrize("composition", COMPOSITIONS)
 def test_built_in_compositions_conform(composition, mixer):
     assert check_composition(COMPOSITIONS[composition], mixer) is None
 
 
+@pytest.mark.slow
 def test_plain_mixers_conform():
     assert check_mixer(RunningSum) is None
     assert check_mixer(lambda: nn.Sequential(RunningSum(6), nn.Dropout(0.1)), d_model=6) is None
@@ -211,6 +214,7 @@ class PooledSigns(Signs):
         return Batch(x, y[:, 0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"occupancy": 0.5}, {"occupancy": 0.5, "mask": "fixed"}], ids=str)
 @pytest.mark.parametrize("task", [Doubling, Signs, PooledSigns])
 def test_sound_tasks_conform(task, options):
