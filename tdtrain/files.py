@@ -15,7 +15,7 @@ from tdtrain.errors import UsageError
 if TYPE_CHECKING:
     import pandas as pd
 
-_NUMBER = re.compile(r"[+-]?[\d.]+([eE][+-]?\d+)?")
+_FORMULA = re.compile(r"(?![+-][\d.,]*([eE][+-]?\d+)?%?\Z)\s*[=+\-@]")  # but for a number, or a lone sign
 
 
 def is_output_folder(path: Path) -> bool:
@@ -110,15 +110,19 @@ def _finite(data: Any) -> Any:
     return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
-def write_csv(path: Path, table: "pd.DataFrame", separator: str = ",") -> None:
+def write_csv(path: Path, table: "pd.DataFrame") -> None:
     """A table for a spreadsheet, in which text that looks like a formula stays text."""
-    table = table.rename(columns=_as_text)
-    for name in table.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]):
-        table[name] = table[name].map(_as_text)
+    table = table.set_axis(_as_text(table.columns), axis=1)
+    for place, (_, column) in enumerate(list(table.items())):
+        if column.dtype.kind in "OU":
+            table.isetitem(place, _as_text(column))
     with replacing(path) as partial:
-        table.to_csv(partial, index=False, sep=separator)
+        table.to_csv(partial, index=False)
 
 
-def _as_text(value: Any) -> Any:
-    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]", value) and not _NUMBER.fullmatch(value)
-    return f"'{value}" if is_formula else value
+def _as_text(cells: "pd.Index | pd.Series") -> Any:
+    guarded = cells.to_numpy(object, copy=True)
+    for i, cell in enumerate(guarded):
+        if isinstance(cell, str) and _FORMULA.match(cell):
+            guarded[i] = f"'{cell}"
+    return guarded

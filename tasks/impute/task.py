@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -24,15 +24,19 @@ from ..panels.grids.task import GridTask
 from ..panels.panel import Panel
 from ..panels.tables.task import TableTask
 from ..panels.task import Layout
-from ..panels.writers import grid_writer
+from ..panels.writers import grid_writer, table_writer
 from .estimates import Method
 from .features import METHODS, Filler
+from .filled_table import FilledTable, filled_table
 from .fitting import fit_filler, usual_context
 from .masks import hold_out, like_the_gaps
 from .objective import Error, ImputeObjective
-from .outputs import filled_grid, filled_table, write_table
 from .samples import Masked
+from .table_files import write_filled
 from .tiles import Tiles
+
+if TYPE_CHECKING:
+    from .filled_grid import FilledGrid
 
 VALUES_PER_VALUE = 10  # the features and estimates of each, counted as float64
 MASKINGS_PER_PASS = 2  # each needs all the estimates anew, but fewer give worse fills
@@ -233,31 +237,51 @@ class Impute(TableTask, GridTask):
     def predict_data(cls, trained: Description, options: dict[str, Any], forward: Forward, data: Any) -> Any:
         if data is None:
             raise UsageError("Give the data whose gaps are to be filled.")
-        return cls.for_evaluation(trained, **options | {"path": data})._filled(forward, as_text=False)
+        task = cls.for_evaluation(trained, **options | {"path": data})
+        if task.on_grid:
+            return task._filled_grid(forward).for_user()
+        table = task._filled_table(forward, as_text=False)
+        return table.like(data) if isinstance(data, pd.DataFrame) else table.frame
 
     @classmethod
     def predict_file(
         cls, trained: Description, options: dict[str, Any], forward: Forward, source: Path, target: Path
     ) -> None:
         task = cls.for_evaluation(trained, **options | {"path": source})
-        write: Any = grid_writer(target) if task.on_grid else write_table(target)
-        write(target, task._filled(forward, as_text=target.suffix.lower() == ".csv"))
+        if task.on_grid:
+            grid_writer(target)(target, *task._filled_grid(forward).for_file())
+        else:
+            table_writer(target)  # refuses an unknown format before the work
+            write_filled(target, task._filled_table(forward, as_text=target.suffix.lower() == ".csv"))
 
-    def _filled(self, forward: Forward, as_text: bool) -> Any:
+    def _filled_table(self, forward: Forward, as_text: bool) -> FilledTable:
         self.is_writing = True
-        chosen = self.select() if self.on_grid else None
-        reading: Any = self.read_cells(chosen) if chosen else self.read_rows()
-        self.panel = reading.panel
+        reading = self.read_rows()
+        fills = self._fills(reading.panel, forward)
+        return filled_table(self, reading, fills, self._shown_quantiles, self.mark, as_text)
+
+    def _filled_grid(self, forward: Forward) -> "FilledGrid":
+        from .filled_grid import FilledGrid
+
+        chosen = self.select()
+        grid = FilledGrid(self, chosen, reading := self.read_cells(chosen))
+        grid.fill(self._fills(reading.panel, forward), self._shown_quantiles, self.mark)
+        return grid
+
+    def _fills(self, panel: Panel, forward: Forward) -> np.ndarray:
+        """`(steps, keys, targets, 1 + quantiles)`, NaN where nothing is made."""
+        self.panel = panel
         missing = np.isnan(self.values)
         if (empty := missing.all(0) & self.panel.index.exists.ravel()).any():
             names = self.panel.index.names(np.flatnonzero(empty))
             note(f"These series have no value, and stay empty: {names}.")
         wanted = missing & ~missing.all(0) & self.panel.index.exists.ravel()
         fills = self._masked(self.values).fill(wanted, self.objective, forward)
-        fills = fills.reshape(len(fills), *self.panel.index.exists.shape, -1)
-        if chosen:
-            return filled_grid(self.path, chosen, reading, fills, self.filler.quantiles, self.mark)
-        return filled_table(self, reading, fills, self.filler.quantiles, self.mark, as_text)
+        return fills.reshape(len(fills), *self.panel.index.exists.shape, -1)
+
+    @property
+    def _shown_quantiles(self) -> list[float]:
+        return self.filler.quantiles if self.quantiles else []
 
     @property
     def _context(self) -> int:

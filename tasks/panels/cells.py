@@ -4,13 +4,35 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+
+from tdtrain.errors import note
 
 TEXT = pd.StringDtype("pyarrow")
 """Of cells that are text. What plain `str` means, and makes of a blank, depends on pandas' version."""
+
+
+class Sheet(NamedTuple):
+    """Where a table lies in a workbook. `columns` count from 0."""
+
+    path: Path
+    title: str
+    columns: dict[str, int]
+
+
+class Origin(NamedTuple):
+    """What a file has beside its cells, so that it can be written again as it was."""
+
+    header_row: int = 1
+    """0 if there is no header."""
+    encoding: str = "utf-8"
+    sheet: Sheet | None = None
+    schema: pa.Schema | None = None
 
 
 @dataclass
@@ -29,6 +51,14 @@ class RawTable:
     untouched: pd.DataFrame | None = None
     spellings: dict[str, Any] = field(default_factory=dict)
     """With `Columns.whole`: all the cells and headers, before they were tidied."""
+    origin: Origin = Origin()  # noqa: RUF009
+
+    def drop_margins(self, rows: Sequence[Any] | pd.Index) -> None:
+        """Units, totals and remarks. Those of a sheet or a text file are no part of a result either."""
+        self.rows = self.rows.drop(rows)
+        if self.untouched is not None and not self.originals:
+            self.untouched = self.untouched.drop(rows)
+        note(f"Left out as units, totals or remarks: {rows_text(rows)} of {self.name}.")
 
     def as_given(self, name: str, column: pd.Series) -> Any:
         """Some rows of a column, as they were before they were tidied."""

@@ -1,5 +1,6 @@
 """A grid's coordinates: its times, its labels, and how they match another grid's."""
 
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,6 +29,17 @@ def find_name(source: str, kind: str, name: str, names: list[str], key: str) -> 
     return found[0]
 
 
+def with_indexes(part: "xr.Dataset", numbered: Container[str]) -> "xr.Dataset":
+    """A dimension without a coordinate takes the only one that labels it, unless it is to stay `numbered`."""
+    for dimension in part.sizes.keys() - part.coords.keys() - part.data_vars.keys():
+        along = [other.variable for other in part.coords.values() if other.dims == (dimension,)]
+        dates = [other for other in along if holds_dates(other.to_numpy())]
+        usable = dates or [other for other in along if other.to_index().dropna().nunique() == other.size]
+        if len(usable) == 1 and dimension not in numbered:
+            part = part.assign_coords({dimension: usable[0]})
+    return part
+
+
 def time_dimension(source: str, parts: list["xr.Dataset"], given: list[str]) -> str:
     """The one given, or the only one of dates, or the one named time. A file may be a single time."""
     if len(given) > 1:
@@ -37,7 +49,7 @@ def time_dimension(source: str, parts: list["xr.Dataset"], given: list[str]) -> 
         str(name): each.ndim
         for part in parts
         for name, each in part.coords.items()
-        if each.ndim < 2 and _holds_dates(each.to_numpy())
+        if each.ndim < 2 and holds_dates(each.to_numpy())
     }
     dated = [name for name in dates if name in dimensions]
     if len(parts) > 1 and not dated:
@@ -54,7 +66,7 @@ def grid_times(
     """As `read_times`, for the coordinates end to end. Decoded dates need no format."""
     name, pieces = str(coordinates[0].name), [np.atleast_1d(each.to_numpy()) for each in coordinates]
     kinds = {
-        getattr(each[0], "calendar", "standard") if _holds_dates(each) else "none"
+        getattr(each[0], "calendar", "standard") if holds_dates(each) else "none"
         for each in pieces
         if len(each)
     }
@@ -63,7 +75,7 @@ def grid_times(
     times = np.concatenate(pieces)
     if not len(times) or pd.isna(times).any():
         raise UsageError(f"Coordinate {name!r} of {source} is empty or has a missing time.")
-    if _holds_dates(times):
+    if holds_dates(times):
         codes, distinct = pd.factorize(times)
         if times.dtype.kind == "M":
             dates = pd.DatetimeIndex(distinct)
@@ -71,6 +83,13 @@ def grid_times(
             rounded = dates.round("s")
             distinct = rounded if rounded.is_unique else dates
         return codes, Timestamps.of(distinct).rounded(max(map(_precision, coordinates))), None
+    attrs = coordinates[0].attrs
+    if str(attrs.get("axis")).upper() in ("X", "Y", "Z") or plain_name(attrs.get("units")).startswith(
+        "degree"
+    ):
+        raise UsageError(
+            f"The attributes of {name!r} in {source} say that it is space, not time. Check task.time."
+        )
     if times.dtype.kind == "f" and np.allclose(times, times.round(), rtol=0, atol=1e-4):
         times = times.round().astype(np.int64)
     is_year = times.dtype.kind == "f" and times.min() >= 1000 and times.max() < 3000
@@ -147,7 +166,7 @@ def aligned(
     return ordered
 
 
-def _holds_dates(values: np.ndarray) -> bool:
+def holds_dates(values: np.ndarray) -> bool:
     return values.dtype.kind == "M" or (values.size > 0 and hasattr(values.flat[0], "calendar"))
 
 

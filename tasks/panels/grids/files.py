@@ -23,6 +23,9 @@ UNNAMED = "value"
 SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".h5", ".hdf5")
 ZARR_MARKERS = ("zarr.json", ".zgroup")
 MONTHS_SINCE = re.compile(r"(?i)\s*(month|year)s?\s+since\s+(\d{1,4})(?:-(\d\d?))?(?:-(\d\d?))?")
+TIME_ENCODING = ("units", "calendar", "_FillValue")
+REFERENCES = ("grid_mapping", "bounds", "climatology", "cell_measures", "formula_terms", "geometry")
+"""CF's attributes that name other variables."""
 
 
 @runtime_checkable
@@ -35,15 +38,15 @@ class XarrayObject(Protocol):
 
 def open_grid(source: Any) -> dict[str, "xr.Dataset"]:
     """Each file by its name. Values stay on disk."""
+    return {name: decoded(name, dataset) for name, dataset in open_stored(source).items()}
+
+
+def open_stored(source: Any) -> dict[str, "xr.Dataset"]:
+    """As `open_grid`, with each value and attribute as it is stored."""
     if not isinstance(source, str | Path):
         dataset = source if hasattr(source, "data_vars") else source.to_dataset(name=source.name or UNNAMED)
-        dataset = dataset.rename({name: str(name) for name in dataset.data_vars if not isinstance(name, str)})
-        for name, index in dataset.indexes.items():  # pandas' own types, which CF lacks
-            if isinstance(index, pd.PeriodIndex):
-                dataset = dataset.assign_coords({name: index.to_timestamp()})
-            elif getattr(index, "tz", None):
-                dataset = dataset.assign_coords({name: index.tz_convert(None)})
-        return {"the xarray data": _decoded("the xarray data", dataset)}
+        numbered = {name: str(name) for name in dataset.data_vars if not isinstance(name, str)}
+        return {"the xarray data": dataset.rename(numbered)}
     path = Path(source).expanduser()
     if path.is_file():
         return {path.name: _open(path)}
@@ -94,20 +97,31 @@ def _magic(file: Path) -> bytes:
         return opened.read(4)
 
 
+def subgroups(stored: "xr.Dataset") -> dict[str, "xr.Dataset"]:
+    """The groups below the root of a file that `open_stored` opened."""
+    import xarray as xr
+
+    path = Path(stored.encoding["source"])
+    return {name: group for name, group in xr.open_groups(path, **_options(path)).items() if name != "/"}
+
+
+def _options(path: Path) -> dict[str, Any]:
+    engine = {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "netcdf4"}
+    decoders = ("mask_and_scale", "decode_times", "decode_timedelta", "decode_coords")
+    return engine | dict.fromkeys(decoders, False) | {"cache": False}
+
+
 def _open(path: Path) -> "xr.Dataset":
     require_extra("grid", "xarray", "zarr" if path.is_dir() else "netCDF4")
     import xarray as xr
 
-    options: dict[str, Any] = (
-        {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "netcdf4"}
-    )
     try:
-        dataset = xr.open_dataset(path, cache=False, decode_cf=False, **options)
+        dataset = xr.open_dataset(path, **_options(path))
     except (OSError, ValueError, KeyError, OverflowError, RuntimeError, MemoryError) as error:
         raise UsageError(f"Cannot read {path} as NetCDF or Zarr: {error}") from error
     if path.is_file() and _is_cut_short(path, dataset):
         raise UsageError(f"{path} is truncated: it is shorter than its header says. Fetch or write it again.")
-    return _decoded(path.name, dataset)
+    return dataset
 
 
 def _is_cut_short(path: Path, stored: "xr.Dataset") -> bool:
@@ -129,35 +143,47 @@ def _is_cut_short(path: Path, stored: "xr.Dataset") -> bool:
     return False
 
 
-def _decoded(source: str, dataset: "xr.Dataset") -> "xr.Dataset":
+def decoded(source: str, stored: "xr.Dataset") -> "xr.Dataset":
+    """By the CF conventions. A variable that another's attribute names becomes a coordinate."""
     import xarray as xr
 
-    decoded = dataset.copy()
-    for name, variable in dataset.variables.items():
-        since = MONTHS_SINCE.match(str(variable.attrs.get("units", "")))
-        if since and not (variable.attrs.get("calendar") == "360_day" and since[1].lower() == "month"):
-            attrs = {
-                key: value
-                for key, value in variable.attrs.items()
-                if key not in ("units", "calendar", "_FillValue")
-            }
+    dataset = stored.copy()
+    for name, index in stored.indexes.items():  # pandas' own types, which CF lacks
+        if isinstance(index, pd.PeriodIndex):
+            dataset = dataset.assign_coords({name: index.to_timestamp()})
+        elif getattr(index, "tz", None):
+            dataset = dataset.assign_coords({name: index.tz_convert(None)})
+    for name, variable in stored.variables.items():
+        if since := months_since(variable):
+            attrs = {key: value for key, value in variable.attrs.items() if key not in TIME_ENCODING}
             counts = variable.to_numpy() if variable.ndim <= 1 else None
             is_time = counts is not None and np.isfinite(counts).all()
-            decoded[name] = (
+            dataset[name] = (
                 variable.dims,
                 _dates_of_months(counts, since) if is_time else variable.data,
                 attrs,
             )
     try:
-        with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
-            decoded = xr.decode_cf(decoded, decode_coords="all", decode_timedelta=False)
+        with warnings.catch_warnings(action="ignore"):
+            dataset = xr.decode_cf(dataset, decode_coords="all", decode_timedelta=False)
     except (ValueError, TypeError, OverflowError) as error:
         raise UsageError(f"Cannot decode {source}: {str(error).split(' Try opening')[0]}") from error
-    return decoded
+    for name, variable in dataset.variables.items():  # xarray took these from the attributes
+        described = stored.variables[name].encoding | stored.variables[name].attrs
+        variable.attrs |= {key: described[key] for key in REFERENCES if key in described}
+        variable.encoding = {key: value for key, value in variable.encoding.items() if key not in REFERENCES}
+    return dataset
+
+
+def months_since(variable: "xr.Variable") -> re.Match[str] | None:
+    """Its units, if they are months or years of no one length."""
+    since = MONTHS_SINCE.match(str(variable.attrs.get("units", "")))
+    is_even = since and variable.attrs.get("calendar") == "360_day" and since[1].lower() == "month"
+    return None if is_even else since
 
 
 def _dates_of_months(counts: Any, since: re.Match[str]) -> np.ndarray:
-    """Months have no one length, so xarray refuses them. Half a month is its middle."""
+    """xarray refuses these. Half a month is its middle."""
     unit, year, month, day = since.groups()
     months = counts.astype(float) * (12 if unit.lower() == "year" else 1)
     whole = np.floor(months + 0.02)

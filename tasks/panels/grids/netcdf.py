@@ -1,6 +1,7 @@
 """Reading a grid's variables a few steps at a time, with NaN for every way of marking a missing value."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,6 +11,7 @@ import pandas as pd
 from tdtrain.errors import UsageError
 
 from ...missing_codes import NINES, SPIKES, CodeSearch, is_code, unnamed_codes
+from ..cells import plain_name
 from ..observations import chunks
 from ..time.calendars import Calendar
 from .files import reopen_files
@@ -26,6 +28,9 @@ DEFAULT_FILL = {
     "int32": -2147483647,
     "uint32": 4294967295,
 }
+PACKING = ("dtype", "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+MISSING_TAG = "(fill|missing|nodata)(val|value)s?|nodata"
+STORAGE_TAG = f"{MISSING_TAG}|valid(range|min|max)"
 # Packing spreads values over all integers, so only these can be told from data.
 PACKED_CODES = np.array([-code for code in NINES if code >= 999])
 
@@ -165,22 +170,53 @@ class Packing(NamedTuple):
 
 def without_codes(values: np.ndarray, variable: "xr.DataArray", named: np.ndarray) -> np.ndarray:
     """NaN at the `named` codes, at fill values that xarray leaves, and outside the valid range."""
-    attrs, encoding, packing = variable.attrs, variable.encoding, Packing.of(variable)
+    encoding, packing = variable.encoding, Packing.of(variable)
     slack = abs(packing.scale) / 2 if packing.dtype.kind in "iu" else 0  # unpacking rounds
-    # xarray misses a missing_value of another precision than its variable's.
-    stored = [*pd.to_numeric(np.ravel(encoding.get("missing_value", [])), errors="coerce")]
-    if encoding.get("_FillValue") is None and packing.dtype.name in DEFAULT_FILL:
+    # xarray misses a missing_value of another precision than its variable's, and knows no other tags.
+    tags = [value for key, value in variable.attrs.items() if re.fullmatch(MISSING_TAG, plain_name(key))]
+    stored = [code for tag in (encoding.get("missing_value", []), *tags) for code in _numbers(tag)]
+    has_default = "dtype" in encoding or packing.dtype.kind == "f"  # in memory, 65535 is a full scale
+    if has_default and encoding.get("_FillValue") is None and packing.dtype.name in DEFAULT_FILL:
         stored.append(DEFAULT_FILL[packing.dtype.name])
     if packing.is_packed:  # a code that no unpacked value could be is meant as it is stored
         limits = np.iinfo(packing.dtype)
         stored += [code for code in named if not limits.min <= packing.packed(code) <= limits.max]
     values = values.astype(np.uint8) if values.dtype.kind == "b" else values
+    low, high = valid_range(variable)
     invalid = is_code(values, [*named, *map(packing.unpacked, stored)], slack)
-    low, high = attrs.get("valid_range", (attrs.get("valid_min"), attrs.get("valid_max")))
-    for bound, side in ((low, -1), (high, 1)):
-        if bound is not None:
-            # CF wants the range in stored units, but a float range on packed integers is in real ones.
-            if packing.dtype.kind == "f" or np.asarray(bound).dtype.kind in "iu":
-                bound, side = packing.unpacked(bound), side * int(np.sign(packing.scale))
-            invalid |= side * (values - float(bound)) > slack
+    invalid |= (values < low - slack) | (values > high + slack)
     return np.where(invalid, np.nan, values) if invalid.any() else values
+
+
+def valid_range(variable: "xr.DataArray") -> tuple[float, float]:
+    """In real units."""
+    attrs, packing = variable.attrs, Packing.of(variable)
+    given = [_numbers(attrs.get(key, [])) for key in ("valid_min", "valid_max")]
+    if len(both := _numbers(attrs.get("valid_range", []))) == 2:
+        given = [both[:1], both[1:]]
+    bounds = [-np.inf, np.inf]
+    for side, bound in enumerate(given):
+        # CF wants the range in stored units, but a float range on packed integers is in real ones.
+        if len(bound) and (packing.dtype.kind == "f" or bound.dtype.kind in "iu"):
+            bounds[side if packing.scale > 0 else 1 - side] = packing.unpacked(bound[0])
+        elif len(bound):
+            bounds[side] = float(bound[0])
+    return bounds[0], bounds[1]
+
+
+def unpacked(variable: "xr.DataArray", named: np.ndarray) -> "xr.Variable":
+    """As plain floats. Packing would round new values, and could wrap them round."""
+    values = without_codes(variable.to_numpy(), variable, named).astype(np.result_type(variable.dtype, "f4"))
+    result = variable.variable.copy(data=values)
+    result.encoding = {key: value for key, value in variable.encoding.items() if key not in PACKING}
+    result.attrs = {
+        key: value for key, value in variable.attrs.items() if not re.fullmatch(STORAGE_TAG, plain_name(key))
+    }
+    return result
+
+
+def _numbers(attribute: Any) -> np.ndarray:
+    """Some programs write an attribute's numbers as text, such as `-9999f` or `0, 100`."""
+    if not isinstance(attribute, str):
+        return np.ravel(pd.to_numeric(np.ravel(attribute), errors="coerce"))
+    return pd.to_numeric(re.findall(r"[+-]?\d*\.?\d+(?:[eE][+-]?\d+)?", attribute))

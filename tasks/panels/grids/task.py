@@ -1,6 +1,7 @@
 """The steps from a grid's variables to a panel."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, product
 from pathlib import Path
@@ -12,15 +13,24 @@ import pandas as pd
 from tdtrain.errors import UsageError, note
 
 from .. import require_extra
+from ..cells import RawTable, plain_name
 from ..examples import drifting_waves
 from ..observations import LazyObservations, Observations
 from ..panel import Conventions, Panel, require_room, unknown_labels
 from ..series import SeriesIndex
 from ..task import PanelTask, listed
 from ..time.formats import TimeFormat
-from .coordinates import aligned, coordinate_labels, find_name, grid_times, label_places, time_dimension
+from .coordinates import (
+    aligned,
+    coordinate_labels,
+    find_name,
+    grid_times,
+    label_places,
+    time_dimension,
+    with_indexes,
+)
 from .files import UNNAMED, XarrayObject, open_grid
-from .netcdf import GridValues, Piece
+from .netcdf import GridValues, Piece, valid_range
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -53,6 +63,16 @@ class Reading(NamedTuple):
     steps: dict[str, np.ndarray]
     """For each file, the step of each of its times."""
 
+    def times(self, steps: np.ndarray, like: "xr.DataArray") -> pd.Index:
+        """As a decoded coordinate has them: dates, numbers or text."""
+        found = [self.panel.calendar.time(step) for step in steps]
+        if not self.time_format:
+            return pd.Index(found)
+        name, given = str(like.name), pd.Series(like.to_numpy().ravel())
+        return pd.Index(
+            self.time_format.write(found, RawTable("", pd.DataFrame(), {}, originals={name: given}))[name]
+        )
+
 
 @dataclass(eq=False)
 class GridTask(PanelTask):
@@ -74,6 +94,7 @@ class GridTask(PanelTask):
             {"a generated example": drifting_waves(self.seed)} if self.path is None else open_grid(self.path)
         )
         source = Path(self.path).name if isinstance(self.path, str | Path) else next(iter(parts))
+        parts = {name: with_indexes(part, self._numbered_dimensions(part)) for name, part in parts.items()}
         time = time_dimension(source, list(parts.values()), listed(self.time))
         parts = aligned(source, parts, time, self.max_values) if len(parts) > 1 else parts
         variables = {
@@ -86,8 +107,9 @@ class GridTask(PanelTask):
             axes, targets = list(index.axes), index.targets
             if list(variables) == [UNNAMED] and len(targets) == 1:  # arithmetic drops a DataArray's name
                 targets = [UNNAMED]
+        _refuse_complex(source, variables, [*targets, *covariates] if targets or numeric else variables)
         covariates = [
-            find_name(source, "numeric variable", each, numeric, "task.covariates") for each in covariates
+            find_name(source, "numeric variable", name, numeric, "task.covariates") for name in covariates
         ]
         timed = [name for name in numeric if name not in covariates and _varies(variables[name], time)]
         if not targets and len(timed) != 1:
@@ -105,6 +127,15 @@ class GridTask(PanelTask):
         chosen = Selection(source, parts, variables, time, axes, targets, covariates)
         _require_one_lattice(chosen)
         return chosen
+
+    def _numbered_dimensions(self, part: "xr.Dataset") -> set[str]:
+        """Those that a finished run knows by position alone."""
+        if not self.schema:
+            return set()
+        axes = self.schema.series.axes
+        numbered = {axis for axis, labels in axes.items() if labels == list(range(len(labels)))}
+        counts_steps = self.schema.frequency.unit == "number"
+        return numbered | (set(map(str, part.sizes)) - set(axes) if counts_steps else set())
 
     def _covariates(self) -> list[list[str]]:
         if self.schema:
@@ -149,7 +180,10 @@ class GridTask(PanelTask):
         values = GridValues(pieces, time, sizes, calendar, listed(self.missing))
         exists = values.survey(self.real_values)[:, : len(targets)]
         if not exists.any(0).all():
-            raise UsageError(f"Variable {targets[exists.any(0).argmin()]!r} of {source} has no values.")
+            empty = targets[exists.any(0).argmin()]
+            low, high = valid_range(variables[empty])
+            within = f" within its valid range, {low:g} to {high:g}" if np.isfinite([low, high]).any() else ""
+            raise UsageError(f"Variable {empty!r} of {source} has no values{within}.")
         units = {name: _units(variables[name]) for name in names}
         if self.schema:
             index = self.schema.series
@@ -174,6 +208,18 @@ class GridTask(PanelTask):
 def _varies(variable: "xr.DataArray", time: str) -> bool:
     """Along time, or from one file of a single time to the next."""
     return time in variable.dims or (time in variable.coords and variable.ndim > 0)
+
+
+def _refuse_complex(source: str, variables: dict[str, "xr.DataArray"], used: Iterable[str]) -> None:
+    """NetCDF stores a complex number as a compound of two."""
+    wanted = set(map(plain_name, used))
+    for name, variable in variables.items():
+        if plain_name(name) in wanted and (
+            variable.dtype.kind == "c" or len(variable.dtype.names or ()) == 2
+        ):
+            raise UsageError(
+                f"Variable {name!r} of {source} holds complex numbers. Give each part a variable."
+            )
 
 
 def _units(variable: "xr.DataArray") -> str:
@@ -213,8 +259,11 @@ def _trained_cells(chosen: Selection, index: SeriesIndex, exists: np.ndarray, un
     cells[places] = np.arange(len(places))
     cells = cells[index.keys]
     for name, now in zip((*index.channels, *index.static), units, strict=True):
-        if now and (then := index.units[name]) and now != then:
-            note(f"{name} is in {now}, but the run was trained on {then}. It is not converted.")
+        if now and (then := index.units[name]) and plain_name(now) != plain_name(then):
+            raise UsageError(
+                f"Variable {name!r} of {source} is in {now}, but the run was trained on {then}. Convert it "
+                f"or, if those are the same, set its units attribute to {then!r}."
+            )
     if unknown := exists.sum() - (exists[cells] & index.exists)[cells >= 0].sum():
         note(f"{source} has values in {unknown:,} cells that had none in training. They are left out.")
     return cells

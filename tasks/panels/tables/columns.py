@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tdtrain.errors import UsageError, note, suggestion
+from tdtrain.errors import UsageError, suggestion
 
-from ..cells import TEXT, RawTable, plain_name, rows_text
+from ..cells import TEXT, RawTable, plain_name
 
 HEADER_ROWS = 100  # how far down a header may lie
 MARGIN_ROWS = 10
 INDEX = "index"
-OTHER = "\0"  # starts the name of a column that is read only to be written back
+OTHER = "\x1f"  # starts the name of a column that is read only to be written back
 SAVED_INDEX = ("", "Unnamed: 0", "__index_level_0__")  # as pandas and R leave it in a file
 LIKE_A_TIME = r".*(\d{4}|\d[/.-]\d|[A-Za-z]{3}[- ]\d\d).*|\D{0,4}\d+"
 
@@ -101,7 +101,8 @@ class Columns:
         if not self.whole:
             return places
         names = {i: name for name, i in places.items()}
-        return {names.get(i, f"{OTHER}{i}"): i for i, cell in enumerate(header) if cell or i in names}
+        # By its header, so that it is the same column in a file that has another order.
+        return {names.get(i, f"{OTHER}{exact[cell].index(i)} {cell}"): i for i, cell in enumerate(header)}
 
     def _has_times_across(self, others: list[str], absent: set[str]) -> bool:
         """Beside no labels, headers such as s1 and s2 are more likely series whose time is misspelt."""
@@ -126,45 +127,43 @@ class Columns:
         )
 
 
-def from_frame(name: str, frame: pd.DataFrame, columns: Columns) -> RawTable:
-    """Levels of the index are columns too, unless a column has their name."""
+def from_frame(source: str, frame: pd.DataFrame, columns: Columns) -> RawTable:
+    """Levels of the index that a key names come after the columns, unless a column has their name."""
     if isinstance(frame.columns, pd.MultiIndex):
-        frame = frame.set_axis([" ".join(map(str, each)).strip() for each in frame.columns], axis=1)
+        frame = frame.set_axis([" ".join(map(str, levels)).strip() for levels in frame.columns], axis=1)
     header, width = list(frame.columns), frame.shape[1]
-    named, taken = (
-        set(map(plain_name, columns.named)),
-        {plain_name(each) for each in columns.with_index(list(map(str, header)))},
-    )
-    level_names = [INDEX if each is None else each for each in frame.index.names]
-    levels = [i for i, each in enumerate(level_names) if plain_name(each) in named - taken]
+    taken = set(map(plain_name, columns.with_index(list(map(str, header)))))
+    wanted = set(map(plain_name, columns.named)) - taken
+    level_names = [INDEX if name is None else name for name in frame.index.names]
+    levels = [i for i, name in enumerate(level_names) if plain_name(name) in wanted]
     header += [level_names[i] for i in levels]
-    places = columns.locate(name, [str(each) for each in header])
+    places = columns.locate(source, list(map(str, header)))
     numbers = pd.RangeIndex(1, len(frame) + 1)
     found = {
-        each: (
+        name: (
             frame.iloc[:, i] if i < width else frame.index.get_level_values(levels[i - width]).to_series()
         ).set_axis(numbers)
-        for each, i in places.items()
+        for name, i in places.items()
     }
-    return RawTable(
-        name, pd.DataFrame(found, numbers), {each: header[i] for each, i in places.items()}, originals=found
-    )
+    headers = {name: header[i] for name, i in places.items()}
+    return RawTable(source, pd.DataFrame(found, numbers), headers, originals=found)
 
 
 def tidied(table: RawTable, columns: Columns) -> RawTable:
     """Text loses its outer spaces, and empty rows go. A number stays a number, even among text."""
-    if columns.whole and table.untouched is None:
-        table.untouched, table.spellings = table.rows, table.headers
+    if columns.whole:
+        table.untouched = table.rows if table.untouched is None else table.untouched
+        table.spellings = table.headers
     used = {name: column for name, column in table.rows.items() if not name.startswith(OTHER)}
     rows = pd.DataFrame({name: _stripped(column) for name, column in used.items()}, table.rows.index)
     table.rows = rows.dropna(how="all").copy(deep=False)
     if table.rows.empty:
         raise UsageError(f"{table.name} has a header but no rows.")
     table.headers = {
-        name: (INDEX if name == INDEX and each.strip() in SAVED_INDEX else each.strip())
-        if isinstance(each, str)
-        else each
-        for name, each in table.headers.items()
+        name: (INDEX if name == INDEX and header.strip() in SAVED_INDEX else header.strip())
+        if isinstance(header, str)
+        else header
+        for name, header in table.headers.items()
     }
     if columns.time == [INDEX] and INDEX not in rows:
         table.rows[INDEX], table.headers[INDEX] = table.rows.index - rows.index[0], INDEX
@@ -240,5 +239,4 @@ def _drop_margins(table: RawTable, time: list[str], axes: list[str]) -> None:
     if margins:
         body = rows.drop(margins)
         if not (axes and np.all([rows.loc[margins, axis].isin(body[axis]) for axis in axes], 0).any()):
-            table.rows = body
-            note(f"Left out as units, totals or remarks: {rows_text(sorted(margins))} of {table.name}.")
+            table.drop_margins(sorted(margins))

@@ -1,6 +1,7 @@
 """What `task.path` may be for a table: a data frame, a file, several files, or a data set on the hub."""
 
 import csv
+import json
 import lzma
 import re
 import zipfile
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -16,7 +18,7 @@ import pyarrow.dataset as ds
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, note
 
-from ..cells import RawTable, some
+from ..cells import Origin, RawTable, some
 from ..panel import require_values
 from .columns import Columns, from_frame, tidied
 from .text_files import read_text, read_tsf
@@ -98,7 +100,9 @@ class TableSource:
             return tables[0]
         rows = pd.concat([table.rows for table in tables], keys=[str(file) for file in files])
         headers = {key: value for table in tables[::-1] for key, value in table.headers.items()}
-        joined = RawTable(name, rows, headers, tables[0].separator, spellings=headers)
+        joined = RawTable(
+            name, rows, headers, tables[0].separator, origin=tables[0].origin._replace(sheet=None)
+        )
         if columns.whole:
             joined.untouched = pd.concat([table.untouched for table in tables], keys=list(map(str, files)))
         return tidied(joined, columns)
@@ -199,10 +203,28 @@ class TableSource:
         require_values(
             name, dataset.count_rows() * len(places.keys() - {*columns.time, *columns.axes}), self.max_values
         )
-        frame = dataset.to_table([header[i] for i in places.values()]).to_pandas(ignore_metadata=True)
-        frame = frame.set_axis(list(places), axis=1).set_axis(pd.RangeIndex(1, len(frame) + 1))
-        originals = {key: frame[key] for key in columns.named if key in frame}
-        return RawTable(name, frame, {key: header[i] for key, i in places.items()}, originals=originals)
+        arrow = dataset.to_table([header[i] for i in places.values()])
+        numbers = pd.RangeIndex(1, arrow.num_rows + 1)
+        frame = arrow.to_pandas(ignore_metadata=True).set_axis(list(places), axis=1).set_axis(numbers)
+        headers, origin = {key: header[i] for key, i in places.items()}, Origin(schema=dataset.schema)
+        table = RawTable(name, frame, headers, originals=dict(frame.items()), origin=origin)
+        if columns.whole:
+            table.untouched = _exact_frame(arrow).set_axis(list(places), axis=1).set_axis(numbers)
+        return table
+
+
+def _exact_frame(arrow: pa.Table) -> pd.DataFrame:
+    """In the types that pandas saved, but with its index as columns. Integers stay so beside blanks."""
+    if saved := arrow.schema.pandas_metadata:
+        arrow = arrow.replace_schema_metadata(
+            {"pandas": json.dumps(saved | {"index_columns": [], "column_indexes": []})}
+        )
+    frame = arrow.to_pandas(integer_object_nulls=True)
+    for place, column in enumerate(arrow.columns):
+        if pa.types.is_integer(column.type) and frame.dtypes.iloc[place] == np.dtype(object):
+            nullable = pd.arrays.IntegerArray(column.fill_null(0).to_numpy(), column.is_null().to_numpy())
+            frame.isetitem(place, nullable)
+    return frame
 
 
 def _kind_of(path: Path) -> str | None:

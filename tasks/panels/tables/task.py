@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tdtrain.errors import UsageError, note
+from tdtrain.errors import UsageError
 
 from ..cells import RawTable, plain_name
 from ..examples import SHOP_COLUMNS, shop_sales
@@ -182,10 +182,8 @@ class TableTask(PanelTask):
     def _require_fitting_keys(self, kind: str) -> None:
         for key, kinds in KEYS_OF_KINDS.items():
             if getattr(self, key) != getattr(TableTask, key) and kind not in kinds:
-                message = f"task.{key} has no meaning for {'a data frame' if kind == 'frame' else self.path}."
-                if key not in ("sheet", "encoding"):  # which earlier versions let pass
-                    raise UsageError(f"{message} Leave it out.")
-                note(message)
+                source = "a data frame" if kind == "frame" else self.path
+                raise UsageError(f"task.{key} has no meaning for {source}. Leave it out.")
 
     def _series(self, table: RawTable, columns: Columns, hints: NumberHints) -> list[str]:
         """The columns of a wide table. Those of a finished run that it lacks are empty."""

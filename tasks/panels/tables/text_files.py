@@ -1,5 +1,6 @@
 """Tables in text: CSV and its relatives, and the Monash archive's `.tsf`."""
 
+import codecs
 import csv
 import os
 import re
@@ -14,7 +15,7 @@ import pandas as pd
 
 from tdtrain.errors import UsageError, note
 
-from ..cells import TEXT, RawTable
+from ..cells import TEXT, Origin, RawTable
 from ..panel import require_values
 from .columns import HEADER_ROWS, Columns, from_frame
 
@@ -54,9 +55,16 @@ def read_text(path: Path, columns: Columns, encoding: str, max_values: int) -> R
             require_values(
                 path.name, path.stat().st_size // (4 * max(map(len, lines)) + 1) * per_row, max_values
             )
-        rows = _rows(path, encoding, separator, number, len(header), places, per_row, max_values)
+        # A space after the separator is a part of a cell that is written back, unless a quote follows.
+        skips_spaces = not columns.whole or any(f'{separator} "' in line for line in lines)
+        dialect = {"sep": separator, "encoding": encoding, "skipinitialspace": skips_spaces}
+        rows = _rows(path, dialect, number, len(header), places, per_row, max_values)
     _check_ending(path, encoding, separator, len(header), places)
-    return RawTable(path.name, rows, {name: header[i] for name, i in places.items()}, separator)
+    with path.open("rb") as file:  # Excel needs the mark to know UTF-8
+        origin = Origin(number, "utf-8-sig" if file.read(3) == codecs.BOM_UTF8 else encoding)
+    return RawTable(
+        path.name, rows, {name: header[i] for name, i in places.items()}, separator, origin=origin
+    )
 
 
 def read_tsf(path: Path, columns: Columns, encoding: str) -> RawTable:
@@ -115,8 +123,7 @@ def _lines(path: Path, encoding: str, **options: Any) -> pd.Series:
 
 def _rows(
     path: Path,
-    encoding: str,
-    separator: str,
+    dialect: dict[str, Any],
     header_row: int,
     width: int,
     places: dict[str, int],
@@ -128,15 +135,13 @@ def _rows(
         warnings.catch_warnings(action="ignore", category=pd.errors.ParserWarning),
         pd.read_csv(
             path,
-            sep=separator,
-            encoding=encoding,
+            **dialect,
             skiprows=header_row,
             names=range(width + 1),  # one spare, to notice a row that an unquoted separator has shifted
             index_col=False,
             dtype=dict.fromkeys([*places.values(), width], TEXT),
             na_filter=False,
             skip_blank_lines=False,
-            skipinitialspace=True,
             low_memory=False,
             chunksize=max(CHUNK_FIELDS // width, 1000),
         ) as chunks,
@@ -147,7 +152,7 @@ def _rows(
             if (spilled := chunk[width].str.strip() != "").any():
                 raise UsageError(
                     f"Row {spilled.idxmax()} of {path.name} has more fields than the header's {width}. "
-                    f"Put quotes around any value that holds a {separator!r}."
+                    f"Put quotes around any value that holds a {dialect['sep']!r}."
                 )
             pieces.append(chunk[list(places.values())])
     return pd.concat(pieces).set_axis(list(places), axis=1)

@@ -106,5 +106,4 @@ def _drop_remarks(table: RawTable, names: list[str]) -> None:
     edges = table.rows[names].iloc[[*range(min(2, len(table.rows))), -1]].astype(TEXT)
     worded = edges.apply(lambda row: bool(re.fullmatch(r"\D*[^\W\d]\D*", row.str.cat())), axis=1)
     if worded.any() and not worded.all():
-        note(f"Left out as units or remarks: {rows_text(worded.index[worded].unique())} of {table.name}.")
-        table.rows = table.rows.drop(worded.index[worded])
+        table.drop_margins(worded.index[worded].unique())

@@ -14,7 +14,7 @@ import pandas as pd
 from tdtrain.errors import UsageError, require_choice
 
 from .. import require_extra
-from ..cells import RawTable
+from ..cells import Origin, RawTable, Sheet
 from .columns import HEADER_ROWS, Columns
 
 SHEET_BYTES = 2**30  # unzipped: a million rows of 25 columns
@@ -48,9 +48,11 @@ def read_workbook(path: Path, columns: Columns, title: str | None) -> RawTable:
                     _fill_merged(book[title], rows, keys)
     except (KeyError, ParseError) as error:
         raise UsageError(f"Cannot read {path} as a workbook: {error}") from error
-    return RawTable(
-        path.name, rows.set_axis(list(places), axis=1), {name: header[i] for name, i in places.items()}
+    headers, origin = (
+        {name: header[i] for name, i in places.items()},
+        Origin(number, sheet=Sheet(path, title, places)),
     )
+    return RawTable(path.name, rows.set_axis(list(places), axis=1), headers, origin=origin)
 
 
 def _find_header(source: str, book: Any, columns: Columns, title: str | None) -> tuple[str, int, list[Any]]:

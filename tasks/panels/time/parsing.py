@@ -75,12 +75,11 @@ def _localised(
     table: RawTable, wall: pd.DatetimeIndex, axes: Sequence[str], zone: str
 ) -> tuple[np.ndarray, Timestamps]:
     """When the clocks go back, the order of a series' rows tells the two readings of an hour apart."""
-    repeated = (
-        table.rows[list(axes)]
-        .assign(**{"": wall})
-        .duplicated(keep="first" if wall[0] <= wall[-1] else "last")
-    )
-    dates = wall.tz_localize(zone, ambiguous=~repeated.to_numpy(), nonexistent="NaT")
+    twice = np.flatnonzero(wall.tz_localize(zone, ambiguous="NaT", nonexistent="shift_forward").isna())
+    twice = twice if wall[0] <= wall[-1] else twice[::-1]
+    is_second = np.zeros(len(wall), bool)
+    is_second[twice] = _after_going_back(table.rows[list(axes)].iloc[twice], wall[twice])
+    dates = wall.tz_localize(zone, ambiguous=~is_second, nonexistent="NaT")
     if (skipped := dates.isna()).any():
         raise UsageError(
             f"{table.name} has the time {wall[skipped][0]} in {rows_text(table.rows.index[skipped])}, but "
@@ -88,6 +87,15 @@ def _localised(
         )
     codes, distinct = pd.factorize(dates)
     return codes, Timestamps.of(distinct)
+
+
+def _after_going_back(labels: pd.DataFrame, wall: pd.DatetimeIndex) -> np.ndarray:
+    """A time's second row; and its only one, if that follows a row of its series with a later time."""
+    rows = pd.DataFrame(labels.to_numpy(object)).assign(night=wall.year)
+    night, times = rows.groupby(list(rows)).ngroup(), pd.Series(wall.asi8)
+    went_back = (times < times.groupby(night).cummax()).groupby(night).cummax()
+    readings = pd.MultiIndex.from_arrays([night, times])
+    return np.where(readings.duplicated(keep=False), readings.duplicated(), went_back)
 
 
 def _read_text(where: str, distinct: pd.DataFrame, hints: TimeHints) -> tuple[Timestamps, TimeFormat]:

@@ -9,6 +9,7 @@ import torch
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from impute_samples import LONG, filled, levels, long_form, untrained
 
 import tdtrain
 from tdtrain.cli.main import main
@@ -19,32 +20,6 @@ from tdtrain.tasks.impute import estimates, tiles
 from tdtrain.tasks.impute.masks import like_the_gaps
 from tdtrain.tasks.panels.examples import drifting_waves
 from tdtrain.testing import check_task
-
-LONG = {"time": "day", "axes": "site", "target": "level"}
-
-
-def levels(steps=120, seed=0):
-    """A column for each site. They share a walk, and have runs of gaps."""
-    rng = np.random.default_rng(seed)
-    values = 50 + rng.normal(size=(steps, 1)).cumsum(0) + rng.normal(0, 0.2, (steps, 4)) + np.arange(4)
-    gaps = (rng.random((steps // 3, 4)) < 0.2).repeat(3, 0)
-    gaps[[0, -1]] = False
-    days = pd.date_range("2021-01-04", periods=steps, name="day")
-    return pd.DataFrame(np.where(gaps, np.nan, values.round(2)), days, pd.Index(list("abcd"), name="site"))
-
-
-def long_form(wide):
-    return wide.stack().rename("level").reset_index()
-
-
-def untrained(task):
-    trained = task.description
-    keys = {key: each for key, each in task.given[1].items() if key != "path"}
-    return trained, keys, lambda x, present: torch.zeros(*x.shape[:-1], trained.d_output)
-
-
-def filled(task, data=None):
-    return task.predict_data(*untrained(task), task.path if data is None else data)
 
 
 @given(st.integers(0, 10**6), st.floats(0, 0.95), st.sampled_from([(30, 3), (4, 20)]))

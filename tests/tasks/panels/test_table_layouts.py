@@ -276,8 +276,8 @@ def test_a_last_number_that_may_be_cut_is_noted(tmp_path, caplog):
 def test_a_key_for_another_kind_of_source_is_not_ignored(tmp_path, caplog):
     with pytest.raises(UsageError, match=r"task\.revision has no meaning"):
         Table(saved(tmp_path / "a.csv", LONG), **KEYS, revision="v2").read()
-    Table(LONG, **KEYS, sheet="one").read()
-    assert "task.sheet has no meaning" in caplog.text
+    with pytest.raises(UsageError, match=r"task\.sheet has no meaning for a data frame"):
+        Table(LONG, **KEYS, sheet="one").read()
 
 
 @pytest.fixture
