@@ -1,6 +1,7 @@
 """The steps from a grid's variables to a panel."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, product
@@ -226,6 +227,11 @@ def _units(variable: "xr.DataArray") -> str:
     return str(variable.attrs.get("units", ""))
 
 
+def _symbol(units: str) -> str:
+    """Without the usual differences of spelling, as between degC and Celsius, or m s-1 and m s**-1."""
+    return re.sub(r"(?i)deg(rees?)?|elsius|elvin|[°*^_ ]", "", units).casefold()
+
+
 def _require_one_lattice(chosen: Selection) -> None:
     time, first = chosen.time, chosen.variables[chosen.targets[0]]
     sizes = {axis: first.sizes[axis] for axis in chosen.axes}
@@ -259,7 +265,7 @@ def _trained_cells(chosen: Selection, index: SeriesIndex, exists: np.ndarray, un
     cells[places] = np.arange(len(places))
     cells = cells[index.keys]
     for name, now in zip((*index.channels, *index.static), units, strict=True):
-        if now and (then := index.units[name]) and plain_name(now) != plain_name(then):
+        if now and (then := index.units[name]) and _symbol(now) != _symbol(then):
             raise UsageError(
                 f"Variable {name!r} of {source} is in {now}, but the run was trained on {then}. Convert it "
                 f"or, if those are the same, set its units attribute to {then!r}."

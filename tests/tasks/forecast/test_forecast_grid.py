@@ -161,7 +161,8 @@ def test_every_mark_of_a_missing_value_is_missing(tmp_path, code, attrs, encodin
     np.testing.assert_allclose(panel.values, clean.values, atol=0.006)
 
 
-def test_other_units_are_named(tmp_path, caplog):
+def test_other_units_are_refused(tmp_path):
     celsius = sea().assign(sst=(sea()["sst"] - 273.15).assign_attrs(units="degC"))
-    forecast_of(tmp_path, celsius, sea())
-    assert "sst is in degC, but the run was trained on K" in caplog.text
+    with pytest.raises(UsageError, match="is in degC, but the run was trained on K"):
+        forecast_of(tmp_path, celsius, sea())
+    forecast_of(tmp_path, sea().assign(sst=sea()["sst"].assign_attrs(units="kelvin")), sea())
