@@ -4,6 +4,7 @@ import json
 import platform
 import shutil
 import subprocess
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,11 @@ PACKAGES = (
 
 def environment() -> dict[str, Any]:
     versions = {"python": platform.python_version(), "tdtrain": tdtrain.__version__}
+    for name in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):  # a run needs neither wandb nor datasets
+            versions[name] = metadata.version(name)
     return {
-        "packages": versions | {name: metadata.version(name) for name in PACKAGES},
+        "packages": versions,
         "git_commit": {"tdtrain": _own_commit(), "working_folder": _commit(Path.cwd())},
     }
 
