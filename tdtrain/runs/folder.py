@@ -67,8 +67,11 @@ class RunFolder:
 
     def record(self) -> dict[str, Any]:
         record = self._stored_record()
+        if not self._is_outdated:
+            return record
+        keys = _read_yaml(migration.original(self.config_file)) if self.config_file.exists() else {}
         with reading(self.record_file):
-            return migration.upgraded_record(record) if self._is_outdated else record
+            return migration.upgraded_record(record, keys)
 
     def result(self) -> dict[str, Any]:
         self._require_finished(self.result_file)

@@ -8,15 +8,15 @@ from typing import Any
 
 from tdtrain.data.description import Description
 from tdtrain.files import write_bytes
-from tdtrain.runs.migrate import FORMAT, architecture, config
+from tdtrain.runs.migrate import FORMAT, architecture, config, digests
 
 
-def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
+def upgraded_record(record: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
     """Without its description, which is upgraded with the config."""
-    kept = {key: value for key, value in record.items() if key != "description"}
+    kept = {key: value for key, value in record.items() if key not in ("description", "first_format")}
     if "architecture" in record:  # a refit's has none
         kept["architecture"] = architecture.upgraded(record["architecture"])
-    return kept | {"format": FORMAT, "first_format": _began_as(record)}
+    return kept | {"format": FORMAT, digests.EARLIER: digests.earlier_keys(record, keys)}
 
 
 def upgraded_settings(
