@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,21 +50,18 @@ def train(task: Any = None, **keys: Any) -> "Run":
         UsageError: a mistake in the keys or the data; `Diverged` if the loss stopped being finite.
         Interrupted: SIGTERM stopped the run, which is saved. Ctrl-C saves too, and raises KeyboardInterrupt.
     """
-    with _as_found():
+    with _as_found(), ExitStack() as stack:
         request = Request({"task": task} | keys)
         config = planned(request)
 
-        from tdtrain.runs.digests import config_digests
+        from tdtrain.runs.digests import using
         from tdtrain.runs.folder import RunFolder
         from tdtrain.runs.resume import run_status, say_kept_settings
         from tdtrain.runs.run import Run
         from tdtrain.runs.scores import say_scores
 
-        folder, ranks, digests = (
-            RunFolder(config.out or new_run_folder(config)),
-            DistInfo.detect(),
-            config_digests(config),
-        )
+        folder, ranks = RunFolder(config.out or new_run_folder(config)), DistInfo.detect()
+        digests = stack.enter_context(using(config))
         config = config.changed(out=str(folder.path), trainer=resolve_devices(config.trainer, ranks))
         status = run_status(folder, config, digests) if ranks.rank == 0 else None
         if status in ("unfinished", "finished"):

@@ -5,7 +5,9 @@ logger:
   project: ${oc.env:WANDB_PROJECT,tdtrain}
   entity: null
   group: null
+  job_type: train
   name: null
   tags: []
+  config: {}
   offline: false
   log_model: false

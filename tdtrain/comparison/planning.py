@@ -128,6 +128,7 @@ def candidate_configs(
         stored = merge(run.config(), unflatten(sizes | varied))
         if stored["logger"].get("kind") == "wandb":
             stored["logger"]["name"] = None
+            stored["logger"]["config"].pop("candidate", None)
         record = run.record()
         if name != known:
             own = as_planned.plain()

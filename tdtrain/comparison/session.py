@@ -49,7 +49,7 @@ from tdtrain.runs.digests import config_digests
 from tdtrain.runs.folder import locked
 from tdtrain.runs.resume import refuse_changes
 from tdtrain.terminal import duration, number, say, say_facts, table_text, warn
-from tdtrain.training.loggers import SafeWandbLogger
+from tdtrain.training.loggers import SUMMARY, SafeWandbLogger, say_how_to_sync
 from tdtrain.training.trainer import build_trainer, own_callbacks, trainer_globals
 
 
@@ -150,13 +150,16 @@ class Session:
             model=sizes | sizing.trimmed, optim={"lr": run.lr}, trainer={"devices": 1}, seed=run.seed
         )
         if isinstance(config.logger, WandbConfig):
-            config = config.changed(
-                logger={"group": self._group(config.logger), "name": run.place.relative_to("runs").as_posix()}
-            )
+            stage = "search" if run.seed == self.schedule.search_seed else "seed"
+            labels = self._labels(config.logger, stage, candidate=run.candidate)
+            config = config.changed(logger=labels | {"name": run.place.relative_to("runs").as_posix()})
         return config.changed(out=str(self.folder.run_folder(run).path))
 
-    def _group(self, logger: WandbConfig) -> str:
-        return logger.group or f"compare-{self.plan.id}"
+    def _labels(self, logger: WandbConfig, job_type: str, **facts: str) -> dict[str, Any]:
+        """Those by which W&B groups runs."""
+        facts |= {"setting": self.label} if self.label else {}
+        group = logger.group or f"compare-{self.plan.id}"
+        return {"group": group, "job_type": job_type, "config": logger.config | facts}
 
     def _check_early(self) -> None:
         """A misspelt trainer key, file or class is a mistake to mend now, not a failure of each run."""
@@ -245,7 +248,7 @@ class Session:
     def _log_summary(self, comparison: Comparison, logger: WandbConfig, figures: list[str]) -> None:
         images = {name: self.folder.path / "figures" / f"{name}.png" for name in figures}
         config = {key: comparison.result[key] for key in ("task", "metric", "match", "lrs", "seeds")}
-        named = logger.model_copy(update={"group": self._group(logger), "name": logger.name or "summary"})
+        named = logger.model_copy(update=self._labels(logger, SUMMARY) | {"name": logger.name or SUMMARY})
         wandb = SafeWandbLogger(named, self.folder.path)
         with wandb.open(self.plan.id, config):
             wandb.report({"verdict": comparison.verdict}, images, {"comparison": comparison.table})
@@ -263,7 +266,9 @@ def run_sessions(
         if any(session.schedule.due() for session in sessions):
             say(f"Writing to {out}")
             Dispatcher([each.backlog() for each in sessions], cluster or _local_executor(sessions), out).run()
-        return [session.finish() for session in sessions]
+        comparisons = [session.finish() for session in sessions]
+    say_how_to_sync(out)
+    return comparisons
 
 
 def _local_executor(sessions: list[Session]) -> Executor:

@@ -235,7 +235,8 @@ class WandbConfig(_Closed):
     """Weights & Biases.
 
     Args:
-        project, entity, group, name, tags: where the run goes in W&B.
+        project, entity, group, job_type, name, tags: where the run goes in W&B.
+        config: further entries for the run's config there. A comparison adds `candidate`.
         offline: do not connect.
         log_model: upload what `tdtrain.load` needs, as an artifact.
     """
@@ -244,8 +245,10 @@ class WandbConfig(_Closed):
     project: str | None
     entity: str | None
     group: str | None
+    job_type: str
     name: str | None
     tags: list[str]
+    config: dict[str, Any]
     offline: bool
     log_model: bool
 

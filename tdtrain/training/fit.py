@@ -40,6 +40,7 @@ from tdtrain.training.module import LatticeModule
 from tdtrain.training.process_group import joined
 from tdtrain.training.progress import BestWeights, History, MetricsCSV, StepBar
 from tdtrain.training.refit import refit
+from tdtrain.training.throughput import Throughput
 from tdtrain.training.trainer import build_trainer, own_callbacks, trainer_globals
 
 
@@ -85,11 +86,13 @@ def fit(config: Config, digests: dict[str, str]) -> Path:
             GlobalLossCount(),
             *users_callbacks,
         ]
+        if others := [*loggers, *filter(None, [wandb])]:
+            callbacks.append(Throughput(others))
         if config.trainer.enable_progress_bar and not any(
             isinstance(each, ProgressBar) for each in callbacks
         ):
             callbacks.append(StepBar(csv.history))
-        trainer = build_trainer(config, callbacks, [*loggers, *filter(None, [wandb]), csv])
+        trainer = build_trainer(config, callbacks, [*others, csv])
         flag = stack.enter_context(SignalFlag())  # from here on, a signal waits for W&B and for the result
         if wandb and place.rank == 0:
             wandb.trainer = trainer  # type: ignore[assignment]

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 CONNECT_SECONDS = 15
 STEP = "trainer/global_step"
+SUMMARY = "summary"  # the job type of a comparison's own run
+DEEPEST_RUN = 4  # folders below a study's
 
 
 def build_loggers(config: Config, folder: Path) -> list[Logger]:
@@ -90,6 +92,8 @@ class SafeWandbLogger(WandbLogger):
         finally:
             self._send(partial(self._finish, status))
             self.run = None
+            if self.settings.job_type != SUMMARY:  # a comparison says it once, for all its runs
+                say_how_to_sync(self.folder)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Against the steps that are done, as in `metrics.csv`. Lightning's own count is one behind."""
@@ -160,12 +164,13 @@ class SafeWandbLogger(WandbLogger):
             return wandb.init(
                 dir=self.folder,
                 id=run_id,
-                config=config,
+                config=config | settings.config,
                 name=settings.name or self.folder.name,
                 resume="allow",  # offline too, or its segments would not join when they are synced
-                reinit="create_new",
+                # `wandb.log` and `watch` use the global run. One that the user has open is left to them.
+                reinit="create_new" if wandb.setup().most_recent_active_run else "default",
                 settings=wandb.Settings(init_timeout=CONNECT_SECONDS, console="off", silent=True),
-                **settings.model_dump(include={"project", "entity", "group", "tags"}),
+                **settings.model_dump(include={"project", "entity", "group", "job_type", "tags"}),
                 **options,
             )
 
@@ -184,27 +189,34 @@ class SafeWandbLogger(WandbLogger):
                 _forget_service()
         if reason:
             warn(f"{reason}, so this run is logged offline.")
-        if self.run is None and mode != "disabled":
-            self.run = start(mode="offline")
-        if self.run:
-            self.run.define_metric("*", step_metric=STEP)
+        self.run = self.run or start(mode="disabled" if mode == "disabled" else "offline")
+        self.run.define_metric("*", step_metric=STEP)
 
     def _finish(self, status: int) -> None:
-        offline = self.run.offline
         if status > 128 and status != 128 + signal.SIGINT:
             self.run.mark_preempting()
         self.run.finish(exit_code=status)
-        if offline:  # a resumed run's segments join, in order, if they are synced together
-            logs = shlex.quote(str(self.folder / "wandb"))
-            say(f"To upload the W&B log: wandb login; wandb sync {logs}/offline-run-*")
 
     @contextmanager
     def _survive(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.run = None
+            failed, self.run = self.run, None
             warn(f"W&B failed, and the run goes on without it: {error}")
+            if failed and not isinstance(error, ConnectionError):
+                with suppress(Exception):  # or it would stay the global run, and get the next one's rows
+                    failed.finish()
+
+
+def say_how_to_sync(folder: Path) -> None:
+    """The command for all that was logged offline within a folder. A resumed run's segments join in it."""
+    patterns = (Path(*["*"] * depth, "wandb", "offline-run-*") for depth in range(DEEPEST_RUN + 1))
+    found = [
+        f"{shlex.quote(str(folder))}/{pattern}" for pattern in patterns if any(folder.glob(str(pattern)))
+    ]
+    if found:
+        say(f"To upload the W&B log: wandb login; wandb sync {' '.join(found)}")
 
 
 def _forget_service() -> None:

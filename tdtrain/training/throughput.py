@@ -1,10 +1,10 @@
 """FLOPs a second, and their share of a GPU's peak."""
 
 import copy
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ class Throughput(Callback):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._flops: float | None = getattr(module, "flops_per_batch", None)
         self._peak, self._step = _peak_flops(trainer), trainer.global_step
-        self._batches, self._since = 0, time.perf_counter()
+        self._batches, self._since = 0, perf_counter()
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
         if self._flops is None:
@@ -47,18 +47,18 @@ class Throughput(Callback):
         self._batches += 1
         if self._flops is None:
             self._flops = PASSES * self._recording.count_flops()
-            self._batches, self._since = 0, time.perf_counter()  # the first batch also warms up
+            self._batches, self._since = 0, perf_counter()  # the first batch also warms up
         step, every = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
         if self._flops and self._batches and step // every > self._step // every:
-            self._log(trainer, self._flops * self._batches / (time.perf_counter() - self._since))
-            self._batches, self._since, self._step = 0, time.perf_counter(), step
+            self._log(trainer, self._flops * self._batches / (perf_counter() - self._since))
+            self._batches, self._since, self._step = 0, perf_counter(), step
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._paused = time.perf_counter()
+        self._paused = perf_counter()
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if hasattr(self, "_since"):  # or training has not begun
-            self._since += time.perf_counter() - self._paused
+            self._since += perf_counter() - self._paused
 
     def _log(self, trainer: Trainer, rate: float) -> None:
         row = {"flops_per_second": rate * trainer.world_size}

@@ -5,14 +5,31 @@ import os
 import socket
 import subprocess
 import sys
+from collections import Counter
 
+import lightning
 import psutil
 import pytest
+import wandb
 import yaml
-from commands import ROOT, SMALL_LATTICE, TINY, config_of, finish, result, rows, start, train, wait_for_step
+from commands import (
+    ROOT,
+    SMALL_LATTICE,
+    TINY,
+    TINY_KEYS,
+    config_of,
+    finish,
+    result,
+    rows,
+    start,
+    train,
+    wait_for_step,
+)
 from wandb.proto.wandb_internal_pb2 import Record
 
+import tdtrain
 from tdtrain.cli.main import main
+from tdtrain.tasks import Cumsum
 
 LOGGED = [*SMALL_LATTICE, "logger=wandb"]
 
@@ -67,7 +84,9 @@ def test_config_curves_figures_scores_and_weights_are_logged(tmp_path):
             key.replace("step", "trainer/global_step"): float(value) for key, value in row.items() if value
         }
         assert {key: logged[key] for key in expected} == pytest.approx(expected, rel=1e-6)
-    assert {"lr", "grad_norm", "samples_per_second", "train/loss", "val/mse"} <= curves[-1].keys()
+    assert {"lr", "grad_norm", "samples_per_second", "flops_per_second", "train/loss", "val/mse"} <= curves[
+        -1
+    ].keys()
     assert last["figures/prediction/_type"] == "image-file"
     assert any(metric.step_metric == "trainer/global_step" for metric in records(file, "metric"))
     printed = subprocess.check_output([sys.executable, "-m", "wandb", "leet", "summary", file], text=True)
@@ -75,6 +94,43 @@ def test_config_curves_figures_scores_and_weights_are_logged(tmp_path):
     assert json.dumps(scores["baselines"]["chance"]["test"]["mse"]) in printed
     assert "model.safetensors" in [entry.path for entry in records(file, "artifact")[0].manifest.contents]
     assert records(file, "exit")[0].exit_code == 0
+
+
+def test_a_callback_may_use_wandbs_own_functions(tmp_path, no_figures):
+    class Habits(lightning.Callback):
+        def on_fit_start(self, trainer, module):
+            trainer.logger.watch(module, log_freq=2, log_graph=False)
+
+        def on_train_end(self, trainer, module):
+            wandb.log({"mine": 7})
+
+    tdtrain.train(Cumsum(n_val=4, n_test=4), **TINY_KEYS, logger="wandb", callbacks=[Habits()], out=tmp_path)
+    logged = [values(record.item) for record in records(files(tmp_path)[0], "history")]
+    assert any(row.get("mine") == 7 for row in logged)
+    assert any(key.startswith("gradients/") for row in logged for key in row)
+    assert wandb.run is None
+
+
+@pytest.mark.slow
+def test_a_studys_runs_are_labelled_and_one_command_syncs_them_all(tmp_path, caplog):
+    keys = TINY_KEYS | {
+        "seeds": 1,
+        "lrs": [0.01, 0.02],
+        "jobs": 1,
+        "logger": "wandb",
+        "out": tmp_path / "a b",
+    }
+    with caplog.at_level("INFO", "tdtrain"):
+        tdtrain.compare(Cumsum(n_val=4, n_test=4), ["axial/conv"], sweep={"task.axis": [0]}, **keys)
+    (command,) = [
+        message.partition("wandb sync ")[2] for message in caplog.messages if "wandb sync" in message
+    ]
+    synced = subprocess.check_output(f"ls -d {command}", shell=True, text=True).splitlines()
+    assert sorted(synced) == sorted(map(str, tmp_path.rglob("offline-run-*")))
+    runs = [records(file, "run")[0] for file in tmp_path.rglob("*.wandb")]
+    labels = Counter((run.job_type, values(run.config.update).get("candidate")) for run in runs)
+    assert labels == {("search", "axial/conv"): 2, ("seed", "axial/conv"): 1, ("summary", None): 1}
+    assert {values(run.config.update)["setting"] for run in runs} == {"task.axis=0"}
 
 
 def test_a_resumed_run_keeps_its_id_and_its_steps(tmp_path, stop_at):
@@ -104,8 +160,6 @@ def test_a_crash_is_recorded_as_a_crash(tmp_path, refused):
     ],
 )
 def test_without_a_login_or_a_server_it_goes_on_offline(tmp_path, key, reason):
-    import wandb
-
     wandb.setup().ensure_service()  # the child inherits this service, as it does under a sweep's agent
     env = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
     with socket.create_server(("127.0.0.1", 0)) as silent:  # it never answers

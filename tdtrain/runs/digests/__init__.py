@@ -109,5 +109,3 @@ def _with_own_code(key: str, value: Any) -> Any:
     if all(is_library(getattr(code, "__module__", None) or "builtins") for code in found):
         return None
     return found[0] if isinstance(value, str) else [value, *found]
-
-

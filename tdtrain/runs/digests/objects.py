@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from tdtrain.runs.digests import arrays, code
 
 PLAIN = {type(None), type(...), bool, int, float, complex, str}
-TOOLS = (logging.Logger, io.TextIOWrapper, type(threading.Lock()), type(threading.RLock()))
+TOOLS = (logging.Logger, RemovableHandle, io.TextIOWrapper, type(threading.Lock()), type(threading.RLock()))
 FOREIGN_TOOLS = ("lightning.Trainer", "lightning.fabric.loggers.Logger", "wandb.Run")
 """These and `TOOLS` serve a run without deciding its result."""
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

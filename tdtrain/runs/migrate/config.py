@@ -35,6 +35,8 @@ ADDED_TO_MODEL: dict[int, dict[str, Any]] = {
 def upgraded(config: dict[str, Any], format: int) -> dict[str, Any]:
     if format == 1 and config["logger"]["kind"] == "csv":  # it had W&B's keys too
         config = config | {"logger": {"kind": "csv"}}
+    if config["logger"].get("kind") == "wandb":
+        config = merge({"logger": {"job_type": "train", "config": {}}}, config)
     for newer, keys in ADDED.items():
         if format < newer:
             model = {} if is_whole_model(config["model"]) else ADDED_TO_MODEL[newer]
