@@ -55,7 +55,7 @@ def _fused(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor | None:
     """PyTorch's own kernels, whose memory is linear in L."""
-    if not is_recorded() and is_transformed(q, k, v, mask):
+    if not is_recorded() and is_transformed():
         return None
     if q.is_cpu:
         mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)

@@ -1,6 +1,6 @@
 """The residual block. A narrow one of an MLP or of attention is one kernel, and keeps little in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,11 +44,11 @@ def block(h: Tensor, norm: nn.Module, op: nn.Module, packing: Any, dropout: floa
 
 
 @block.route("cpu", torch.float32)
-def _kernels(
-    h: Tensor, norm: Any, op: nn.Module, packing: Any, dropout: float, residual: bool
-) -> Tensor | None:
-    function = _without_rows(op, packing) if suits_kernels(h) else None
-    if function is None:
+def _kernels(h: Tensor, norm: Any, op: Any, packing: Any, dropout: float, residual: bool) -> Tensor | None:
+    if "without_rows" not in type(op).__dict__ or not suits_kernels(h):  # a subclass may do something else
+        return None
+    function = op.without_rows(packing)
+    if function is None or has_hooks(norm, op):
         return None
     if not (isinstance(function, LinearPair) and _are_stock(norm, function)):
         return _updated(h, function(norm(h)), dropout, residual)
@@ -58,18 +58,12 @@ def _kernels(
 
 
 def _updated(h: Tensor, update: Tensor, dropout: float, residual: bool) -> Tensor:
-    update = F.dropout(update, dropout)
+    update = F.dropout(update, dropout) if dropout else update
     return h + update if residual else update
 
 
-def _without_rows(op: Any, packing: Any) -> Callable[[Tensor], Tensor] | None:
-    """Not for a subclass, nor where a hook would miss its call."""
-    function = op.without_rows(packing) if "without_rows" in vars(type(op)) else None
-    return None if function is None or any(map(has_hooks, op.modules())) else function
-
-
 def _are_stock(norm: nn.Module, pair: LinearPair) -> bool:
-    is_layer_norm = type(norm) is nn.LayerNorm and norm.bias is not None and not has_hooks(norm)
+    is_layer_norm = type(norm) is nn.LayerNorm and norm.bias is not None
     return is_layer_norm and type(pair.first) is type(pair.last) is Linear
 
 
@@ -87,7 +81,7 @@ class _Block(Kernel):
 
     def fits(self, *tensors: Any) -> bool:
         shapes = [None if tensor is None else tensor.shape for tensor in tensors[1:]]
-        width, hidden = tensors[0].shape[-1], len(tensors[1])
+        width, hidden = tensors[0].shape[-1], tensors[1].shape[0]
         inner = self.inner_width(width, hidden)
         expected = [(hidden, width), (hidden,), (width,), (width,), (width, inner), (width,)]
         return width <= NARROW and hidden <= 8 * NARROW and shapes == expected

@@ -37,7 +37,7 @@ class Lines:
 
     @cached_property
     def n_cells(self) -> int:
-        return self.frames * (self.frame_size if self.places is None else len(self.places))
+        return self.frames * (self.frame_size if self.places is None else self.places.shape[0])
 
     @cached_property
     def table(self) -> Tensor:

@@ -20,7 +20,7 @@ def rms_norm(x: Tensor, eps: float) -> Tensor:
 @rms_norm.route("cpu")
 def _in_few_passes(x: Tensor, eps: float) -> Tensor | None:
     """PyTorch's takes a dozen."""
-    return _Normalise.apply(full_precision(x), eps)[0].to(x.dtype) if is_eager(x) else None
+    return _Normalise.apply(full_precision(x), eps)[0].to(x.dtype) if is_eager() else None
 
 
 class _Normalise(torch.autograd.Function):
