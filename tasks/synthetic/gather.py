@@ -42,7 +42,7 @@ class Gather(SyntheticTask):
         dim = 1 + self.lattice.axis_index(self.axis)
         values = torch.randn(present.shape, generator=rng, dtype=torch.float32)
         varying = range(present.ndim) if self.permutation == "per_line" else (0, dim)
-        shape = [size if each in varying else 1 for each, size in enumerate(present.shape)]
+        shape = [size if axis in varying else 1 for axis, size in enumerate(present.shape)]
         source = torch.rand(shape, generator=rng, dtype=torch.float32).argsort(dim).expand_as(present)
         x = torch.cat([values.unsqueeze(-1), F.one_hot(source, present.shape[dim])], -1)
         return Batch(x, torch.where(present, values, torch.nan).gather(dim, source).unsqueeze(-1))

@@ -7,6 +7,7 @@ from torch import nn
 from tdtrain.compose.stack import Composition, MixerSource
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.limits import require_flags
 from tdtrain.lattice.plan import ScanPlan, Step
 from tdtrain.mixers.base import Mixer
 
@@ -30,12 +31,13 @@ class Flatten(Composition):
         d_model: int,
         *,
         dropout: float = 0.0,
-        norm: bool = True,
+        norm: bool | str = True,
         residual: bool = True,
         chunk: int | None = None,
         join_time: bool = True,
         **options: Any,
     ) -> None:
+        require_flags(join_time=join_time)
         if not join_time and not lattice.rank:
             raise UsageError(f"With join_time=False there is nothing to mix on {lattice!r}.")
         self.join_time = join_time

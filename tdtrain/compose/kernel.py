@@ -14,6 +14,7 @@ from tdtrain.compose.stack import Composition, MixerSource
 from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import require_choice
 from tdtrain.lattice.geometry import TIME, Lattice
+from tdtrain.lattice.limits import require_flags
 from tdtrain.lattice.packing import Packing
 from tdtrain.lattice.plan import ScanPlan, Step
 from tdtrain.mixers.attention import attend_rows, check_heads
@@ -56,6 +57,7 @@ class AxialKernel(Composition):
     ) -> None:
         require_choice("kernel", kernel, ("pooled", "per_line"))
         require_choice("gate", gate, ("softmax", "linear"))
+        require_flags(qk_norm=qk_norm, identity=identity)
         self.kernel, self.gate, self.qk_norm, self.identity = kernel, gate, qk_norm, identity
         super().__init__(mixer, plan, lattice, d_model, **options)  # type: ignore[arg-type]
 

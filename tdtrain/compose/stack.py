@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import UsageError, require_choice, require_count
-from tdtrain.lattice.geometry import TIME, Lattice, checked_trained_shape
+from tdtrain.lattice.geometry import OTHER_SHAPES, TIME, Lattice, checked_trained_shape
 from tdtrain.lattice.layout import Fill, Grouping, Layout, built_ahead, sample_layout
-from tdtrain.lattice.limits import require_size, require_within_limit
+from tdtrain.lattice.limits import require_flags, require_number, require_size
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input, needs_index
 from tdtrain.lattice.plan import ScanPlan, Step
@@ -22,6 +22,8 @@ from tdtrain.ops import Linear, LinearPair, block
 
 KEPT_BYTES = 24  # about what a block keeps for the backward pass, for each value that it is given
 
+NORMS: dict[str, Callable[..., nn.Module]] = {"layer": nn.LayerNorm, "rms": nn.RMSNorm}
+
 MixerSource = nn.Module | Callable[[], nn.Module]
 """A built module, shared by all layers, or a factory that is called once per layer."""
 
@@ -30,6 +32,14 @@ def is_worth_recomputing(values: float, device: torch.device) -> bool:
     """`values` is the residual stream's size times the number of blocks."""
     room = torch.cuda.get_device_properties(device).total_memory // 2 if device.type == "cuda" else 2**31
     return values * KEPT_BYTES > room
+
+
+def new_norm(kind: bool | str, d_model: int, eps: float) -> nn.Module:
+    """True is `layer`, and False is none."""
+    if isinstance(kind, bool):
+        return nn.LayerNorm(d_model, eps) if kind else nn.Identity()
+    require_choice("norm", kind, NORMS)
+    return NORMS[kind](d_model, eps)
 
 
 class MLP(nn.Module):
@@ -49,10 +59,9 @@ class MLP(nn.Module):
 class ResidualBlock(nn.Module):
     """`h + dropout(op(norm(h)))`."""
 
-    def __init__(self, op: nn.Module, d_model: int, dropout: float, norm: bool, residual: bool) -> None:
+    def __init__(self, norm: nn.Module, op: nn.Module, dropout: float, residual: bool) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(d_model) if norm else nn.Identity()
-        self.op, self.dropout, self.residual = op, dropout, residual
+        self.norm, self.op, self.dropout, self.residual = norm, op, dropout, residual
 
     def forward(self, h: Tensor, packing: Packing) -> Tensor:
         return block(h, self.norm, self.op, packing, self.dropout if self.training else 0.0, self.residual)
@@ -64,8 +73,8 @@ class Composition(nn.Module):
     `mixer` may also map each axis name to its own source. `chunk` caps the rows per mixer call.
     `mlp_ratio` adds an MLP to each layer. `causal=False` makes time two-way. `encoding` is `rotary` or
     `relative`. `checkpoint` recomputes activations in the backward pass; by default, if they are large.
-    `trained_shape` is the shape
-    that the weights belong to, if the lattice is a finer or coarser grid over the same domain.
+    `trained_shape` is the shape that the weights belong to, and `other_shape` says what the lattice's own
+    then is: `finer`, the same domain in other cells, or `larger`, another number of the same cells.
     """
 
     follows_plan = True
@@ -79,7 +88,7 @@ class Composition(nn.Module):
         d_model: int,
         *,
         dropout: float = 0.0,
-        norm: bool = True,
+        norm: bool | str = True,
         residual: bool = True,
         chunk: int | None = None,
         mlp_ratio: float = 0,
@@ -88,23 +97,29 @@ class Composition(nn.Module):
         n_heads: int = 4,
         checkpoint: bool | None = None,
         trained_shape: Sequence[int] | None = None,
+        other_shape: str = "finer",
+        norm_eps: float = 1e-5,
     ) -> None:
         super().__init__()
         require_size("d_model", d_model)
-        require_within_limit("mlp_ratio", mlp_ratio)
+        require_count("n_heads", n_heads)
+        require_number("mlp_ratio", mlp_ratio)
+        require_number("dropout", dropout)
+        require_number("norm_eps", norm_eps)
+        require_flags(
+            residual=residual, causal=causal, checkpoint=False if checkpoint is None else checkpoint
+        )
+        require_choice("other_shape", other_shape, OTHER_SHAPES)
         if chunk is not None:
             require_count("chunk", chunk)
         if encoding is not None:
             require_choice("encoding", encoding, ENCODINGS)
-        if not 0 <= dropout <= 1 or mlp_ratio < 0:
-            raise UsageError(
-                f"dropout must be in [0, 1] and mlp_ratio at least 0, not {dropout} and {mlp_ratio}."
-            )
         self.plan, self.lattice, self.d_model, self.n_heads = plan, lattice, d_model, n_heads
         self.chunk, self.causal, self.encoding, self.checkpoint = chunk, causal, encoding, checkpoint
-        self.trained_shape = checked_trained_shape(lattice, trained_shape)
+        self.trained_shape, self.other_shape = checked_trained_shape(lattice, trained_shape), other_shape
         self.layout = None if lattice.is_dense else Layout(lattice.mask)
         self.groupings: list[Grouping] = []  # those of the sweeps, which a mask per sample is indexed for
+        self.mixed_axes: set[str | None] = set()  # those that a mixer was made for; None is all at once
 
         self._sources = [mixer]  # in a list, so that a shared module is not registered twice
         self.branches = nn.ModuleList()  # the residual blocks; stored weights have this name
@@ -112,7 +127,9 @@ class Composition(nn.Module):
             ops = self.build_layer(index, step)
             if mlp_ratio:
                 ops = [*ops, MLP(d_model, max(round(mlp_ratio * d_model), 1))]
-            self.branches.extend(ResidualBlock(op, d_model, dropout, norm, residual) for op in ops)
+            self.branches.extend(
+                ResidualBlock(new_norm(norm, d_model, norm_eps), op, dropout, residual) for op in ops
+            )
         del self._sources  # a lambda would stop the stack from being pickled
         if self.layout is not None:  # it was built on the CPU, and the weights on the default device
             self.layout.to(torch.get_default_device())
@@ -153,6 +170,7 @@ class Composition(nn.Module):
 
     def new_mixer(self, axis: str | None = None) -> nn.Module:
         source = self._sources[0]
+        self.mixed_axes.add(axis)
         if isinstance(source, Mapping):
             if axis is None or axis not in source:
                 wanted = "one mixer for all axes" if axis is None else f"a mixer for axis {axis!r}"
@@ -215,20 +233,23 @@ class Composition(nn.Module):
     def new_encoding(self, axes: Sequence[int], n_heads: int | None = None) -> Encoding | None:
         if self.encoding is None:
             return None
-        sizes = (None,) * self.lattice.time + self.trained_shape
-        return ENCODINGS[self.encoding](
-            [sizes[a] for a in axes],
-            [self._spacing(a) for a in axes],
-            n_heads or self.n_heads,
-            [self._wraps(a) for a in axes],
-        )
+        extents = self.trained_shape if self.other_shape == "finer" else self.lattice.shape
+
+        def along(shape: Sequence[int]) -> list[int | None]:
+            return [None if axis < self.lattice.time else shape[axis - self.lattice.time] for axis in axes]
+
+        spacing, wraps = [*map(self._spacing, axes)], [*map(self._wraps, axes)]
+        kind = ENCODINGS[self.encoding]
+        return kind(along(self.trained_shape), spacing, n_heads or self.n_heads, wraps, along(extents))
 
     def _wraps(self, axis: int) -> bool:
         return self.lattice.axis_names[axis] in self.lattice.periodic
 
     def _spacing(self, axis: int) -> float:
         spatial = axis - self.lattice.time
-        return 1.0 if spatial < 0 else self.trained_shape[spatial] / self.lattice.shape[spatial]
+        if spatial < 0 or self.other_shape == "larger":
+            return 1.0
+        return self.trained_shape[spatial] / self.lattice.shape[spatial]
 
     def extra_repr(self) -> str:
         return f"d_model={self.d_model}, layers={len(self.plan)}, lattice={self.lattice!r}"

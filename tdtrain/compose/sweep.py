@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tdtrain.errors import UsageError
 from tdtrain.lattice.layout import Grouping
 from tdtrain.lattice.packing import Packing
-from tdtrain.mixers.attention import Attention
+from tdtrain.mixers import Attention
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import Encoding
 from tdtrain.ops import LinearPair, Lines
@@ -26,7 +26,8 @@ class Sweep(nn.Module):
 
     def forward(self, h: Tensor, packing: Packing, *more: Tensor) -> Tensor:
         """`more` are grouped like `h`, and follow `Rows` in the mixer's arguments."""
-        with_coords = self.encoding is not None or self.facts.step_size > 1
+        is_users = isinstance(self.mixer, Mixer) and not type(self.mixer).__module__.startswith("tdtrain.")
+        with_coords = is_users or self.encoding is not None or self.facts.step_size > 1
         return packing.map_rows(self._mix_in_chunks, [h, *more], self.grouping, with_coords)
 
     def without_rows(self, packing: Packing) -> LinearPair | None:

@@ -45,7 +45,8 @@ class Arrangement(NamedTuple):
 
 def in_blocks(histogram: Histogram, padded: bool) -> Arrangement:
     """A row for each line. A block starts wherever that saves enough padding."""
-    worthwhile = padded * max(MIN_SAVING, MIN_SAVING_SHARE * sum(length * n for length, n in histogram))
+    cells = sum(length * n for length, n in histogram)
+    worthwhile = max(MIN_SAVING, MIN_SAVING_SHARE * cells) if padded else 0
     blocks: list[Block] = []
     remaining = sum(lines for _, lines in histogram)
     for length, lines in histogram:
@@ -83,7 +84,7 @@ def in_shared_rows(whole: Histogram, frames: list[Histogram]) -> Arrangement:
     mean = sum(length * n for length, n in whole) // sum(n for _, n in whole)
     lengths = sorted({max(longest, SHARED_ROW), max(longest, SHARED_ROW, 2 * mean + 2)})
     options = (_best_fit(frames, length) for length in lengths)
-    return min(options, key=lambda each: each.n_slots * (BREAK_EVEN + each.blocks[0].length))
+    return min(options, key=lambda option: option.n_slots * (BREAK_EVEN + option.blocks[0].length))
 
 
 def sharing_pays(whole: Histogram, n_frames: int) -> bool:

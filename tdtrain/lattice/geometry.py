@@ -12,6 +12,8 @@ from tdtrain.errors import UsageError, require_choice
 from tdtrain.lattice.transfer import send
 
 TIME = "time"
+OTHER_SHAPES = ("larger", "finer")
+"""What another size of lattice means: more or fewer cells of the same size, or the same domain cut anew."""
 
 
 class Lattice:
@@ -20,8 +22,6 @@ class Lattice:
     `valid` is a boolean array of `shape`, true where a cell exists. With `time`, an axis of any length
     comes before the others. `periodic` names the axes that wrap round, so that their two ends are neighbours.
     """
-
-    periodic: tuple[str, ...] = ()  # for a lattice that an earlier release pickled
 
     def __init__(
         self,
@@ -62,9 +62,8 @@ class Lattice:
     @property
     def long_axes(self) -> tuple[str, ...]:
         """The axes along which there is something to mix: time, and those longer than 1."""
-        return (TIME,) * self.time + tuple(
-            n for n, size in zip(self.names, self.shape, strict=True) if size > 1
-        )
+        names = tuple(name for name, size in zip(self.names, self.shape, strict=True) if size > 1)
+        return (TIME, *names) if self.time else names
 
     @property
     def wraps(self) -> tuple[bool, ...]:
@@ -134,13 +133,12 @@ class Lattice:
         return hash((self.shape, self.axis_names, self.n_valid))
 
     def __str__(self) -> str:
-        axes = [TIME] * self.time + [
-            f"{name}={size}" + " (periodic)" * wraps
+        axes = [
+            f"{name}={size} (periodic)" if wraps else f"{name}={size}"
             for name, size, wraps in zip(self.names, self.shape, self.wraps, strict=True)
         ]
-        return " × ".join(axes) + (
-            "" if self.is_dense else f", {self.n_valid} of {self.n_cells} cells present"
-        )
+        text = " × ".join([TIME, *axes] if self.time else axes)
+        return text if self.is_dense else f"{text}, {self.n_valid} of {self.n_cells} cells present"
 
     def __repr__(self) -> str:
         return f"Lattice({self})"

@@ -1,4 +1,6 @@
-"""Upper limits on a model's sizes, so that a slip of the finger is refused before it fills the memory."""
+"""Checks of a model's arguments. Upper limits refuse a slip of the finger before it fills the memory."""
+
+from numbers import Real
 
 from tdtrain.errors import UsageError, require_count
 
@@ -15,15 +17,28 @@ LIMITS = {
     "modes": 16_384,
     "mlp_ratio": 1024,
     "expand": 1024,
+    "growth": 4,
+    "dropout": 1,
+    "norm_eps": 1,
+    "position_scale": 10**6,
 }
 
 
 def require_size(what: str, given: int) -> None:
     """A whole number from 1 up to its limit."""
     require_count(what, given)
-    require_within_limit(what, given)
+    require_number(what, given)
 
 
-def require_within_limit(what: str, given: float) -> None:
-    if not given <= LIMITS[what]:
+def require_number(what: str, given: float, least: float = 0) -> None:
+    """Any number from `least` up to its limit."""
+    if isinstance(given, bool) or not isinstance(given, Real) or not given >= least:
+        raise UsageError(f"{what} must be a number of at least {least}, not {given!r}.")
+    if given > LIMITS[what]:
         raise UsageError(f"{what} may be at most {LIMITS[what]:,}, not {given:,}.")
+
+
+def require_flags(**given: object) -> None:
+    for what, flag in given.items():
+        if not isinstance(flag, bool):
+            raise UsageError(f"{what} must be true or false, not {flag!r}.")

@@ -57,7 +57,7 @@ class MaskIndex:
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "MaskIndex":
         """`change` meets the tables in the order of `_tables`."""
         return MaskIndex(
-            change(self.mask), [_map_buffers(each, change) for each in self.layouts], self.made_for
+            change(self.mask), [_map_buffers(layout, change) for layout in self.layouts], self.made_for
         )
 
 

@@ -20,7 +20,7 @@ RowFunction = Callable[[Sequence[Tensor], Tensor | None, Tensor | None], Tensor]
 def check_input(lattice: Lattice, x: Tensor, present: Tensor | MaskIndex | None, width: int) -> None:
     lead = 1 + lattice.time
     if x.ndim != lead + lattice.rank + 1 or x.shape[lead:-1] != lattice.shape:
-        expected = ", ".join(map(str, ("B", *"T" * lattice.time, *lattice.shape, width)))
+        expected = ", ".join(map(str, ("B, T" if lattice.time else "B", *lattice.shape, width)))
         raise UsageError(
             f"Expected channels-last input of shape ({expected}) for {lattice!r}, not {tuple(x.shape)}."
         )

@@ -10,6 +10,7 @@ from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.limits import require_size
 
 DIRECTIONS = ("both", "forward", "backward")
+WAYS = (*DIRECTIONS, "alternate")
 
 
 class Step(NamedTuple):
@@ -50,7 +51,7 @@ class ScanPlan:
         by_axis = dict.fromkeys(axes, directions) if isinstance(directions, str) else directions
         for axis, direction in by_axis.items():
             require_choice("axis", axis, axes)
-            require_choice("direction", direction, (*DIRECTIONS, "alternate"))
+            require_choice("direction", direction, WAYS)
         steps, visits = [], Counter[str]()
         for layer in range(n_layers):
             axis = axes[layer % len(axes)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tdtrain.errors import UsageError
-from tdtrain.lattice.limits import require_within_limit
+from tdtrain.lattice.limits import require_number
 from tdtrain.mixers.encodings import Encoding
 from tdtrain.ops import Linear
 
@@ -20,7 +20,7 @@ class Rows(NamedTuple):
     mask: Tensor | None = None
     """`(M, L)`, false at padding and gaps, where the input is 0 and the output is discarded."""
     coords: Tensor | None = None
-    """`(M or 1, L, axes)`: where each token lies on the swept axes."""
+    """`(M or 1, L, axes)`: where each token lies on the swept axes. Built-in mixers get it only at need."""
     step_size: int = 1
     """Above 1, `coords[..., 0]` is a time step of at most this many tokens, which may all see each other."""
     encoding: Encoding | None = None
@@ -79,9 +79,9 @@ class TwoScans(Mixer):
 
 
 def check_expand(expand: float) -> None:
-    if not expand > 0:
-        raise UsageError(f"expand must be above 0, not {expand}.")
-    require_within_limit("expand", expand)
+    require_number("expand", expand)
+    if expand == 0:
+        raise UsageError("expand must be above 0.")
 
 
 def _reversal(mask: Tensor | None) -> Callable[[Tensor], Tensor]:

@@ -1,6 +1,7 @@
 """Positions that act inside attention, on the offset between two cells."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,17 +15,24 @@ BIAS_GAIN = 10.0  # a bias must move by whole units, and Adam moves a weight by 
 class Encoding(nn.Module):
     """For rows over axes of these trained `sizes` (None for time), whose neighbours are `spacing` apart.
 
-    Along an axis that `wraps`, offsets that differ by a whole turn are the same.
+    An axis is as many trained cells long as it was, unless `extents` says otherwise. Along one that `wraps`,
+    offsets that differ by a whole turn are the same.
     """
 
     has_bias = False
 
     def __init__(
-        self, sizes: Sequence[int | None], spacing: Sequence[float], n_heads: int, wraps: Sequence[bool] = ()
+        self,
+        sizes: Sequence[int | None],
+        spacing: Sequence[float],
+        n_heads: int,
+        wraps: Sequence[bool] = (),
+        extents: Sequence[int | None] = (),
     ) -> None:
         super().__init__()
         self.wraps = list(wraps) or [False] * len(sizes)
         self.sizes, self.spacing = [size or TIME_REACH for size in sizes], list(spacing)
+        self.extents = [extent or TIME_REACH for extent in extents or sizes]
 
     def rotate(self, x: Tensor, coords: Tensor) -> Tensor:
         """Queries or keys `(M, H, L, d)`, given their coordinates `(M or 1, L, axes)`."""
@@ -60,23 +68,30 @@ class Rotary(Encoding):
         """
         dtype, edge = torch.promote_types(like.dtype, torch.float32), 0.5 / count
         rates = []
-        for size, spacing, wraps in zip(self.sizes, self.spacing, self.wraps, strict=True):
+        for size, extent, spacing, wraps in zip(
+            self.sizes, self.extents, self.spacing, self.wraps, strict=True
+        ):
             quarters = torch.logspace(-edge, edge - 1, count, size, dtype=dtype, device=like.device)
             if wraps:  # whole turns round the axis
                 quarters = (quarters * (size / 4)).ceil() * (4 / size)
+            if wraps and extent != size:
+                quarters = (quarters * (extent / 4)).round().clamp(min=1) * (4 / extent)
             rates.append(quarters * (torch.pi / 2 * spacing))
         return torch.stack(rates)
 
 
 class RelativeBias(Encoding):
-    """A learned bias per head and offset, summed over axes. Fractional offsets are interpolated."""
+    """A learned bias per head and offset, summed over axes.
+
+    Fractional offsets are interpolated, and those beyond the trained ones have the bias of the farthest.
+    """
 
     has_bias = True
 
     def __init__(
-        self, sizes: Sequence[int | None], spacing: Sequence[float], n_heads: int, wraps: Sequence[bool] = ()
+        self, sizes: Sequence[int | None], spacing: Sequence[float], n_heads: int, *rings: Any
     ) -> None:
-        super().__init__(sizes, spacing, n_heads, wraps)
+        super().__init__(sizes, spacing, n_heads, *rings)
         self.tables = nn.ParameterList(_sloped_table(size, n_heads) for size in self.sizes)
 
     def bias(self, query_coords: Tensor, key_coords: Tensor) -> Tensor:
@@ -94,7 +109,8 @@ class RelativeBias(Encoding):
                 )
             offset = key_coords[:, None, :, axis] - query_coords[:, :, None, axis]
             if self.wraps[axis]:
-                offset = shorter_way(offset, reach + 1)
+                ring = round(self.extents[axis] / spacing)
+                offset = shorter_way(offset, ring).clamp(-((reach + 1) // 2), reach // 2)
             picked = (BIAS_GAIN * table).index_select(1, (offset.clamp(-reach, reach) + reach).flatten())
             biases.append(picked.view(-1, *offset.shape))
         return sum(biases[1:], biases[0]).transpose(0, 1)

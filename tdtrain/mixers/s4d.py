@@ -20,7 +20,7 @@ class S4D(Mixer):
     """A diagonal state space (Gu et al., 2022). In space, half the channels run backward.
 
     Args:
-        d_state: real states for each channel, as conjugate pairs.
+        d_state: real states for each channel. They come in conjugate pairs, so an odd number is rounded up.
     """
 
     keeps_gaps = True

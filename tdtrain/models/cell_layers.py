@@ -25,13 +25,13 @@ class CellConv(nn.Module):
         if lattice.rank not in CONVOLUTIONS:
             raise UsageError(f"d_cell needs 1 to 3 axes besides time, and {lattice!r} has {lattice.rank}.")
         axes = zip(patches.trained_shape, patches.dilations, strict=True)
-        reach = [dilation * (length > 1) for length, dilation in axes]
+        reach = [dilation if length > 1 else 0 for length, dilation in axes]
         self.rings = {axis: reach[axis] for axis in range(lattice.rank) if lattice.wraps[axis]}
         self.conv = CONVOLUTIONS[lattice.rank](
             d_input,
             d_output,
-            [3 if each else 1 for each in reach],
-            padding=[0 if axis in self.rings else each for axis, each in enumerate(reach)],
+            [3 if cells else 1 for cells in reach],
+            padding=[0 if axis in self.rings else cells for axis, cells in enumerate(reach)],
             dilation=patches.dilations,
         )
         valid = None if lattice.is_dense else lattice.mask.to(self.conv.weight.device)

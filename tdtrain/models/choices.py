@@ -10,7 +10,7 @@ from torch import nn
 
 from tdtrain.errors import UsageError, require_choice
 from tdtrain.lattice.geometry import Lattice
-from tdtrain.lattice.plan import ScanPlan
+from tdtrain.lattice.plan import WAYS, ScanPlan
 from tdtrain.mixers import MIXERS, Mixer
 
 MixerChoice = str | Callable[..., nn.Module]
@@ -54,18 +54,22 @@ def given_directions(
     directions: str | Mapping[str, str] | None, lattice: Lattice, causal: bool
 ) -> dict[str, str]:
     """By axis. One direction for all axes leaves causal time as it is."""
-    if isinstance(directions, str):
+    if directions is None:
+        return {}
+    if not isinstance(directions, Mapping):
+        require_choice("direction", directions, WAYS)
         return dict.fromkeys(_two_way_axes(lattice, causal), directions)
-    for axis in directions or {}:
+    for axis, direction in directions.items():
         require_choice("axis", axis, lattice.axis_names)
-    return dict(directions or {})
+        require_choice("direction", direction, WAYS)
+    return dict(directions)
 
 
 def cyclic_plan(
     lattice: Lattice, n_layers: int | None, order: Sequence[str] | None, directions: Mapping[str, str]
 ) -> ScanPlan:
     axes = order or lattice.long_axes or lattice.axis_names
-    if isinstance(axes, str):
+    if isinstance(axes, str) or not isinstance(axes, Sequence):
         raise UsageError(f"order is a list of axis names, not {order!r}.")
     depth = max(4, 2 * len(axes)) if n_layers is None else n_layers
     return ScanPlan.cyclic(axes, depth, {axis: way for axis, way in directions.items() if axis in axes})

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
-from tdtrain.lattice.limits import require_size, require_within_limit
+from tdtrain.lattice.limits import require_number, require_size
 from tdtrain.models.rival import Rival, require_room
 from tdtrain.ops import Linear
 from tdtrain.ops.padding import zero_padded
@@ -25,7 +25,7 @@ class FNO(Rival):
 
     Args:
         d_model, n_layers: the channels and the depth.
-        modes: the frequencies that are kept along each axis, of both signs together.
+        modes: the most frequencies that are kept along each axis, of both signs together.
         mlp_ratio: the MLP's width over `d_model`. 0 gives the paper's layers, which have none.
     """
 
@@ -41,28 +41,37 @@ class FNO(Rival):
         *,
         pool: bool = False,
         trained_shape: Sequence[int] | None = None,
+        other_shape: str = "finer",
+        mask_channel: bool = True,
     ) -> None:
-        super().__init__(lattice, d_input, d_output, d_model, pool, trained_shape)
+        super().__init__(lattice, d_input, d_output, d_model, pool, trained_shape, other_shape, mask_channel)
+        self._require_same_domain(lattice.shape)
         require_size("n_layers", n_layers)
         require_size("modes", modes)
-        if not isinstance(mlp_ratio, int | float) or mlp_ratio < 0:
-            raise UsageError(f"mlp_ratio must be a number of at least 0, not {mlp_ratio!r}.")
-        require_within_limit("mlp_ratio", mlp_ratio)
+        require_number("mlp_ratio", mlp_ratio)
         kept = [min(modes, length) for length in self.trained_shape]
         require_room(n_layers * d_model**2 * math.prod(kept), "modes or d_model")
-        self.embed = _mlp(d_input + lattice.rank + len(lattice.periodic), 2 * d_model, d_model)
+        self.embed = _mlp(d_input + mask_channel + lattice.rank + len(lattice.periodic), 2 * d_model, d_model)
         self.layers = nn.ModuleList(FourierLayer(d_model, kept, mlp_ratio) for _ in range(n_layers))
         self.project = Linear(d_model, 2 * d_model)
         self.head = Linear(2 * d_model, d_output)
 
     def features(self, x: Tensor) -> Tensor:
         shape = x.shape[1:-1]
+        self._require_same_domain(shape)
         h = self.embed(torch.cat([x, *self._coordinates(x)], -1))
         for axis, wraps in enumerate(self.lattice.wraps):
             h = h if wraps else zero_padded(h, 1 + axis, 0, round(PADDING * shape[axis]))
         for layer in self.layers:
             h = layer(h)
         return F.gelu(self.project(h[(slice(None), *map(slice, shape))]))
+
+    def _require_same_domain(self, shape: Sequence[int]) -> None:
+        if self.other_shape == "larger" and tuple(shape) != self.trained_shape:
+            raise UsageError(
+                f"An FNO's weights are waves across a whole domain of {self.trained_shape} cells, so it "
+                f"cannot run on one of {tuple(shape)}. model.other_shape=finer stretches them to fit."
+            )
 
     def _coordinates(self, x: Tensor) -> list[Tensor]:
         """From -1 to 1 along an axis, or a point on a circle if it is periodic."""
@@ -117,7 +126,13 @@ class SpectralConv(nn.Module):
                 z = torch.fft.ifft(
                     zero_padded(z, dim, 0, shape[dim - 2] - kept).roll(-(kept // 2), dim), dim=dim
                 )
-            return torch.fft.irfft(z, shape[-1]).movedim(1, -1).to(h.dtype)
+            return torch.fft.irfft(_hermitian(z, shape[-1]), shape[-1]).movedim(1, -1).to(h.dtype)
+
+
+def _hermitian(z: Tensor, length: int) -> Tensor:
+    """Real at frequency 0 and at Nyquist's. A CPU ignores a phase there, but cuFFT's result is undefined."""
+    has_phase = 2 * torch.arange(z.shape[-1], device=z.device) % length != 0
+    return torch.complex(z.real, z.imag * has_phase)
 
 
 def _mlp(d_input: int, hidden: int, d_output: int) -> nn.Module:

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdtrain.compose import COMPOSITIONS, Composition, Flatten
+from tdtrain.compose.stack import new_norm
 from tdtrain.errors import UsageError, require_choice, require_count
 from tdtrain.lattice.geometry import Lattice, checked_trained_shape
 from tdtrain.lattice.layout import Layout, built_ahead
-from tdtrain.lattice.limits import require_size, require_within_limit
+from tdtrain.lattice.limits import require_number, require_size
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input
 from tdtrain.mixers.encodings import ENCODINGS
@@ -29,6 +30,7 @@ from tdtrain.models.patches import Embedding, OverlappingPatches, Patches
 from tdtrain.models.pooling import ClassToken, mean_pool
 from tdtrain.models.positions import POSITIONS, AddedPositions
 from tdtrain.models.regridding import NEEDS_ALL_CELLS, PLACES, Regridding
+from tdtrain.models.unmet import refuse_unmet, unmet_arguments
 from tdtrain.ops import Linear
 from tdtrain.ops.precision import cast_together
 
@@ -40,8 +42,14 @@ class LatticeModel(nn.Module):
     number of axes, and at least 4. `pool` is `mean` or `cls`. `order` and `directions` make the cyclic plan.
     `overlap` lets a patch read and write that many cells beyond each side. `d_cell` is the width of a
     convolution on the cells before the patches, and of one after them. `position_scale` is the starting
-    size of added positions. `trained_shape` is the shape that the weights belong to. With `regrid`, which
-    says where values lie, the data is interpolated to that shape and back. `options` go to the composition.
+    size of added positions. `norm` is `layer`, `rms`, or False for none in the blocks.
+
+    `trained_shape` is the shape that the weights belong to, and `other_shape` says what the lattice's own
+    then is: `finer`, the same domain in other cells, or `larger`, another number of the same cells. With
+    `regrid`, which says where values lie, finer data is interpolated to the trained shape and back.
+
+    `options` go to the composition. `unmet` has the reason for each argument that this model cannot obey.
+    They are refused, unless `strict` is False.
     """
 
     def __init__(
@@ -66,19 +74,20 @@ class LatticeModel(nn.Module):
         order: Sequence[str] | None = None,
         directions: str | Mapping[str, str] | None = None,
         trained_shape: Sequence[int] | None = None,
+        other_shape: str = "finer",
         regrid: str | None = None,
+        norm: bool | str = "layer",
         norm_eps: float = 1e-5,
+        strict: bool = True,
         **options: Any,
     ) -> None:
         super().__init__()
         require_count("d_input", d_input)
         require_count("d_output", d_output)
         require_size("d_model", d_model)
-        require_within_limit("mlp_ratio", mlp_ratio)
+        require_number("position_scale", position_scale)
         if d_cell:
             require_size("d_cell", d_cell)
-        if n_layers is not None:
-            require_size("n_layers", n_layers)
         require_choice("positions", positions, POSITIONS)
         if pool is not None:
             require_choice("pool", pool, ("mean", "cls"))
@@ -89,13 +98,15 @@ class LatticeModel(nn.Module):
         self.regridding = None
         if regrid is not None:
             require_choice("regrid", regrid, PLACES)
+            if other_shape == "larger":
+                raise UsageError("regrid interpolates a finer grid, so it cannot go with other_shape=larger.")
             if (shape := checked_trained_shape(lattice, trained_shape)) != lattice.shape:
                 self.regridding, lattice = Regridding(lattice, shape, regrid), lattice.resized(shape)
 
         patches = (
-            OverlappingPatches(lattice, patch, trained_shape, overlap)
+            OverlappingPatches(lattice, patch, trained_shape, overlap, other_shape)
             if overlap
-            else Patches(lattice, patch, trained_shape)
+            else Patches(lattice, patch, trained_shape, other_shape)
         )
         self.patches = patches if patches.volume > 1 else None
         self.tokens = patches.lattice
@@ -104,7 +115,9 @@ class LatticeModel(nn.Module):
         self.embed = Embedding(d_cell or d_input, patches.volume, d_model)
         added = positions not in (*ENCODINGS, "none")
         self.positions = (
-            AddedPositions(positions, patches.trained_grid, d_model, lattice.time, position_scale)
+            AddedPositions(
+                positions, patches.trained_grid, d_model, lattice.time, position_scale, other_shape
+            )
             if added
             else None
         )
@@ -129,22 +142,24 @@ class LatticeModel(nn.Module):
             encoding=positions if positions in ENCODINGS else None,
             n_heads=n_heads,
             trained_shape=trained,
+            other_shape=other_shape,
+            norm=norm,
+            norm_eps=norm_eps,
             **options,
         )
-        self.norm = nn.LayerNorm(d_model)
+        self.norm = new_norm(norm or True, d_model, norm_eps)
         self.refinement = Refinement(lattice, patches, d_model, d_cell) if d_cell and not pool else None
         self.head = (
             Linear(d_model, d_output if pool else d_output * patches.volume)
             if self.refinement is None
             else Linear(d_cell, d_output)
         )
-        for norm in (self.norm, *(block.norm for block in self.stack.branches)):
-            norm.eps = norm_eps  # type: ignore[union-attr]
-        for tables in filter(
-            None, (self.patches, self.layout)
-        ):  # built on the CPU, whatever the default device
-            tables.to(self.embed.weight.device)
+        for tables in filter(None, (self.patches, self.layout)):
+            tables.to(self.embed.weight.device)  # they were built on the CPU, whatever the default device
         self._linears = tuple(module for module in self.modules() if isinstance(module, Linear))
+        self.unmet = unmet_arguments(self, mixer, factories, order, directions, position_scale)
+        if strict:
+            refuse_unmet(self.unmet)
 
     def mask_indexer(self, bucketed: bool | None = None) -> MaskIndexer:
         """A picklable function from `present` to the `MaskIndex` that `forward` takes in its place.

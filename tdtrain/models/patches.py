@@ -24,7 +24,11 @@ class Patches(nn.Module):
     valid: Tensor | None
 
     def __init__(
-        self, lattice: Lattice, patch: int | Sequence[int], trained_shape: Sequence[int] | None = None
+        self,
+        lattice: Lattice,
+        patch: int | Sequence[int],
+        trained_shape: Sequence[int] | None = None,
+        other_shape: str = "finer",
     ) -> None:
         super().__init__()
         sizes = list(patch) if isinstance(patch, Sequence) else [patch] * lattice.rank
@@ -37,12 +41,12 @@ class Patches(nn.Module):
         self.sizes = [min(size, length) for size, length in zip(sizes, trained_shape, strict=True)]
         self.trained_shape = trained_shape
         self.dilations = [
-            trained_stride(trained / length) if size == 1 else 1
+            trained_stride(trained / length) if size == 1 and other_shape == "finer" else 1
             for size, trained, length in zip(self.sizes, trained_shape, self.shape, strict=True)
         ]
         """How far apart neighbours are: on a finer grid, patches of one cell keep the trained distance."""
-        self.volume = math.prod(self.sizes)
-        """The cells that a token reads and writes."""
+        self.windows, self.volume = self.sizes, math.prod(self.sizes)
+        """The cells that a token reads and writes, along each axis and in all."""
         self.grid, self.trained_grid = self.grid_for(lattice.shape), self.grid_for(trained_shape)
         self.is_whole = lattice.is_dense and math.prod(self.grid) * self.volume == lattice.n_cells
         self.register_buffer("valid", None if self.is_whole else lattice.mask, persistent=False)
@@ -83,9 +87,14 @@ class OverlappingPatches(Patches):
     """
 
     def __init__(
-        self, lattice: Lattice, patch: int | Sequence[int], trained_shape: Sequence[int] | None, overlap: int
+        self,
+        lattice: Lattice,
+        patch: int | Sequence[int],
+        trained_shape: Sequence[int] | None,
+        overlap: int,
+        other_shape: str = "finer",
     ) -> None:
-        super().__init__(lattice, patch, trained_shape)
+        super().__init__(lattice, patch, trained_shape, other_shape)
         require_size("overlap", overlap)
         self.wraps = lattice.wraps
         self.margins = [overlap if length > 1 else 0 for length in self.trained_shape]

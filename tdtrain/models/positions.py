@@ -1,7 +1,7 @@
 """Positions that are added to the residual stream."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +18,25 @@ class AddedPositions(nn.Module):
     """A table per axis (`factorized`), one per cell (`full`), or fixed waves (`sincos`, and any time axis).
 
     They start at `scale` times the size of the inputs: with a std of 0.02, cumsum trains far slower.
-    They belong to `trained_shape`, and are resampled for a lattice of another shape. Values lie at the
-    centres of cells; on a periodic axis they lie at i/n, as a spectral solver has them.
+    They belong to `trained_shape`, and are resampled for a `finer` lattice or extended to a `larger` one.
+    Values lie at the centres of cells; on a periodic axis they lie at i/n, as a spectral solver has them.
     """
 
     def __init__(
-        self, kind: str, trained_shape: Sequence[int], d_model: int, time: bool = False, scale: float = 1.0
+        self,
+        kind: str,
+        trained_shape: Sequence[int],
+        d_model: int,
+        time: bool = False,
+        scale: float = 1.0,
+        other_shape: str = "finer",
     ) -> None:
         super().__init__()
         n_axes = len(trained_shape) + time
         if kind == "sincos" and d_model < 2 * n_axes:
             raise UsageError(f"sincos positions on {n_axes} axes need d_model of at least {2 * n_axes}.")
         self.kind, self.trained_shape, self.d_model, self.scale = kind, tuple(trained_shape), d_model, scale
+        self.other_shape = other_shape
         by_kind: dict[str, list[tuple[int, ...]]] = {
             "factorized": [(size,) for size in trained_shape],
             "full": [self.trained_shape],
@@ -46,25 +53,32 @@ class AddedPositions(nn.Module):
             steps = torch.arange(packing.dims[1], device=h.device, dtype=torch.float32)
             h = h + packing.lookup(self._waves(steps, TIME_SPAN, 0, len(lattice.axis_names)).to(h.dtype), 0)
         if self.kind == "full":
-            return h + packing.lookup_cells(resample(self.tables[0], lattice.shape, lattice.wraps))
+            return h + packing.lookup_cells(self.fitted(self.tables[0], lattice.shape, lattice.wraps))
         tables = [self._axis_table(axis, packing, h) for axis in range(lattice.rank)]
         if packing.layout is None and tables:
             return h + packing.lookup_cells(_outer_sum(tables))
         return h + sum(packing.lookup(table, axis + lattice.time) for axis, table in enumerate(tables))
 
+    def fitted(self, table: Tensor, shape: Sequence[int], wraps: Sequence[bool]) -> Tensor:
+        if table.shape[:-1] == tuple(shape):
+            return table
+        return (resample if self.other_shape == "finer" else extend)(table, shape, wraps)
+
     def _axis_table(self, axis: int, packing: Packing, like: Tensor) -> Tensor:
         lattice, trained = packing.lattice, self.trained_shape[axis]
         size, wraps = lattice.shape[axis], lattice.wraps[axis]
         if self.kind == "factorized":
-            return resample(self.tables[axis], [size], [wraps])
+            return self.fitted(self.tables[axis], [size], [wraps])
         cells = torch.arange(size, device=like.device, dtype=torch.float32)
-        centres = cells * (trained / size) + 0.5 if wraps else (cells + 0.5) * (trained / size)
-        period = trained if wraps else None
-        return self._waves(centres, 2 * trained, axis + lattice.time, len(lattice.axis_names), period).to(
-            like.dtype
-        )
+        extent = trained if self.other_shape == "finer" else size  # in trained cells
+        centres = cells * (extent / size) + 0.5 if wraps else (cells + 0.5) * (extent / size)
+        periods = dict.fromkeys([trained, extent] if wraps else [])
+        waves = self._waves(centres, 2 * trained, axis + lattice.time, len(lattice.axis_names), periods)
+        return waves.to(like.dtype)
 
-    def _waves(self, places: Tensor, span: int, axis: int, n_axes: int, period: int | None = None) -> Tensor:
+    def _waves(
+        self, places: Tensor, span: int, axis: int, n_axes: int, periods: Iterable[int] = ()
+    ) -> Tensor:
         """`(places, D)`: sines and cosines, on every `n_axes`-th pair of channels so that axes stay apart."""
         channel = torch.arange(self.d_model, device=places.device)
         rate = (
@@ -72,7 +86,7 @@ class AddedPositions(nn.Module):
             / 2
             * span ** (-channel.div(2, rounding_mode="floor").to(places.dtype) * 2 / self.d_model)
         )
-        if period:  # whole turns round the axis
+        for period in periods:  # whole turns round the trained ring, and then round this one
             rate = (rate * (period / math.tau)).round().clamp(min=1) * (math.tau / period)
         waves = torch.sin(places.unsqueeze(1) * rate + channel % 2 * (torch.pi / 2))
         waves = waves if self.scale == 1 else waves * self.scale
@@ -84,6 +98,14 @@ def _outer_sum(tables: list[Tensor]) -> Tensor:
     for table in tables[1:]:
         total = total.unsqueeze(-2) + table
     return total
+
+
+def extend(table: Tensor, shape: Sequence[int], wraps: Sequence[bool]) -> Tensor:
+    """`(*old, D)` to `(*shape, D)`. Cells keep their rows. New ones take the last, or on a ring repeat."""
+    for axis, (size, ring) in enumerate(zip(shape, wraps, strict=True)):
+        cells, old = torch.arange(size, device=table.device), table.shape[axis]
+        table = table.index_select(axis, cells % old if ring else cells.clamp(max=old - 1))
+    return table
 
 
 def resample(table: Tensor, shape: Sequence[int], wraps: Sequence[bool] = ()) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.transfer import send
 
 PLACES = {
     "centres": lambda n: (np.arange(n) + 0.5) / n,
@@ -25,17 +26,24 @@ class Regridding(nn.Module):
         super().__init__()
         if not lattice.is_dense:
             raise UsageError(NEEDS_ALL_CELLS)
-        self.rank, device = lattice.rank, torch.get_default_device()
-        for axis, (given, trained) in enumerate(zip(lattice.shape, trained_shape, strict=True)):
-            for name, (old, new) in {"there": (given, trained), "back": (trained, given)}.items():
-                weights = _spline_weights(PLACES[places](old), PLACES[places](new), lattice.wraps[axis])
-                self.register_buffer(f"{name}_{axis}", torch.tensor(weights, device=device), persistent=False)
+        axes = list(
+            zip(
+                map(PLACES[places], lattice.shape),
+                map(PLACES[places], trained_shape),
+                lattice.wraps,
+                strict=True,
+            )
+        )
+        # No buffers: these are float64, which not every device has.
+        self.weights = {
+            "there": [torch.from_numpy(_spline_weights(own, trained, wraps)) for own, trained, wraps in axes],
+            "back": [torch.from_numpy(_spline_weights(trained, own, wraps)) for own, trained, wraps in axes],
+        }
 
     def forward(self, x: Tensor, way: str) -> Tensor:
         """`way` is `there` or `back`."""
-        for axis in range(self.rank):
-            dim, weights = axis - self.rank - 1, self.get_buffer(f"{way}_{axis}").to(x.dtype)
-            x = (x.movedim(dim, -1) @ weights.mT).movedim(-1, dim)
+        for dim, weights in enumerate(self.weights[way], start=-1 - len(self.weights[way])):
+            x = (x.movedim(dim, -1) @ send(weights.to(x.dtype), x.device).mT).movedim(-1, dim)
         return x
 
 

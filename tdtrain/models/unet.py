@@ -1,5 +1,6 @@
 """The U-Net (Ronneberger et al., 2015), with the padding and norms of nnU-Net (Isensee et al., 2021)."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
-from tdtrain.lattice.limits import require_size
+from tdtrain.lattice.limits import require_number, require_size
+from tdtrain.mixers.base import trained_stride
 from tdtrain.models.rival import Rival, require_room
 from tdtrain.ops.padding import wrapped
 
@@ -27,7 +28,7 @@ class UNet(Rival):
 
     Args:
         d_model: the width of the first level.
-        levels: the number of resolutions, each half as fine as the last.
+        levels: the most resolutions, each half as fine as the last.
         growth: how many times wider each further level is.
     """
 
@@ -42,14 +43,16 @@ class UNet(Rival):
         *,
         pool: bool = False,
         trained_shape: Sequence[int] | None = None,
+        other_shape: str = "larger",
+        mask_channel: bool = True,
     ) -> None:
-        super().__init__(lattice, d_input, d_output, d_model, pool, trained_shape)
+        super().__init__(lattice, d_input, d_output, d_model, pool, trained_shape, other_shape, mask_channel)
         require_size("levels", levels)
-        if not isinstance(growth, int | float) or not 1 <= growth <= 4:
-            raise UsageError(f"growth must be a number from 1 to 4, not {growth!r}.")
+        require_number("growth", growth, least=1)
         # A line is run as an image one cell high, since 1-D convolutions have no channels-last form.
-        shape = (1,) * (lattice.rank == 1) + self.trained_shape
-        wraps = (False,) * (lattice.rank == 1) + lattice.wraps
+        shape, wraps = self.trained_shape, lattice.wraps
+        if lattice.rank == 1:
+            shape, wraps = (1, *shape), (False, *wraps)
         kernel, strides = tuple(3 if length > 1 else 1 for length in shape), _strides(shape, levels)
         widths = [round(d_model * growth**level) for level in range(len(strides) + 1)]
         require_room(2 * widths[-1] ** 2 * math.prod(kernel), "levels or d_model")
@@ -63,13 +66,25 @@ class UNet(Rival):
 
         steps = list(zip(widths, widths[1:], strides, strict=False))
         transposed = CONVOLUTIONS[len(shape)][1]
-        self.embed = block(d_input, d_model)
+        self.embed = block(d_input + mask_channel, d_model)
         self.down = nn.ModuleList(block(fine, coarse, stride) for fine, coarse, stride in steps)
         self.up = nn.ModuleList(transposed(coarse, fine, stride, stride) for fine, coarse, stride in steps)
         self.merge = nn.ModuleList(block(2 * fine, fine) for fine, _, _ in steps)
         self.head = nn.Linear(d_model, d_output)
 
     def features(self, x: Tensor) -> Tensor:
+        if self.other_shape == "larger" or x.shape[1:-1] == self.trained_shape:
+            return self._down_and_up(x)
+        # A grid that is k times finer is k interleaved ones along that axis, each with the trained spacing.
+        sizes = zip(self.trained_shape, x.shape[1:-1], strict=True)
+        strides = [trained_stride(trained / length) for trained, length in sizes]
+        h = x.new_empty(*x.shape[:-1], self.head.in_features)
+        for starts in itertools.product(*map(range, strides)):
+            cells = (slice(None), *(slice(i, None, k) for i, k in zip(starts, strides, strict=True)))
+            h[cells] = self._down_and_up(x[cells])
+        return h
+
+    def _down_and_up(self, x: Tensor) -> Tensor:
         h = self.embed((x.unsqueeze(1) if self.lattice.rank == 1 else x).movedim(-1, 1))
         skips = []
         for down in self.down:
