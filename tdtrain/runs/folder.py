@@ -27,8 +27,9 @@ from tdtrain.config.targets import FileTarget, is_target, require_trust
 from tdtrain.data.description import Description
 from tdtrain.errors import UsageError, note
 from tdtrain.files import write_bytes, write_json, write_text
-from tdtrain.runs.migrate import FORMAT
+from tdtrain.runs.migrate import FORMAT, pickles
 from tdtrain.runs.migrate import run as migration
+from tdtrain.runs.migrate.architecture import upgraded as upgraded_architecture
 
 RESULT_FORMAT = 1
 LOCK_WAIT_SECONDS = 2  # for the processes of a killed run to go
@@ -93,7 +94,8 @@ class RunFolder:
     def architecture(self, trust_code: bool) -> Architecture:
         stored = Architecture(**self.record()["architecture"])
         if any(map(is_placeholder, flatten(vars(stored)).values())):
-            return Architecture(**self._unpickled("model", trust_code))
+            fields = self._unpickled("model", trust_code)
+            return Architecture(**upgraded_architecture(fields) if self._is_outdated else fields)
         architecture = stored.with_parts(self._own_copy)
         require_trust(architecture.targets, trust_code)
         return architecture
@@ -174,7 +176,7 @@ class RunFolder:
         advice = " Or build the model yourself: tdtrain.Run(path, model=MyNet())." * (name == "model")
         try:
             require_trust([str(file)], trust_code)
-            return pickle.loads(file.read_bytes())
+            return pickles.loads(file.read_bytes())
         except UsageError as error:
             raise UsageError(f"{error}{advice}") from None
         except Exception as error:  # unpickling runs the user's code

@@ -3,10 +3,11 @@
 import pytest
 import references
 import torch
-from scenes import WIDTH, gradients, small_mixer
+from scenes import WIDTH, gradients, scene, small_mixer
 
+from tdtrain import AxialScan, Flatten, ScanPlan
 from tdtrain.errors import UsageError
-from tdtrain.mixers import LSTM, MIXERS, S4D, Attention, Conv, Mamba, Rows
+from tdtrain.mixers import LSTM, MIXERS, S4D, Attention, Conv, Mamba, Mixer, Rows
 
 
 def largest_errors(name, length, causal, **spacing):
@@ -98,3 +99,27 @@ def test_on_a_finer_grid_each_coarse_subgrid_is_mixed_as_in_training(name, causa
     fine = mixer(x, Rows(causal, spacing=1 / 3))
     for start in range(3):
         torch.testing.assert_close(fine[:, start::3], mixer(x[:, start::3], Rows(causal)))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("length", [5, 20])
+def test_attention_gives_zeros_for_a_row_with_no_present_cell(length, causal):
+    mixer, x = Attention(WIDTH), torch.randn(2, length, WIDTH)
+    y = mixer(x, Rows(causal, mask=torch.tensor([[False], [True]]).expand(2, length)))
+    assert not y[0].any()
+    torch.testing.assert_close(y[1:], mixer(x[1:], Rows(causal)))
+    assert all(gradient.isfinite().all() for gradient in gradients(y, mixer.parameters()))
+
+
+@pytest.mark.parametrize("mask", ["dense", "fixed", "per_sample"])
+@pytest.mark.parametrize("kind", [AxialScan, Flatten])
+def test_your_own_mixer_is_told_where_its_tokens_lie(kind, mask):
+    class LastCoordinate(Mixer):
+        def forward(self, x, rows):
+            return rows.coords[..., -1:].to(x).expand_as(x)
+
+    given = scene((3, 4), mask=mask)
+    stack = kind(
+        LastCoordinate, ScanPlan(["axis0", "axis1"]), given.lattice, WIDTH, norm=False, residual=False
+    )
+    assert torch.equal(stack(given.x, given.present)[..., 0], (torch.arange(4) * given.exists).double())

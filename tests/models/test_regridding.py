@@ -52,3 +52,9 @@ def test_a_regridded_run_predicts_a_finer_grid_through_its_own(tmp_path):
         out=tmp_path,
     )
     np.testing.assert_allclose(run.predict(fine)[:, ::2, ::2], run.predict(coarse), atol=1e-5)
+
+
+def test_a_regridding_model_holds_no_float64_for_a_device():
+    """Apple's GPUs have none."""
+    model = LatticeModel(Lattice((4, 4)), 1, 1, trained_shape=(2, 2), regrid="starts")
+    assert torch.float64 not in {tensor.dtype for tensor in (*model.parameters(), *model.buffers())}

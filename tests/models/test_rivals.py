@@ -102,3 +102,25 @@ def test_a_rival_keeps_the_rules_for_gpus(kind):
 def test_what_a_rival_cannot_do_is_named(kind, lattice, options, cause):
     with pytest.raises(UsageError, match=cause):
         kind(lattice, 1, 1, **options)
+
+
+@pytest.mark.parametrize("shape", [(6,), (7,), (4, 6), (5, 7), (4, 3, 2)])
+def test_the_inverse_transform_is_given_a_real_signals_spectrum(shape, monkeypatch):
+    """cuFFT's result for any other is undefined."""
+    irfft, spectra = torch.fft.irfft, []
+    monkeypatch.setattr(torch.fft, "irfft", lambda z, n: spectra.append(z) or irfft(z, n))
+    SpectralConv(3, shape).double()(torch.randn(2, *shape, 3).double())
+    assert_exact(torch.fft.rfft(irfft(spectra[0], shape[-1])), spectra[0])
+
+
+@pytest.mark.parametrize("kind", RIVALS)
+@torch.no_grad()
+def test_a_rival_tells_an_absent_cell_from_a_zero_and_takes_weights_that_did_not(kind):
+    torch.manual_seed(0)
+    x, present = torch.randn(2, 6, 5, 2).double(), torch.rand(2, 6, 5) < 0.7
+    told, blind = (kind(Lattice((6, 5)), 2, 1, 4, mask_channel=flag).double() for flag in (True, False))
+    zeros = x * present.unsqueeze(-1)
+    assert not torch.allclose(told(x, present)[present], told(zeros)[present])
+    assert_exact(blind(x, present)[present], blind(zeros)[present])
+    torch.nn.Sequential(told).load_state_dict(torch.nn.Sequential(blind).state_dict())
+    assert_exact(told(x, present), blind(x, present))
