@@ -15,8 +15,8 @@ task:
   rollout: 4
   occupancy: 0.8
   mask: per_sample
-  n_val: null
-  n_test: null
+  n_val: auto
+  n_test: auto
   seed: 0
 
 batch_size: ${auto:16}

@@ -11,8 +11,8 @@ task:
   axis: -1
   occupancy: 0.4
   mask: per_sample
-  n_val: null
-  n_test: null
+  n_val: auto
+  n_test: auto
   seed: 0
 
 batch_size: ${auto:16}

@@ -12,8 +12,8 @@ task:
   tile: null
   occupancy: 1.0
   mask: per_sample
-  n_val: null
-  n_test: null
+  n_val: auto
+  n_test: auto
   seed: 0
 
 batch_size: ${auto:16}

@@ -31,4 +31,4 @@ class Occupancy(SyntheticTask):
         dim = 1 + self.lattice.axis_index(self.axis)
         x = torch.randn(present.shape, generator=rng, dtype=torch.float32)
         mean = torch.where(present, x, 0).sum(dim, keepdim=True) / present.sum(dim, keepdim=True).clamp(min=1)
-        return Batch(x.unsqueeze(-1), mean.expand_as(x).unsqueeze(-1))
+        return Batch(x.unsqueeze(-1), mean.expand_as(x).unsqueeze(-1).contiguous())

@@ -25,14 +25,25 @@ from tdtrain.config.targets import (
 from tdtrain.data.description import Description
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError, require_choice
+from tdtrain.lattice.geometry import TIME
 from tdtrain.mixers import MIXERS
 from tdtrain.models.fno import FNO
 from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.models.rival import Rival
 from tdtrain.models.unet import UNet
 
-NOT_OPTIONS = {"self", "lattice", "plan", "mixer", "d_input", "d_output"}
-NOT_RIVAL_OPTIONS = NOT_OPTIONS | {"pool", "trained_shape"}
+NOT_OPTIONS = {
+    "self",
+    "lattice",
+    "plan",
+    "mixer",
+    "d_input",
+    "d_output",
+    "encoding",
+    "strict",
+    "trained_shape",
+}
+NOT_RIVAL_OPTIONS = NOT_OPTIONS | {"pool", "mask_channel"}
 RIVALS: dict[str, Callable[..., Rival]] = {"fno": FNO, "unet": UNet}
 VIT_TOKENS = 256  # the most that `patch=auto` leaves a ViT
 
@@ -59,16 +70,17 @@ class Architecture:
         if not isinstance(model, ModelConfig) and not is_target(model.spec):
             require_keys("model", model.options, set(parameters_of(RIVALS[model.spec])) - NOT_RIVAL_OPTIONS)
             options = model.options | {"pool": description.pooled, "trained_shape": list(lattice.shape)}
+            options["mask_channel"] = description.occupancy < 1 or not lattice.is_dense
             return cls(options=options, model=model.spec, standardize=config.standardize is not False)
         if not isinstance(model, ModelConfig):
             return cls(options=model.options, model=model.spec, standardize=config.standardize is True)
-        if "time" in (model.mixers or ()) and not lattice.time and "time_tokens" in config.task.options:
+        if TIME in (model.mixers or ()) and not lattice.time:
             raise UsageError(
-                "model.mixers.time has no time axis to mix, because a series' whole context is one token. "
-                "Cut it into several with task.time_tokens."
+                f"model.mixers.time has no time axis to mix: the task gives the model {lattice}."
             )
+        require_keys("model", model.options.keys() & NOT_OPTIONS, ())
         left_out = ("name", "composition", "mixers", "pretrained", "freeze")
-        options = {key: each for key, each in model.values().items() if key not in left_out}
+        options = {key: value for key, value in model.values().items() if key not in left_out}
         options["pool"] = model.pool if description.pooled else None
         if model.n_layers == "auto":
             options["n_layers"] = max(4, 2 * len(model.order or lattice.long_axes))
@@ -88,6 +100,18 @@ class Architecture:
         """With the choices in place of `auto`. Whether to recompute stays open, as it follows the device."""
         keys = {key: self.options[key] for key in ("patch", "n_layers")} if self.model is None else {}
         return config.changed(model=keys, standardize=self.standardize)
+
+    def require_obeyed(self, config: Config, scaled: ScaledModel) -> None:
+        """For a new run. A stored one is built as it was, and a preset's key may be for another model."""
+        if not isinstance(config.model, ModelConfig) or not isinstance(scaled.model, LatticeModel):
+            return
+        unmet = {key if key == "mixer" else f"model.{key}": why for key, why in scaled.model.unmet.items()}
+        if config.model.pool != "mean" and not scaled.description.pooled:
+            unmet["model.pool"] = "the task has a target for each cell"
+        given = {".".join(key.split(".")[:depth]) for key in config._given for depth in (1, 2)}
+        for key, reason in unmet.items():
+            if key in given or key == "model.directions":  # ignoring that one may leak the target
+                raise UsageError(f"{key} cannot be obeyed: {reason}.")
 
     @property
     def is_built_in(self) -> bool:
@@ -138,20 +162,26 @@ class Architecture:
         composition = _find("composition", self.composition, COMPOSITIONS, Composition)
         if not (inspect.isclass(composition) and issubclass(composition, Composition)):
             raise UsageError(f"model.composition must be a subclass of Composition, not {composition!r}.")
-        known = {name for each in (LatticeModel, *composition.mro()[:-2]) for name in parameters_of(each)}
-        require_keys("model", self.options, known - NOT_OPTIONS)
+        known = {name for kind in (LatticeModel, *composition.mro()[:-2]) for name in parameters_of(kind)}
+        require_keys("model", self.options.keys() - {"trained_shape"}, known - NOT_OPTIONS)
         mixer: Any = self._mixer(self.mixer)
         if self.mixers:
             by_axis = {axis: self._mixer(name) for axis, name in self.mixers.items()}
             mixer = dict.fromkeys(description.lattice.axis_names, mixer) | by_axis
         return LatticeModel(
-            description.lattice, d_input, description.d_output, composition, mixer, **self.options
+            description.lattice,
+            d_input,
+            description.d_output,
+            composition,
+            mixer,
+            strict=False,
+            **self.options,
         )
 
     def _mixer(self, spec: Any) -> Any:
         mixer = _find("mixer", spec, MIXERS, nn.Module)
         options = self.mixer_options if spec is self.mixer or spec == self.mixer else {}
-        options = {key: each for key, each in instantiate(options, "mixer").items() if key != "_partial_"}
+        options = {key: value for key, value in instantiate(options, "mixer").items() if key != "_partial_"}
         if isinstance(mixer, nn.Module):
             require_keys("mixer", options, ())
         if not options:

@@ -36,7 +36,7 @@ class SyntheticTask(Task):
         names: a name for each axis.
         occupancy: the share of cells that are present.
         mask: whether each sample has a mask of its own, or all share one.
-        n_val, n_test: the numbers of fixed samples; by default 512, or fewer if each has over 16,384 targets.
+        n_val, n_test: the numbers of fixed samples; `auto` is 512, or fewer if each has over 16,384 targets.
             Training samples are fresh at each step.
         seed: chooses the samples and a fixed mask.
     """
@@ -114,6 +114,9 @@ class SyntheticTask(Task):
     def defaults(self) -> dict[str, Any]:
         return {"batch_size": fitting_batch(self.description)}
 
+    def choices(self) -> dict[str, Any]:
+        return {f"n_{split}": size for split, size in self.sizes.items()}
+
     def baselines(self) -> dict[str, Predict]:
         return {"chance": self._chance}
 
@@ -145,7 +148,7 @@ class SyntheticTask(Task):
         if self.lattice.is_dense and not self.per_sample:
             return batch
         if self.time:
-            present = present.unsqueeze(1).expand(batch.x.shape[:-1])
+            present = present.unsqueeze(1).expand(batch.x.shape[:-1]).contiguous()
         x, y = torch.where(present[..., None], batch.x, torch.nan), batch.y
         if y.ndim >= present.ndim + (not self.n_classes):  # one target per cell
             y = (

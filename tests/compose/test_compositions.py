@@ -18,6 +18,7 @@ from tdtrain.lattice.binning import in_shared_rows
 from tdtrain.mixers import MIXERS, Attention
 
 PAIRS = list(itertools.product(COMPOSITIONS, MIXERS))
+RANKS = [rank if rank == 2 else pytest.param(rank, marks=pytest.mark.slow) for rank in SHAPES]
 
 
 class Smear(nn.Linear):
@@ -60,7 +61,7 @@ SAMPLES = [slice(1), slice(1, None)]
 PASTS = [(slice(None), slice(1)), (slice(None), slice(2))]
 
 
-@pytest.mark.parametrize("rank", SHAPES)
+@pytest.mark.parametrize("rank", RANKS)
 @pytest.mark.parametrize(("composition", "mixer"), PAIRS)
 def test_agrees_with_a_naive_loop(composition, mixer, rank):
     for time, mask in SETTINGS:
@@ -68,7 +69,7 @@ def test_agrees_with_a_naive_loop(composition, mixer, rank):
             assert_agrees(composition, mixer, scene(SHAPES[rank], time, mask, steps=3 if rank == 1 else 2))
 
 
-@pytest.mark.parametrize("rank", SHAPES)
+@pytest.mark.parametrize("rank", RANKS)
 @pytest.mark.parametrize(("composition", "mixer"), PAIRS)
 def test_no_absent_cell_batch_mate_or_future_step_matters(composition, mixer, rank):
     mask = ("fixed", "per_sample", "per_step")[(rank + list(MIXERS).index(mixer)) % 3]
@@ -106,7 +107,7 @@ def test_the_guarantees_can_fail():
         assert_agrees("axial", "attention", given, residual=False)
 
 
-@pytest.mark.parametrize("rank", SHAPES)
+@pytest.mark.parametrize("rank", RANKS)
 @pytest.mark.parametrize("composition", COMPOSITIONS)
 def test_a_plain_module_sees_exact_rows(composition, rank):
     for time, mask in SETTINGS:
@@ -142,7 +143,7 @@ def test_attention_is_causal_by_step_over_a_long_sequence(mask):
     assert_agrees("flatten", "attention", scene((15, 20), True, mask, steps=4, share=0.9))
 
 
-@pytest.mark.parametrize("rank", SHAPES)
+@pytest.mark.parametrize("rank", RANKS)
 @pytest.mark.parametrize("gate", ["softmax", "linear"])
 @pytest.mark.parametrize("kernel", ["pooled", "per_line"])
 def test_kernel_options(kernel, gate, rank):

@@ -56,6 +56,7 @@ def assert_never_waits(model, given):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("composition", "mixer"), PAIRS)
 def test_a_step_never_waits_with_any_mixer(composition, mixer):
     ends = itertools.islice(itertools.cycle(ENDS), PAIRS.index((composition, mixer)), None)
@@ -64,6 +65,7 @@ def test_a_step_never_waits_with_any_mixer(composition, mixer):
         assert_never_waits(build(given.lattice, composition, mixer, **options), given)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("positions", POSITIONS)
 @pytest.mark.parametrize("composition", COMPOSITIONS)
 def test_a_step_never_waits_with_any_positions(composition, positions):
@@ -88,6 +90,7 @@ def test_a_step_never_waits_in_a_bare_stack_a_plain_mixer_or_a_recomputed_block(
     assert_never_waits(build(given.lattice, mixer=lambda: nn.Linear(12, 12), checkpoint=True, chunk=5), given)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("composition", "mixer"), [*((name, "attention") for name in COMPOSITIONS), ("axial", "conv")]
 )

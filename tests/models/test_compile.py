@@ -7,6 +7,7 @@ from tdtrain.data import Description
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.training.module import compile_in_place
 
+pytestmark = pytest.mark.slow
 HOLES = torch.tensor([[1, 1, 1, 1], [0, 1, 0, 0], [1, 0, 1, 0]], dtype=torch.bool)
 
 

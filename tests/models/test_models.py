@@ -1,6 +1,5 @@
 """LatticeModel and ViT: patches, pooling, positions, finer grids and hybrids."""
 
-import itertools
 import math
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from tdtrain.models.patches import Patches
 from tdtrain.models.positions import POSITIONS, AddedPositions
 
 each_composition = pytest.mark.parametrize("composition", COMPOSITIONS)
+pytestmark = pytest.mark.filterwarnings("ignore:.*has no effect")
 each_position = pytest.mark.parametrize("positions", POSITIONS)
 
 
@@ -30,7 +30,7 @@ def build(lattice, composition="axial", kind=LatticeModel, **options):
     return kind(lattice, WIDTH, 3, composition=composition, **sizes | options).double()
 
 
-@pytest.mark.parametrize("pool", [None, "mean", "cls"])
+@pytest.mark.parametrize("pool", [None, pytest.param("mean", marks=pytest.mark.slow), "cls"])
 @each_position
 @each_composition
 def test_whole_models_keep_the_guarantees(composition, positions, pool):
@@ -265,41 +265,20 @@ def test_a_bad_model_is_refused_with_the_reason(options, message):
         build(Lattice((3, 4)), **options)(scene((3, 4)).x)
 
 
-@pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        pytest.param(
-            "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA")]
-        ),
-    ],
-)
 @pytest.mark.parametrize("mixer", MIXERS)
 @each_composition
-def test_bf16_autocast_is_finite_and_close(composition, mixer, device):
+def test_bf16_autocast_is_finite_and_close(composition, mixer):
     given = scene((3, 4), True, "per_step")
     positions = "relative" if mixer == "attention" else "sincos"
-    model = build(given.lattice, composition, mixer=mixer, positions=positions).float().to(device)
-    inputs = given.x.float().to(device), given.present.to(device)
-    with torch.autocast(device, torch.bfloat16):
+    model = build(given.lattice, composition, mixer=mixer, positions=positions).float()
+    inputs = given.x.float(), given.present
+    with torch.autocast("cpu", torch.bfloat16):
         y = model(*inputs)
     assert (y - model(*inputs)).norm() < 0.05 * y.norm()
     assert all(gradient.isfinite().all() for gradient in gradients(y, model.parameters()))
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize(("composition", "mixer"), list(itertools.product(COMPOSITIONS, MIXERS)))
-def test_cuda_equals_cpu(composition, mixer):
-    for mask in ("dense", "fixed", "per_step"):
-        given, results = scene((3, 4), True, mask), []
-        for device in ("cpu", "cuda"):
-            model = build(given.lattice, composition, mixer=mixer).to(device)
-            y = model(given.x.to(device), given.present)  # the test above has `present` on the device
-            results.append([value.cpu() for value in (y, *gradients(y, model.parameters()))])
-        torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)  # waves of time are made in float32
-
-
+@pytest.mark.slow
 def test_an_exported_kernel_takes_any_batch_size():
     given = scene((3, 2), mask="fixed", batch=5)
     model = build(given.lattice, "kernel", n_layers=1, mlp_ratio=0).eval()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tdtrain.config.keys import is_whole_model, merge
+from tdtrain.runs.migrate.architecture import as_flags
 
 ADDED: dict[int, dict[str, Any]] = {
     2: {
@@ -41,4 +42,4 @@ def upgraded(config: dict[str, Any], format: int) -> dict[str, Any]:
         if format < newer:
             model = {} if is_whole_model(config["model"]) else ADDED_TO_MODEL[newer]
             config = merge(keys | {"model": model}, config)
-    return config
+    return config if is_whole_model(config["model"]) else merge(config, {"model": as_flags(config["model"])})

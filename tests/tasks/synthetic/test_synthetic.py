@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tdtrain.data.draws import Draw
 from tdtrain.errors import UsageError
-from tdtrain.tasks import Cumsum, Diffusion, Gather, Occupancy, Recall
+from tdtrain.tasks import Cumsum, Diffusion, Gather, Occupancy, Recall, Transpose
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
@@ -42,6 +42,7 @@ def test_splits_are_fixed_and_disjoint_and_training_batches_are_fresh():
     assert not torch.equal(Cumsum(seed=1).batch("val", samples).x, drawn[0])
 
 
+@pytest.mark.slow
 def test_chance_is_the_variance_and_the_model_beats_it(tmp_path):
     larger = ["model.d_model=16", "batch_size=32", "trainer.max_steps=250", "trainer.val_check_interval=250"]
     result = train(tmp_path, "task.shape=[2,4]", *larger)
@@ -71,3 +72,14 @@ def test_absent_cells_are_predicted_as_nan():
     batch = task.batch("test", torch.arange(3))
     y = Occupancy.predict_data(task.description, {}, lambda x, _: x.nan_to_num(), (batch.x, batch.present))
     assert torch.equal(y[..., 0].isnan(), ~batch.present)
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"occupancy": 1}, {"occupancy": 0.6}, {"occupancy": 0.6, "mask": "fixed"}]
+)
+@pytest.mark.parametrize("kind", [Cumsum, Diffusion, Gather, Occupancy, Recall, Transpose])
+def test_no_two_values_of_a_batch_share_memory(kind, keys):
+    """A GPU's loader cannot pin such a tensor."""
+    batch = kind(**keys).train_batch(Draw(0, 0, 3))
+    for tensor in (batch.x, batch.y, batch.present):
+        assert tensor is None or tensor.is_contiguous()
