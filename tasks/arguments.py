@@ -28,5 +28,6 @@ def require_as_trained(options: dict[str, Any], trained: dict[str, Any]) -> None
     """Refuse keys that the weights depend on, if they are given another value than in training."""
     for key, value in trained.items():
         given = list(options[key]) if isinstance(options.get(key), tuple) else options.get(key)
-        if given is not None and given != value:
+        is_same = set(given) == set(value) if key == "periodic" and given else given == value
+        if not is_same and given not in (None, "auto", []):
             raise UsageError(f"task.{key}={given} cannot change after training. The run has {value}.")

@@ -19,7 +19,11 @@ task:
   time: false
   kind: auto
   loss: mse
+  same_units: null
   split: [0.8, 0.1, 0.1]
+  shuffle: false
+  groups: null
+  allow_copies: false
   symmetries: []
   flip: ${auto:false}
   crop: ${auto:0}

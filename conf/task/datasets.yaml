@@ -1,5 +1,5 @@
 # @package _global_
-# Your own torch Datasets of (x, y) or (x, y, present), each given by a _target_.
+# Your own data sets of (x, y), (x, y, present) or dicts, each given by a _target_.
 defaults:
   - override /optim: muon
   - override /scheduler: trapezoid
@@ -9,10 +9,16 @@ task:
   train: ???
   val: ???
   test: null
+  x: x
+  y: y
   kind: auto
   n_classes: null
   names: null
   time: false
+  same_units: null
+  shuffle: false
+  groups: null
+  allow_copies: false
 
 batch_size: ${auto:16}
 model:

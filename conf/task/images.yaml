@@ -18,6 +18,9 @@ task:
   flip: ${auto:false}
   crop: ${auto:0}
   split: [0.8, 0.1, 0.1]
+  shuffle: false
+  groups: null
+  allow_copies: false
   seed: 0
 
 batch_size: ${auto:64}

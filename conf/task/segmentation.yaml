@@ -22,6 +22,9 @@ task:
   slice_axis: null
   flip: []
   split: [0.8, 0.1, 0.1]
+  shuffle: false
+  groups: null
+  allow_copies: false
   seed: 0
 
 batch_size: ${auto:2}

@@ -19,7 +19,11 @@ task:
   symmetries: []
   vectors: []
   pseudo: []
+  split_names: null
   split: [0.8, 0.1, 0.1]
+  shuffle: false
+  groups: null
+  allow_copies: false
   n_val: 512
   seed: 0
 

@@ -9,9 +9,21 @@ from tdtrain.data import Description, Scaling
 from tdtrain.errors import UsageError, note
 from tdtrain.lattice.geometry import Lattice
 
+from ..samples.catalog import Catalog
 from .labels import classes_at, find_classes
 from .samples import Samples
 from .values import check_inputs, check_numbers, chunks, numbers_at, observed_inputs
+
+
+def catalog_of(samples: Samples, kind: str) -> Catalog:
+    assert samples.y is not None
+    is_labelled = _has_classes(samples, kind) and not samples.is_per_cell() and samples.y.dtype.kind != "O"
+    is_numeric = samples.y.dtype.kind in "biuf"
+    catalog = Catalog.of(
+        (observed_inputs(samples, rows) for rows in chunks(samples)),
+        targets=(numbers_at(samples, rows) for rows in chunks(samples) if is_numeric),
+    )
+    return catalog.labelled(np.ma.getdata(samples.y).ravel() if is_labelled else None).grouped(samples.groups)
 
 
 def describe(
@@ -21,7 +33,7 @@ def describe(
     main = sources[0]
     assert main.y is not None
     cells, pooled = main.x.shape[1:-1], not main.is_per_cell()
-    masks = [np.asarray(each.mask) for each in sources]
+    masks = [np.asarray(source.mask) for source in sources]
     fixed = not time and masks[0].shape == cells and np.array_equal(masks[0], masks[-1])
     described = Description(
         Lattice(cells[time:], names, masks[0].astype(bool) if fixed else None, time),
@@ -33,20 +45,24 @@ def describe(
         steps=cells[0] if time else 1,
         occupancy=1.0 if fixed or main.mask is None else float(np.count_nonzero(main.mask) / main.mask.size),
     )
-    one_each = main.y.size == (len(main.y) if pooled else main.x[..., 0].size)
-    labelled = one_each and main.y.dtype.kind in ("biuUS" if pooled else "bUS")
-    if kind == "regression" or (kind == "auto" and not labelled):
+    if not _has_classes(main, kind):
         return _with_numbers(described, sources, train)
-    if not one_each:
-        raise UsageError(f"Classes need one label for each sample or cell, and y has shape {main.y.shape}.")
     classes = find_classes(sources)
     if kind == "auto" and main.y.dtype.kind in "iu" and len(classes) > len(main.y) / 5:
         note(f"y is read as {len(classes):,} classes. If it is a quantity, set task.kind=regression.")
     labels = (classes_at(main, rows, np.array(classes)) for rows in chunks(main, train))
-    counts = reduce(np.add, (np.bincount(each[each >= 0], minlength=len(classes)) for each in labels))
-    return replace(
-        described, d_output=len(classes), facts={"classes": classes, "class_counts": counts.tolist()}
-    )
+    counts = reduce(np.add, (np.bincount(y[y >= 0], minlength=len(classes)) for y in labels))
+    return replace(described, d_output=len(classes), classes=classes, facts={"class_counts": counts.tolist()})
+
+
+def _has_classes(samples: Samples, kind: str) -> bool:
+    assert samples.y is not None
+    y, per_cell = samples.y, samples.is_per_cell()
+    one_each = y.size == (samples.x[..., 0].size if per_cell else len(y))
+    if kind == "classification" and not one_each:
+        raise UsageError(f"Classes need one label for each sample or cell, and y has shape {y.shape}.")
+    is_labels = one_each and y.dtype.kind in ("bUS" if per_cell else "biuUS")
+    return kind == "classification" or (kind == "auto" and is_labels)
 
 
 def _with_numbers(described: Description, sources: list[Samples], train: np.ndarray) -> Description:
@@ -56,7 +72,7 @@ def _with_numbers(described: Description, sources: list[Samples], train: np.ndar
         check_numbers(source)
     scaling = Scaling.fit(numbers_at(main, rows) for rows in chunks(main, train))
     targets = (numbers_at(main, rows) for rows in chunks(main, train))
-    sums = (np.stack([np.nansum(each, 0, np.float64), (each == each).sum(0)]) for each in targets)
+    sums = (np.stack([np.nansum(y, 0, np.float64), (y == y).sum(0)]) for y in targets)
     total, count = reduce(np.add, sums)
     if not count.any():
         raise UsageError(f"y in {main.source} is NaN throughout the training split.")

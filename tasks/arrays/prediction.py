@@ -38,7 +38,7 @@ def fitted(samples: Samples, trained: Description) -> tuple[Samples, Lattice]:
     if samples.y is not None:
         per_cell = samples.is_per_cell()
         outputs = samples.y[0].size // (samples.x[0, ..., 0].size if per_cell else 1)
-        if per_cell == trained.pooled or outputs != (1 if "classes" in trained.facts else trained.d_output):
+        if per_cell == trained.pooled or outputs != (1 if trained.classes else trained.d_output):
             raise UsageError(
                 f"y in {samples.source} has shape {samples.y.shape}, unlike the targets of the run."
             )
@@ -69,7 +69,7 @@ def predict(
         exists = present.reshape(len(present), -1).any(1) if trained.pooled else present
         output[~torch.from_numpy(exists)] = torch.nan
     channels = 1 if channels_first else -1
-    if classes := trained.facts.get("classes"):
+    if classes := trained.classes:
         index = torch.where(output[..., 0].isnan(), -1, output.argmax(-1)).numpy()
         probabilities = output.softmax(-1).movedim(-1, channels).numpy()
         arrays = {"y": labels_of(index, classes), "probabilities": probabilities}

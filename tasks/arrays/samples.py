@@ -26,6 +26,7 @@ class Samples(NamedTuple):
     y: np.ndarray | None
     mask: np.ndarray | None
     rules: ValueRules
+    groups: np.ndarray | None = None
 
     @property
     def present(self) -> np.ndarray | None:
@@ -50,11 +51,12 @@ class Samples(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """The keys that say how arrays are read. `x`, `y` and `present` are their names in a file."""
+    """The keys that say how arrays are read. The first four are their names in a file."""
 
     x: str = "x"
     y: str = "y"
     present: str | None = None
+    groups: str | None = None
     rank: int | None = None
     channels_first: bool | None = None
     missing: Sequence[float | str] | None = None
@@ -66,12 +68,13 @@ class Reading(NamedTuple):
         x = file.find(self.x, "task.x") if targets else file.inputs(self.x)
         y = file.find(self.y, "task.y") if targets else None
         mask = file.find(self.present, "task.present") if self.present else file.get("present")
+        groups = file.get(self.groups) if self.groups else None
         if unused := [name for name in file.unread() if name.lower() != self.y.lower()]:
             note(
                 f"{len(unused):,} array(s) of {file.path} are not used: {', '.join(unused[:5])}. "
                 "task.x, task.y and task.present name those that are."
             )
-        return self.arrays(x, y, mask, str(file.path))
+        return self.arrays(x, y, mask, str(file.path))._replace(groups=groups)
 
     def arrays(self, x: Any, y: Any, mask: Any, source: str = IN_MEMORY) -> Samples:
         x, y = ValueRules().numbers(x, f"x in {source}"), None if y is None else _targets(y, source)

@@ -1,97 +1,110 @@
-"""Samples of a torch Dataset as tensors, the same on every reading."""
+"""A map-style Dataset's samples, the same on every reading."""
 
-import math
 import random
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import IterableDataset
 
+from tdtrain.data import Draw
 from tdtrain.data.draws import generator, mix_seed
 from tdtrain.errors import UsageError
 
-SURVEYED_SAMPLES, SURVEYED_VALUES = 1024, 2**23  # of each split
-FIELDS = ("x", "y", "present")
-Shapes = list[list[int]]
-"""Those of one sample's `x`, `y` and, if it has one, `present`."""
+from .entries import Entries, Fields, stacked
+
+FIRST_SAMPLES = 32  # that show which entries there are
+SURVEYED_SAMPLES, SURVEYED_VALUES = 1024, 2**23  # of each split, for its scaling and classes
+COMPARED_SAMPLES, COMPARED_VALUES = 2**16, 2**26  # the most of a training set that is all read beforehand
+MOST_HELD_OUT = 2**22
 
 
-class Reader(NamedTuple):
-    key: str
-    dataset: Any
+class Reader:
+    """`key` is the task's key that holds the Dataset."""
+
+    def __init__(self, key: str, dataset: Any, entries: Entries) -> None:
+        self.key, self.dataset, self.entries = key, dataset, entries
+        if not len(self):
+            raise UsageError(f"task.{key} has no samples.")
+        if key != "train" and len(self) > MOST_HELD_OUT:
+            raise UsageError(f"task.{key} has more than the limit of {MOST_HELD_OUT:,} samples. Give a part.")
 
     @classmethod
-    def of(cls, key: str, dataset: Any) -> "Reader":
-        indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        if not indexed or isinstance(dataset, IterableDataset | str | dict | Tensor | np.ndarray):
-            raise UsageError(
-                f"task.{key} must be a map-style Dataset or a list, not a {type(dataset).__name__}. "
-                "Samples are read by index, so that a run can be resumed and shared among processes."
-            )
-        if not len(dataset):
+    def entries_of(cls, key: str, dataset: Any, columns: dict[str, str]) -> Entries:
+        if not (samples := cls.first_samples(dataset)):
             raise UsageError(f"task.{key} has no samples.")
-        return cls(key, dataset)
+        return Entries.of(samples, columns, f"A sample of task.{key}")
 
-    def shapes(self) -> Shapes:
-        with _generators_restored():
-            return [list(field.shape) for field in self._sample(0, seed=0)]
+    @staticmethod
+    def first_samples(dataset: Any) -> list[Any]:
+        with generators_restored():
+            seed_generators(0)
+            return [dataset[row] for row in range(min(len(dataset), FIRST_SAMPLES))]
 
-    def read(self, rows: list[int], shapes: Shapes, seeds: Iterable[int] | None = None) -> list[Tensor]:
-        """Each field, stacked. Without `seeds`, a sample's randomness depends on its split and index."""
-        seeds = seeds or (mix_seed("sample", self.key, row) for row in rows)
-        with _generators_restored():
-            samples = [self._sample(row, seed) for row, seed in zip(rows, seeds, strict=True)]
-        for row, sample in zip(rows, samples, strict=True):
-            if (found := [list(field.shape) for field in sample]) != shapes:
-                raise UsageError(
-                    f"Sample {row} of task.{self.key} has the shapes {found}, and the run takes {shapes}. "
-                    "Pad all samples to one shape, and mark the padding false in a third item, present."
-                )
-        return [torch.stack(field) for field in zip(*samples, strict=True)]
+    def __len__(self) -> int:
+        return len(self.dataset)
 
-    def _sample(self, row: int, seed: int) -> list[Tensor]:
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed would also visit every GPU
-        np.random.seed(seed % 2**32)
-        random.seed(seed)
-        sample = self.dataset[row]
-        if not isinstance(sample, tuple | list) or len(sample) not in (2, 3):
-            raise UsageError(
-                f"Sample {row} of task.{self.key} is a {type(sample).__name__} "
-                "that is neither (x, y) nor (x, y, present)."
-            )
-        return [self._tensor(row, name, value) for name, value in zip(FIELDS, sample, strict=False)]
+    @property
+    def is_known_whole(self) -> bool:
+        """Whether `known` gives every sample that `drawn` may."""
+        most = min(COMPARED_SAMPLES, COMPARED_VALUES // self.entries.n_values)
+        return self.key != "train" or len(self) <= most
 
-    def _tensor(self, row: int, name: str, value: Any) -> Tensor:
-        """A copy, since a Dataset may fill the same buffer again."""
-        if isinstance(value, Tensor):
-            return value.detach().to("cpu", copy=True)
-        try:
-            if isinstance(value, bool | int | float | list | tuple):
-                return torch.tensor(value)
-            array = np.asarray(value)
-            return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-        except (TypeError, ValueError, RuntimeError):
-            raise UsageError(
-                f"{name} in sample {row} of task.{self.key} is a {type(value).__name__} that is no array of "
-                "numbers. Give a tensor, an array or a number, and a class as its index."
-            ) from None
+    def known(self) -> Iterator[Fields]:
+        """In chunks, the samples that are compared with the other splits: all, or of very many the survey."""
+        if not self.is_known_whole or len(self) <= self._surveyed:
+            return iter([self.survey])
+        return (self.read(rows.tolist()) for rows in torch.arange(len(self)).split(self._surveyed))
+
+    @cached_property
+    def survey(self) -> Fields:
+        """A bounded choice: one from each equal stretch, so that sorted data shows all its parts."""
+        count = min(len(self), self._surveyed)
+        edges = torch.tensor([i * len(self) // count for i in range(count + 1)])
+        offsets = torch.rand(count, generator=generator("survey"), dtype=torch.float64) * edges.diff()
+        return self.read((edges[:-1] + offsets.long()).tolist())
+
+    def read(self, rows: list[int], seeds: Iterable[int] | None = None) -> Fields:
+        """Without `seeds`, a sample's randomness depends on its split and index."""
+        seeds, samples = seeds or (mix_seed("sample", self.key, row) for row in rows), []
+        with generators_restored():
+            for row, seed in zip(rows, seeds, strict=True):
+                seed_generators(seed)
+                samples.append(self.entries.tensors(self.dataset[row], f"Sample {row} of task.{self.key}"))
+        return stacked(samples)
+
+    def drawn(self, draw: Draw, rows: np.ndarray | None = None) -> Fields:
+        """A training batch, from those `rows` or from all."""
+        seeds = (mix_seed("sample", draw.seed, draw.step, slot) for slot in range(draw.size)[draw.share])
+        chosen = draw.samples(len(self)) if rows is None else rows[draw.samples(len(rows)).numpy()]
+        return self.read(chosen.tolist(), seeds)
+
+    @property
+    def _surveyed(self) -> int:
+        return min(SURVEYED_SAMPLES, max(SURVEYED_VALUES // self.entries.n_values, 2))
 
 
-def surveyed(n: int, shapes: Shapes) -> Tensor:
-    """A bounded choice of `n` samples: one from each equal stretch, so that sorted data shows all parts."""
-    values = max(sum(map(math.prod, shapes)), 1)
-    count = min(n, SURVEYED_SAMPLES, max(SURVEYED_VALUES // values, 2))
-    edges = torch.tensor([i * n // count for i in range(count + 1)])
-    offsets = torch.rand(count, generator=generator("survey"), dtype=torch.float64) * edges.diff()
-    return edges[:-1] + offsets.long()
+def plain(dataset: Any) -> Any:
+    """A Hugging Face data set as Python's objects and pictures, whatever its format. A transform stays."""
+    datasets = sys.modules.get("datasets")  # whoever has such a data set has imported it
+    if not datasets or not isinstance(
+        dataset, (getattr(datasets, "Dataset", ()), getattr(datasets, "IterableDataset", ()))
+    ):
+        return dataset
+    return dataset if getattr(dataset, "format", {}).get("type") == "custom" else dataset.with_format(None)
+
+
+def seed_generators(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would also visit every GPU
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
 @contextmanager
-def _generators_restored() -> Iterator[None]:
+def generators_restored() -> Iterator[None]:
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     try:
         yield

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from tdtrain.data import Split
 from tdtrain.errors import UsageError, note
 
 from ..samples.split_names import (
@@ -24,7 +25,7 @@ Tree = dict[str, set[str]]
 
 def from_folders(
     root: Path, files: list[Path], names: SplitNames, classes: Collection[Any]
-) -> tuple[dict[str, Pictures], set[str]]:
+) -> tuple[dict[Split, Pictures], set[str]]:
     """By split, and the top folders' names. `classes` are those that training has, if they are known."""
     places = [file.parts[len(root.parts) : -1] for file in files]
     tree: Tree = defaultdict(set)
@@ -34,7 +35,7 @@ def from_folders(
     splits = {top: split_named(top, names) if divided else "train" for top in tree}
     if divided and classes and not any(splits.values()):  # a test set needs no names
         splits = dict.fromkeys(tree, "test")
-    by_split: dict[str, Any] = defaultdict(lambda: Pictures(str(root), [], []))
+    by_split: dict[Split, Any] = defaultdict(lambda: Pictures(str(root), [], []))
     for file, place in zip(files, places, strict=True):
         if split := splits[place[0]] if place else "train":
             by_split[split].images.append(file)

@@ -9,7 +9,7 @@ import torch
 
 from tdtrain.errors import UsageError, note
 
-from ..samples.overlap import digest
+from ..samples.catalog import digest
 from .decoding import FULL_RANGE, eight_bit, is_wide, wide_values
 from .pictures import Content, Pictures, opened
 

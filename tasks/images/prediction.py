@@ -26,7 +26,7 @@ def predict_images(
     import pandas as pd
 
     described = as_trained(trained, options)
-    decoder, classes = decoder_of(described), trained.facts["classes"]
+    decoder, classes = decoder_of(described), trained.classes or []
     if not isinstance(data, str | Path):
         found = [pictures_in_memory(data, decoder.shape[1], bool(decoder.value_range))]
     elif (root := Path(data).expanduser()).exists():

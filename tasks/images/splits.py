@@ -4,23 +4,22 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from tdtrain.data import Description
+from tdtrain.data import Description, Split
 from tdtrain.errors import UsageError, note
 
 from ..arrays.labels import UNLABELLED
-from ..samples.overlap import SEEN
 from ..samples.split_names import example_key
-from ..samples.splitting import Shares, shuffled_splits
+from ..samples.splitting import SPLITS
 from .pictures import Pictures
 from .sources import Found, Source
 
-Splits = dict[str, Pictures]
+Splits = dict[Split, Pictures]
 
 
 def training_splits(
-    source: Source, path: str | Path, test_path: str | Path | None, shares: Shares, seed: int
-) -> tuple[Splits, dict[str, Any]]:
-    """All three splits, and the facts that a run keeps of them."""
+    source: Source, path: str | Path, test_path: str | Path | None
+) -> tuple[Splits, list[Any], dict[str, Any]]:
+    """The splits that the data has, their classes, and the facts that a run keeps of a hub data set."""
     main = source.find(path, "task.path")
     found, splits, facts = [main], dict(main.splits), dict[str, Any]()
     if "revision" in main.keys:
@@ -39,26 +38,20 @@ def training_splits(
             f"{path} has {len(classes)} class(es), and needs two or more. Give the folder that holds a "
             "folder for each class, or name the label column with task.label=."
         )
-    return _cut(_labelled_only(splits, classes), main, path, shares, seed), facts | {"classes": classes}
+    return _with_training(_labelled_only(splits, classes), main, path), classes, facts
 
 
-def evaluation_split(
-    trained: Description,
-    source: Source,
-    path: str | Path,
-    test_path: str | Path | None,
-    shares: Shares,
-    seed: int,
-) -> tuple[Pictures, bool]:
-    """The images to test, and whether they were cut from the training images by a shuffle."""
-    classes, source = trained.facts["classes"], _for(test_path or path, source, trained.facts)
+def evaluation_splits(
+    trained: Description, source: Source, path: str | Path, test_path: str | Path | None
+) -> Splits:
+    """The test split, or if the data has none, those that it is cut from."""
+    classes, source = trained.classes or [], _for(test_path or path, source, trained.facts)
     if test_path:
         tested = _tested(source.find(test_path, "task.test_path", classes), test_path)
-        return _labelled_only({"test": tested}, classes)["test"], False
-    # A run without digests was also trained on the Parquet files that name no split.
-    main = source.find(path, "task.path", classes, join_others=SEEN not in trained.arrays)
+        return _labelled_only({"test": tested}, classes)
+    main = source.find(path, "task.path", classes)
     splits = _labelled_only(main.splits, classes)
-    return _cut(splits, main, path, shares, seed)["test"], "test" not in splits
+    return {"test": splits["test"]} if "test" in splits else _with_training(splits, main, path)
 
 
 def _for(path: str | Path, source: Source, facts: dict[str, Any]) -> Source:
@@ -71,28 +64,25 @@ def _for(path: str | Path, source: Source, facts: dict[str, Any]) -> Source:
     return source._replace(revision=facts["revision"]) if "revision" in kept else source
 
 
-def _cut(splits: Splits, main: Found, path: object, shares: Shares, seed: int) -> Splits:
-    """The splits that the data lacks come out of its training images."""
+def _with_training(splits: Splits, main: Found, path: object) -> Splits:
     if "train" not in splits:
         raise UsageError(
             f"task.path={path} has no labelled images to train on. Name the split that holds them, as in "
             f"{example_key(())}. It has: {', '.join(sorted(main.names) or splits) or 'none'}."
         )
-    given = {name: len(each) for name, each in splits.items() if name != "train"}
-    places = shuffled_splits(len(splits["train"]), shares, seed, given)
-    return {name: splits.get(name, splits["train"]).take(each.tolist()) for name, each in places.items()}
+    return splits
 
 
 def _tested(found: Found, path: object) -> Pictures:
     """Of a test set that has splits of its own, the labelled one that is furthest from training."""
     splits = found.splits
-    usable = [name for name in ("test", "val", "train") if name in splits and _classes([splits[name]])]
+    usable = [name for name in reversed(SPLITS) if name in splits and _classes([splits[name]])]
     if not usable:
         raise UsageError(
             f"task.test_path={path} has no labelled images to test. Put each class in a folder of its own, "
             f"or name the split that has them, as in {example_key(found.names)}."
         )
-    if unused := sum(len(each) for name, each in splits.items() if name != usable[0]):
+    if unused := sum(len(pictures) for name, pictures in splits.items() if name != usable[0]):
         note(f"The {usable[0]} split of {path} is tested, and its {unused:,} other images are not.")
     return splits[usable[0]]
 

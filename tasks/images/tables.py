@@ -9,6 +9,7 @@ from typing import Any
 import datasets
 from datasets import ClassLabel, Dataset
 
+from tdtrain.data import Split
 from tdtrain.errors import UsageError, note
 
 from ..hub import load_from_hub, without_progress_bars
@@ -22,19 +23,18 @@ from ..samples.split_names import (
 )
 
 
-def from_parquet(root: Path, files: list[Path], names: SplitNames, join_others: bool) -> dict[str, Dataset]:
-    """By split. Files that name none are for training if no file names that, or with `join_others`."""
+def from_parquet(root: Path, files: list[Path], names: SplitNames) -> dict[Split, Dataset]:
+    """By split. Files that name none are for training if no file names that."""
     splits = {file: split_within(file.relative_to(root).as_posix(), names) for file in files}
     others = {file: _set_name(file.relative_to(root)) for file, split in splits.items() if not split}
-    joined = set(others.values())
-    if not join_others:
-        held_out = {name for name in joined if suggested_split(name) in ("val", "test")}
-        joined = set() if "train" in splits.values() else joined - held_out or joined
-        if len(joined) > 1:
-            note(
-                f"The Parquet files of {root} ({', '.join(sorted(joined)[:5])}) name no split, and are taken "
-                f"as one set. If they are splits, name them, as in {example_key(sorted(joined), names)}."
-            )
+    unnamed = set(others.values())
+    held_out = {name for name in unnamed if suggested_split(name) in ("val", "test")}
+    joined = set() if "train" in splits.values() else unnamed - held_out or unnamed
+    if len(joined) > 1:
+        note(
+            f"The Parquet files of {root} ({', '.join(sorted(joined)[:5])}) name no split, and are taken "
+            f"as one set. If they are splits, name them, as in {example_key(sorted(joined), names)}."
+        )
     by_split, left_out = defaultdict(list), Counter[str]()
     for file, split in splits.items():
         if split or others[file] in joined:
@@ -42,29 +42,30 @@ def from_parquet(root: Path, files: list[Path], names: SplitNames, join_others: 
         else:
             left_out[others[file]] += len(_read_parquet([file], root))
     note_left_out(left_out, root, names)
-    return {split: _read_parquet(each, root) for split, each in by_split.items()}
+    return {split: _read_parquet(own, root) for split, own in by_split.items()}
 
 
 def from_hub(
     source: str, config: str | None, revision: str | None, names: SplitNames
-) -> tuple[dict[str, Dataset], set[str], str | None]:
+) -> tuple[dict[Split, Dataset], set[str], str | None]:
     """By split, the hub's names of the splits, and the commit that was read."""
     tables, commit = load_from_hub(source, config, revision)
     by_split, left_out = defaultdict(list), {}
     for name, table in tables.items():
-        if split := split_named(name, names) or (len(tables) == 1 and "train"):
+        if split := split_named(name, names) or ("train" if len(tables) == 1 else None):
             by_split[split].append(table)
         else:
             left_out[name] = len(table)
     note_left_out(left_out, source, names)
-    joined = {split: datasets.concatenate_datasets(each) for split, each in by_split.items()}
+    joined = {split: datasets.concatenate_datasets(own) for split, own in by_split.items()}
     return joined, set(tables), commit
 
 
-def images_of(table: Dataset, source: str, given: str | None) -> Dataset:
+def images_of(table: Dataset, source: str, given: str | None, groups: str | None = None) -> Dataset:
+    """The column `image`, and beside it `group`, if the table has the column `groups`."""
     name = _column(table, source, given, "image", datasets.Image)
-    images = table.select_columns(name)
-    images = images if name == "image" else images.rename_column(name, "image")
+    columns = {name: "image"} | ({groups: "group"} if groups in table.features else {})
+    images = table.select_columns([*columns]).rename_columns(columns)
     try:
         return images.cast_column("image", datasets.Image(decode=False))
     except (TypeError, ValueError, NotImplementedError):

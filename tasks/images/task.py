@@ -1,42 +1,73 @@
 """Image classification. A model takes pixels in [0, 1], channels last."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from PIL.Image import Resampling
 from pydantic import FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from tdtrain.data import Batch, Classification, Description, Task
+from tdtrain.data import Batch, Classification, Description, Draw, Findings, Forward, Predict, Split
 from tdtrain.data.baselines import majority_baseline
-from tdtrain.data.draws import Draw
-from tdtrain.data.task import Findings, Forward, Predict, Split
 from tdtrain.errors import UsageError
 from tdtrain.figures.pictures import pictures_figure
 from tdtrain.files import write_csv
 
-from ..arguments import checked
 from ..samples.augmentation import augmented
+from ..samples.catalog import Catalog
 from ..samples.class_scores import class_scores
-from ..samples.defaults import sample_defaults
-from ..samples.overlap import check_unseen, remember
+from ..samples.defaults import harmless_moves, sample_defaults
+from ..samples.keys import SplitKeys
 from ..samples.simple_models import simple_models
 from ..samples.split_names import SplitNames
-from ..samples.splitting import Shares
+from ..samples.task import SampleTask
+from .decoding import Decoder
 from .inspection import inspect_all
 from .listing import users_files
+from .pictures import Pictures
 from .prediction import predict_images
 from .preprocessing import as_trained, decoder_of, fit_preprocessing, lattice_of, note_other_depth
-from .sources import Source
-from .splits import evaluation_split, training_splits
+from .sources import Source, files_of, groups_of
+from .splits import evaluation_splits, training_splits
 
 CACHE_BYTES = 2**31  # a split that decodes to less is decoded once
 
 
-class Images(Task):
+@dataclass(frozen=True)
+class ImageKeys(SplitKeys):
+    path: str | Path
+    test_path: str | Path | None = None
+    image: str | None = None
+    label: str | None = None
+    size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    channels: Literal[1, 3] | None = None
+    mean: list[float] | None = None
+    std: list[PositiveFloat] | None = None
+    resample: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None = None
+    flip: bool | None = None
+    crop: NonNegativeInt | None = None
+    _: KW_ONLY
+    config: str | None = None
+    revision: str | None = None
+    split_names: SplitNames = None
+    value_range: tuple[FiniteFloat, FiniteFloat] | None = None
+
+    @property
+    def source(self) -> Source:
+        column = self.groups if isinstance(self.groups, str) else None
+        return Source(self.image, self.label, self.config, self.revision, self.split_names, column)
+
+
+class Inspected(NamedTuple):
+    pictures: Pictures
+    facts: np.ndarray
+
+
+class Images(SampleTask[Inspected], keys=ImageKeys):
     """Classify images, of any sizes and colour modes.
 
     Args:
@@ -53,59 +84,74 @@ class Images(Task):
         resample: the filter that resizes; by default bilinear.
         flip, crop: mirror half of the training images; shift each by up to this many pixels. Unless they are
             given, `tdtrain.train` chooses them from the data.
-        split: train, validation and test, as shares or counts, for the splits that the data lacks.
-        seed: shuffles the images before they are split.
     """
 
-    @checked
-    def __init__(
-        self,
-        path: str | Path,
-        test_path: str | Path | None = None,
-        image: str | None = None,
-        label: str | None = None,
-        size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None,
-        channels: Literal[1, 3] | None = None,
-        mean: list[float] | None = None,
-        std: list[PositiveFloat] | None = None,
-        resample: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None = None,
-        flip: bool = False,
-        crop: NonNegativeInt = 0,
-        split: Shares = (0.8, 0.1, 0.1),
-        seed: int = 0,
-        config: str | None = None,
-        revision: str | None = None,
-        split_names: SplitNames = None,
-        value_range: tuple[FiniteFloat, FiniteFloat] | None = None,
-        _trained: Description | None = None,
-    ) -> None:
-        self.flip, self.crop, self.objective = flip, crop, Classification(label_smoothing=0.1)
-        self._decoded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        options: dict[str, Any] = {"size": size, "channels": channels, "mean": mean, "std": std}
-        options |= {"resample": resample, "value_range": value_range}
-        if size:
-            lattice_of(size)  # checks its limit before any image is read
-        source = Source(image, label, config, revision, split_names)
-        if _trained:
-            self.description = as_trained(_trained, options)
-            test, cut = evaluation_split(_trained, source, path, test_path, split, seed)
-            self.pictures, facts = {"test": test}, inspect_all(test)
-            check_unseen(_trained.arrays, facts["digest"], test.source, cut=cut)
-            note_other_depth(test, facts, self.description)
-        else:
-            self.pictures, known = training_splits(source, path, test_path, split, seed)
-            self.description = self._describe(known, options)
-        self.classes = self.description.facts["classes"]
-        number = {label: index for index, label in enumerate(self.classes)}
-        self.labels = {
-            name: torch.tensor([number[label] for label in pictures.labels])
-            for name, pictures in self.pictures.items()
-        }
+    keys: ImageKeys
+    automatic = ("channels", "mean", "std", "resample")
+
+    def read(self) -> dict[Split, Inspected]:
+        keys = self.keys
+        if keys.size:
+            lattice_of(keys.size)  # checks its limit before any image is read
+        splits, self.classes, self._hub_facts = training_splits(keys.source, keys.path, keys.test_path)
+        return self._inspected(splits)
+
+    def read_to_evaluate(self) -> dict[Split, Inspected]:
+        keys = self.keys
+        return self._inspected(evaluation_splits(self.description, keys.source, keys.path, keys.test_path))
+
+    def catalog(self, pool: Inspected) -> Catalog:
+        pictures, decoder = pool.pictures, Decoder((8, 8), 3, Resampling.BOX, None)
+        parts = torch.arange(len(pictures)).split(1024)
+        thumbnails = (decoder.pixels(pictures.at(part.tolist()), np.float32) for part in parts)
+        catalog = Catalog.of(thumbnails, digests=pool.facts["digest"], names=files_of(pictures))
+        return catalog.labelled(pictures.labels).grouped(groups_of(pictures))
+
+    def fit(self) -> Description:
+        splits = {split: self._part(split) for split in self.rows}
+        train, self.flip, self.crop = splits["train"], bool(self.keys.flip), self.keys.crop or 0
+        described = fit_preprocessing(*train, len(self.classes), vars(self.keys))
+        if self.crop > (side := max(described.lattice.shape)):
+            raise UsageError(f"task.crop={self.crop} is past the limit of {side} pixels, the images' side.")
+        if described.facts["value_range"] or not train.facts["wide"].any():
+            for part in splits.values():
+                note_other_depth(*part, described)
+        counts = Counter(train.pictures.labels)
+        facts = (
+            described.facts | self._hub_facts | {"class_counts": [counts[label] for label in self.classes]}
+        )
+        return replace(
+            described, classes=self.classes, inherited_keys=preprocessing_keys(described), facts=facts
+        )
+
+    def describe_test(self) -> Description:
+        described = as_trained(self.description, vars(self.keys))
+        note_other_depth(*self._part("test"), described)
+        return described
 
     @classmethod
-    def for_evaluation(cls, trained: Description, **options: Any) -> Self:
-        options = {"path": options.get("test_path")} | options
-        return cls(**options, _trained=trained)
+    def fitted_keys(cls, trained: Description) -> dict[str, Any]:
+        """Other images may have another size and range."""
+        return {key: trained.inherited_keys[key] for key in cls.automatic}
+
+    def choices(self) -> dict[str, Any]:
+        chosen = self.description.inherited_keys.items()
+        return {key: value for key, value in chosen if value is not None and getattr(self.keys, key) is None}
+
+    def load(self) -> None:
+        self.classes, self.objective = self.description.classes or [], Classification(label_smoothing=0.1)
+        self.pictures = {split: self._part(split).pictures for split in self.rows}
+        number = {label: index for index, label in enumerate(self.classes)}
+        self.labels = {
+            split: torch.tensor([number[label] for label in pictures.labels])
+            for split, pictures in self.pictures.items()
+        }
+        self._decoded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def predict(self, forward: Forward, data: Any) -> Any:
+        """A DataFrame for a path or a list of paths or PIL images; labels for an array of images."""
+        table = predict_images(self.description, vars(self.keys), forward, data)
+        return np.array(table["label"].tolist()) if isinstance(data, np.ndarray | Tensor) else table
 
     @classmethod
     def predict_file(
@@ -113,13 +159,7 @@ class Images(Task):
     ) -> None:
         if target.suffix != ".csv":
             raise UsageError(f"output={target} must end in .csv.")
-        write_csv(target, predict_images(trained, options, forward, source))
-
-    @classmethod
-    def predict_data(cls, trained: Description, options: dict[str, Any], forward: Forward, data: Any) -> Any:
-        """A DataFrame for a path or a list of paths or PIL images; labels for an array of images."""
-        table = predict_images(trained, options, forward, data)
-        return np.array(table["label"].tolist()) if isinstance(data, np.ndarray | Tensor) else table
+        write_csv(target, cls.predict_data(trained, options, forward, source))
 
     @classmethod
     def data_files(cls, path: Path) -> list[Path]:
@@ -127,9 +167,6 @@ class Images(Task):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_decoded": {}}
-
-    def size(self, split: Split) -> int:
-        return len(self.pictures[split])
 
     def batch(self, split: Split, samples: Tensor) -> Batch:
         pictures, decoder, rows = self.pictures[split], decoder_of(self.description), samples.numpy()
@@ -151,7 +188,7 @@ class Images(Task):
         return batch._replace(x=augmented(batch.x, draw, self.flip, self.crop))
 
     def defaults(self) -> dict[str, Any]:
-        return sample_defaults(self, fill=0.0)
+        return sample_defaults(self) | {"task": harmless_moves(self, fill=0.0)}
 
     def baselines(self) -> dict[str, Predict]:
         chance = {"chance": majority_baseline(self.description.facts["class_counts"])}
@@ -159,7 +196,7 @@ class Images(Task):
 
     def summary(self) -> dict[str, str]:
         facts = self.description.facts
-        names = ", ".join(map(str, self.classes[:10])) + ", …" * (len(self.classes) > 10)
+        names = ", ".join(map(str, self.classes[:10])) + (", …" if len(self.classes) > 10 else "")
         pixels = "grey" if self.description.d_input == 1 else "RGB"
         if kept := facts["value_range"]:
             pixels += f", 16-bit from {kept[0]:g} to {kept[1]:g}"
@@ -171,22 +208,26 @@ class Images(Task):
         guessed = torch.cat(
             [predict(batch.take(part)) for part in torch.arange(batch.size).split(batch_size)]
         )
-        true, predicted = ([self.classes[i] for i in each.tolist()] for each in (batch.y, guessed.argmax(-1)))
+        true, predicted = ([self.classes[i] for i in y.tolist()] for y in (batch.y, guessed.argmax(-1)))
         return Findings(
             figures={"prediction": pictures_figure(batch.x.clamp(0, 1), true, predicted)},
             tables={"classes": class_scores(self, predict, batch_size, self.classes)},
         )
 
-    def _describe(self, known: dict[str, Any], options: dict[str, Any]) -> Description:
-        facts = {name: inspect_all(pictures) for name, pictures in self.pictures.items()}
-        described = fit_preprocessing(self.pictures["train"], facts["train"], len(known["classes"]), options)
-        if self.crop > (side := max(described.lattice.shape)):
-            raise UsageError(f"task.crop={self.crop} is past the limit of {side} pixels, the images' side.")
-        kept = remember(np.concatenate([facts["train"], facts["val"]])["digest"], facts["test"]["digest"])
-        check_unseen(kept, facts["test"]["digest"], self.pictures["test"].source)
-        if described.facts["value_range"] or not facts["train"]["wide"].any():
-            for name, pictures in self.pictures.items():
-                note_other_depth(pictures, facts[name], described)
-        counts = Counter(self.pictures["train"].labels)
-        known = known | {"class_counts": [counts[label] for label in known["classes"]]}
-        return replace(described, facts=described.facts | known, arrays=kept)
+    def _inspected(self, splits: dict[Split, Pictures]) -> dict[Split, Inspected]:
+        return {split: Inspected(pictures, inspect_all(pictures)) for split, pictures in splits.items()}
+
+    def _part(self, split: Split) -> Inspected:
+        pool, rows = self.pools[split], self.rows[split]
+        return Inspected(pool.pictures.take(rows.tolist()), pool.facts[rows])
+
+
+def preprocessing_keys(described: Description) -> dict[str, Any]:
+    """The keys that prepare other images as these were."""
+    assert described.input_scaling
+    return described.input_scaling._asdict() | {
+        "size": list(described.lattice.shape),
+        "channels": described.d_input,
+        "resample": Resampling(described.facts["resample"]).name.lower(),
+        "value_range": described.facts["value_range"],
+    }

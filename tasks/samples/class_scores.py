@@ -29,7 +29,7 @@ def class_scores(task: Task, predict: Predict, batch_size: int, classes: Sequenc
     table = table.assign(recall=table.found / table.targets, precision=table.found / table.predicted)
     if missed := table[table.recall < POOR_RECALL].sort_values("recall").to_dict("records"):
         total = targets.sum()
-        more = f"; {len(missed) - NAMED:,} more classes fare little better" * (len(missed) > NAMED)
+        more = f"; {len(missed) - NAMED:,} more classes fare little better" if len(missed) > NAMED else ""
         note(
             f"On the test split {'; '.join(_missed(row, total) for row in missed[:NAMED])}{more}. Accuracy "
             f"hides this: it is {found.sum() / total:.3f}, and always answering the commonest class "

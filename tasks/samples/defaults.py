@@ -19,10 +19,10 @@ COLOURS = 4  # the most channels of a picture
 SMOOTH = 0.5  # the least correlation of neighbouring targets in a field
 WIDEST_WINDOW = 512  # the most values that a cell's neighbourhood may hold
 KEPT_HITS = 0.6  # of each class's, for a move to count as harmless
+NO_MOVES = {"flip": False, "crop": 0}
 
 
-def sample_defaults(task: Task, fill: float | None) -> dict[str, Any]:
-    """`fill` is the background of a task that has the keys `crop` and `flip`, or else None."""
+def sample_defaults(task: Task) -> dict[str, Any]:
     described, n = task.description, task.size("train")
     shape = [size for size in described.lattice.shape if size > 1]
     steps = min(100 * max(round(math.sqrt(n) / 4), 5), 6000)
@@ -39,7 +39,6 @@ def sample_defaults(task: Task, fill: float | None) -> dict[str, Any]:
         # A convolution gains more than two further layers would, in less time.
         model |= {"d_cell": 16, "overlap": 0, "n_layers": 2}
     return {
-        "task": {} if fill is None else _harmless_moves(task, fill),
         "batch_size": min(64, max(n // 8, 8)),
         "model": model,
         "optim": {"name": "muon", "lr": 0.0015, "weight_decay": 0.3, "ema": 0.995},
@@ -68,23 +67,22 @@ def _is_field(task: Task) -> bool:
     return all(1 - (change / variance).nanmean() / 2 > SMOOTH for change in changes)
 
 
-def _harmless_moves(task: Task, fill: float) -> dict[str, Any]:
+def harmless_moves(task: Task, fill: float) -> dict[str, Any]:
     """A shift or a mirror is used if nearest neighbours still know the class afterwards.
 
     So digits are not mirrored, and nothing is shifted where the class is a position.
     """
-    lattice, examples = task.description.lattice, Examples.of(task)
+    lattice = task.description.lattice
+    examples = Examples.of(task) if is_pictures(task.description) and lattice.n_cells > SMALL else None
     if not examples or not examples.n_classes:
-        return {}
+        return NO_MOVES
     usual, reach = examples.hits_after(lambda x: x), round(min(lattice.shape) / 28)
-    if (
-        usual.sum() / min(len(examples.y), QUERIES) < examples.mean.max() + 0.1
-    ):  # they know too little to tell
-        return {}
+    if usual.sum() / min(len(examples.y), QUERIES) < examples.mean.max() + 0.1:
+        return NO_MOVES  # they know too little to tell
 
     def is_harmless(move: Callable[[Tensor], Tensor]) -> bool:
         return bool((examples.hits_after(move) >= (KEPT_HITS * usual).floor()).all())
 
     aside = torch.tensor([[0.0, 0.5]]), torch.tensor([[0.5, 0.0]])
     shifts = all(is_harmless(partial(shifted, reach=reach, luck=luck, fill=fill)) for luck in aside)
-    return {"crop": reach * shifts, "flip": is_harmless(partial(mirrored, luck=torch.zeros(1)))}
+    return {"crop": reach if shifts else 0, "flip": is_harmless(partial(mirrored, luck=torch.zeros(1)))}

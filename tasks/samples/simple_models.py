@@ -28,7 +28,7 @@ class Examples:
         self.description, first = task.description, task.batch("train", rows[:1])
         self.n_classes = 0 if first.y.is_floating_point() else self.description.d_output
         self.task, self.rows, self.at_once = task, rows, max(READ_AT_ONCE // first.x.numel(), 1)
-        pairs = [(self.features(each), each.y) for each in self._batches(len(rows))]
+        pairs = [(self.features(batch), batch.y) for batch in self._batches(len(rows))]
         self.x, self.y = (torch.cat(field) for field in zip(*pairs, strict=True))
         targets = self.y.double()
         if self.n_classes:
@@ -71,7 +71,9 @@ class Examples:
 
     def hits_after(self, move: Callable[[Tensor], Tensor]) -> Tensor:
         """For each class, how many of the first samples their neighbours still get right after `move`."""
-        moved = torch.cat([self.features(each._replace(x=move(each.x))) for each in self._batches(QUERIES)])
+        moved = torch.cat(
+            [self.features(batch._replace(x=move(batch.x))) for batch in self._batches(QUERIES)]
+        )
         guess = self._shaped(self._vote(self._nearest(moved, self._k, leave_out=True))).argmax(-1)
         return guess[guess == self.y[: len(guess)]].bincount(minlength=self.n_classes)
 
@@ -108,7 +110,7 @@ class Examples:
 
     def _vote(self, nearest: Tensor) -> Tensor:
         """The nearer neighbour breaks a tie."""
-        weights = (-1e-3 * torch.arange(nearest.shape[1])).softmax(0)
+        weights = (-1e-3 * torch.arange(nearest.shape[1], dtype=torch.float32)).softmax(0)
         return F.embedding_bag(
             nearest, self.targets, mode="sum", per_sample_weights=weights.expand(nearest.shape)
         )

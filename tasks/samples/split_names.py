@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
+from tdtrain.data import Split
 from tdtrain.errors import note
 
-SplitNames = dict[str, Literal["train", "val", "test"]] | Literal["none"] | None
+SplitNames = dict[str, Split] | Literal["none"] | None
 """The split that each further name stands for, or `none` if no name stands for one."""
 
-USUAL = {
+OTHERS = "*"  # stands for every name that stands for no split
+USUAL: dict[Split, tuple[str, ...]] = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "dev"),
     "test": ("test", "testing"),
@@ -26,21 +28,22 @@ SUGGESTED = SPLIT_OF | {
 }
 
 
-def split_named(name: str, given: SplitNames) -> str | None:
+def split_named(name: str, given: SplitNames) -> Split | None:
     """By the whole name."""
     if given == "none":
         return "train"
-    return (given.get(name) if isinstance(given, dict) else None) or SPLIT_OF.get(name.lower())
+    named = given or {}
+    return named.get(name) or SPLIT_OF.get(name.lower()) or named.get(OTHERS)
 
 
-def split_within(file: str, given: SplitNames) -> str | None:
+def split_within(file: str, given: SplitNames) -> Split | None:
     """By a word of a file's path, as in `data/train-00001.parquet`."""
     if given == "none":
         return "train"
-    for name in sorted(given if isinstance(given, dict) else (), key=len, reverse=True):
+    for name in sorted(given or (), key=len, reverse=True):
         if has_word(file, name):
             return split_named(name, given)
-    return next(filter(None, map(SPLIT_OF.get, re.split("[^a-z]+", file.lower()))), None)
+    return next(filter(None, map(SPLIT_OF.get, re.split("[^a-z]+", file.lower()))), split_named("", given))
 
 
 def has_word(file: str, name: str) -> bool:

@@ -1,64 +1,93 @@
 """Augmenting with the symmetries of a lattice."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Literal
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tdtrain.data.draws import Draw
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, require_choice
 from tdtrain.lattice.geometry import Lattice
 
-Symmetry = Literal["flip", "reflect", "transpose", "shift"]
-"""Reversing an axis; the same where its far edge is not stored, i → n − i; swapping the last two axes;
-moving round the periodic axes."""
+
+class Move(NamedTuple):
+    kind: str
+    """`flip` reverses an axis. `reflect` is i → n − i, for an axis whose far edge is not stored. `shift` goes
+    round a periodic axis, and `transpose` swaps two axes."""
+    axes: tuple[int, ...]
 
 
-def check_symmetries(symmetries: Sequence[Symmetry], lattice: Lattice) -> None:
-    shape = lattice.shape
-    if "transpose" in symmetries and (len(shape) < 2 or shape[-1] != shape[-2]):
-        raise UsageError(f"task.symmetries has transpose, which needs two equal last axes, not {shape}.")
-    if "transpose" in symmetries and lattice.wraps[-1] != lattice.wraps[-2]:
-        raise UsageError("task.symmetries has transpose, but only one of the last two axes is periodic.")
-    if "shift" in symmetries and not lattice.periodic:
-        raise UsageError(
-            "task.symmetries has shift, which needs an axis that wraps round. Set task.periodic."
-        )
-    if symmetries and not lattice.is_dense:
-        raise UsageError("task.symmetries would move cells out of the fixed mask. Give a mask per sample.")
+class Symmetries:
+    """Each sample gets its own element of the group that the named moves generate.
+
+    A kind's name stands for its moves along all axes, and `flip_x` or `transpose_x_y` for one move.
+    """
+
+    def __init__(self, names: Sequence[str], lattice: Lattice, kinds: Sequence[str]) -> None:
+        self.lattice, known = lattice, dict[str, list[Move]]()
+        for kind in kinds:
+            choices = itertools.combinations(range(lattice.rank), 2 if kind == "transpose" else 1)
+            moves = [Move(kind, axes) for axes in choices]
+            known[kind] = [move for move in moves if kind != "shift" or lattice.wraps[move.axes[0]]]
+            known |= {
+                "_".join([kind, *(lattice.names[axis] for axis in move.axes)]): [move] for move in moves
+            }
+        for name in names:
+            require_choice("symmetry", name, known)
+            self._require_possible(name, known[name])
+        self.moves = list(dict.fromkeys(move for name in names for move in known[name]))
+
+    @property
+    def kinds(self) -> set[str]:
+        return {move.kind for move in self.moves}
+
+    @property
+    def loses_cells(self) -> bool:
+        return any(kind == "reflect" and not self.lattice.wraps[axes[0]] for kind, axes in self.moves)
+
+    def moved(self, fields: Sequence[Tensor], draw: Draw) -> tuple[list[Tensor], Tensor]:
+        """The `fields`, moved alike, and each sample's matrix from a vector's old components to its new."""
+        turns = torch.eye(self.lattice.rank).repeat(len(fields[0]), 1, 1)
+        for move, numbers in zip(self.moves, draw.uniform(len(self.moves)).T, strict=True):
+            fields = [self._moved(field, move, numbers) for field in fields]
+            if move.kind != "shift":
+                rows, turned = list(move.axes), turns.clone()
+                turned[:, rows] = turns[:, rows[::-1]] if move.kind == "transpose" else -turns[:, rows]
+                turns = _at_random(turned, turns, numbers)
+        return list(fields), turns
+
+    def _moved(self, field: Tensor, move: Move, numbers: Tensor) -> Tensor:
+        dim, *other = (1 + self.lattice.time + axis for axis in move.axes)
+        if move.kind == "shift":
+            steps = (numbers * field.shape[dim]).long().tolist()
+            return torch.stack(
+                [sample.roll(step, dim - 1) for sample, step in zip(field, steps, strict=True)]
+            )
+        moved = field.transpose(dim, *other) if move.kind == "transpose" else field.flip(dim)
+        if move.kind == "reflect":
+            moved = moved.roll(1, dim)
+            if field.dtype != torch.bool and not self.lattice.wraps[move.axes[0]]:
+                # Cell 0 is now the far edge, whose value or class is unknown.
+                moved.select(dim, 0).fill_(torch.nan if field.is_floating_point() else -1)
+        return _at_random(moved, field, numbers)
+
+    def _require_possible(self, name: str, moves: list[Move]) -> None:
+        lattice = self.lattice
+        ends = [{(lattice.shape[axis], lattice.wraps[axis]) for axis in move.axes} for move in moves]
+        if name.startswith("shift") and not (moves and all(lattice.wraps[move.axes[0]] for move in moves)):
+            raise UsageError(
+                f"task.symmetries can shift only a periodic axis, and the lattice is {lattice}. "
+                "Set task.periodic."
+            )
+        if name.startswith("transpose") and {*map(len, ends)} != {1}:
+            raise UsageError(
+                f"task.symmetries can transpose only axes that are alike, and the lattice is {lattice}."
+            )
+        if not lattice.is_dense:
+            raise UsageError("task.symmetries would move the cells that all samples lack. Leave it out.")
 
 
-def randomly_moved(
-    fields: list[Tensor], lattice: Lattice, symmetries: Sequence[Symmetry], draw: Draw
-) -> list[Tensor]:
-    """Each sample gets its own element of the group, the same in all `fields`."""
-    axes = range(1 + lattice.time, 1 + lattice.time + lattice.rank)
-    rings = [axis for axis, wraps in zip(axes, lattice.wraps, strict=True) if wraps]
-    moves = [
-        (symmetry, axis)
-        for symmetry in symmetries
-        for axis in {"transpose": axes[-1:], "shift": rings}.get(symmetry, axes)
-    ]
-    for (symmetry, axis), numbers in zip(moves, draw.uniform(len(moves)).T, strict=True):
-        fields = [_moved_at_random(field, symmetry, axis, axis in rings, numbers) for field in fields]
-    return fields
-
-
-def _moved_at_random(field: Tensor, symmetry: Symmetry, axis: int, wraps: bool, numbers: Tensor) -> Tensor:
-    if symmetry == "shift":
-        steps = (numbers * field.shape[axis]).long().tolist()
-        return torch.stack([each.roll(step, axis - 1) for each, step in zip(field, steps, strict=True)])
-    chosen = (numbers < 0.5).view(-1, *[1] * (field.ndim - 1))
-    return torch.where(chosen, _moved(field, symmetry, axis, wraps), field)
-
-
-def _moved(field: Tensor, symmetry: Symmetry, axis: int, wraps: bool) -> Tensor:
-    if symmetry == "transpose":
-        return field.transpose(axis - 1, axis)
-    if symmetry == "flip":
-        return field.flip(axis)
-    moved = field.flip(axis).roll(1, axis)
-    if field.dtype != torch.bool and not wraps:  # cell 0 is now the far edge, whose value or class is unknown
-        moved.select(axis, 0).fill_(torch.nan if field.is_floating_point() else -1)
-    return moved
+def _at_random(moved: Tensor, field: Tensor, numbers: Tensor) -> Tensor:
+    return torch.where((numbers < 0.5).view(-1, *[1] * (field.ndim - 1)), moved, field)

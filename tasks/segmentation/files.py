@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tdtrain.data import Split
 from tdtrain.errors import UsageError, note
 
-from ..samples.splitting import SPLIT_FOLDERS
+from ..samples.split_names import split_named
 
 NIFTI = (".nii.gz", ".nii")
 SUFFIXES = (*NIFTI, ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm")
@@ -40,7 +41,7 @@ def is_nifti(file: Path) -> bool:
     return suffix_of(file).lower() in NIFTI
 
 
-def labelled_cases(root: Path, key: str) -> dict[str, list[Case]]:
+def labelled_cases(root: Path, key: str) -> dict[Split, list[Case]]:
     """By the split whose folder they lie in. Without such folders, all are under `train`."""
     if not root.is_dir():
         raise UsageError(f"{key}={root}: there is no such folder.")
@@ -57,7 +58,7 @@ def labelled_cases(root: Path, key: str) -> dict[str, list[Case]]:
     return {split: _paired(*pair) for split, pair in pairs.items()}
 
 
-def folder_pairs(root: Path) -> dict[str, tuple[Path, Path]]:
+def folder_pairs(root: Path) -> dict[Split, tuple[Path, Path]]:
     """Each split's folders of images and of masks."""
     if pair := _pair_in(root, LAYOUTS):
         inner = {split: (folder, pair[1] / folder.name) for split, folder in _split_folders(pair[0]).items()}
@@ -139,9 +140,9 @@ def _visible(folder: Path) -> list[Path]:
     return [each for each in children if not each.name.startswith(".") and each.name.lower() not in CLUTTER]
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
-    folders = (each for each in _visible(root) if each.is_dir())
-    return {SPLIT_FOLDERS[each.name.lower()]: each for each in folders if each.name.lower() in SPLIT_FOLDERS}
+def _split_folders(root: Path) -> dict[Split, Path]:
+    folders = (child for child in _visible(root) if child.is_dir())
+    return {split: folder for folder in folders if (split := split_named(folder.name, None))}
 
 
 def _pair_in(root: Path, layouts: Sequence[tuple[str, str]]) -> tuple[Path, Path] | None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from tdtrain.errors import UsageError, note
 
-from ..samples.overlap import digest
 from .files import Case
 from .preprocessing import Preprocessor, intensity_range, nearest, sampled, with_channels
 from .scans import Scan, palette_of, read_image, read_mask, whole_numbers
@@ -36,7 +35,6 @@ class Sample(NamedTuple):
     """Classes, or -1. A training sample's are at the model's spacing, and the others at their own."""
     places: list[np.ndarray]
     """For each foreground class that it has, some of its cells."""
-    digest: int
 
 
 class Survey(NamedTuple):
@@ -165,7 +163,7 @@ class Store:
             scan, mask = read(item)
             x = self.preprocessor(scan, source_of(item)).numpy()
             y = np.ascontiguousarray(self._classes(nearest(mask, x.shape[:-1]) if to_crop else mask, item))
-            yield Sample(item.name, x, y, _places(y) if to_crop else [], digest(x.data))
+            yield Sample(item.name, x, y, _places(y) if to_crop else [])
 
     def _classes(self, mask: np.ndarray, item: Item) -> np.ndarray:
         if mask.dtype == bool:

@@ -2,24 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from tdtrain.data import Batch, Description, Task
+from tdtrain.data import Batch, Description, Draw, Findings, Forward, Predict, Split, Task
 from tdtrain.data.baselines import majority_baseline
-from tdtrain.data.draws import Draw
-from tdtrain.data.task import Findings, Forward, Predict, Split
 from tdtrain.errors import UsageError, require_choice
 from tdtrain.lattice.geometry import Lattice
 
-from ..arguments import checked, require_as_trained
-from ..samples.overlap import check_unseen, remember
-from ..samples.splitting import Shares, split_groups
+from ..samples.catalog import Catalog
+from ..samples.keys import SplitKeys
+from ..samples.task import SampleTask, all_to_test
+from .cataloguing import catalog_of
 from .crops import Cropper
 from .files import Case, class_names, folder_pairs, labelled_cases
 from .findings import segmentation_findings
@@ -33,12 +33,34 @@ from .windows import SlidingWindows
 Millimetres = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 AXES = {2: ("height", "width"), 3: ("x", "y", "z")}
 TOKENS = 1024  # the most that `model.patch=auto` leaves, unless the patch would be wider than 4
-OVERLAP = 0.25
 LARGEST_WINDOW = 2**26
 EXAMPLE_STEPS = 400
 
 
-class Segmentation(Task):
+@dataclass(frozen=True)
+class SegmentationKeys(SplitKeys):
+    path: str | Path | None = None
+    test_path: str | Path | None = None
+    images: Any = None
+    masks: Any = None
+    ignore: int | None = None
+    window: list[PositiveInt] | None = None
+    overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.25
+    spacing: list[Millimetres] | None = None
+    normalize: Literal["sample", "dataset"] = "sample"
+    foreground: Annotated[float, Field(ge=0, le=1)] = 0.5
+    augment: Annotated[float, Field(ge=0, le=4)] = 0.5
+    flip: Sequence[str] = ()
+    _: KW_ONLY
+    distort: Annotated[float, Field(ge=0, le=4)] = 0.0
+    slice_axis: str | None = None
+
+    @property
+    def in_memory(self) -> bool:
+        return self.images is not None or self.masks is not None
+
+
+class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
     """Segment images or NIfTI volumes of mixed sizes: `Segmentation("folder")`.
 
     Args:
@@ -56,109 +78,98 @@ class Segmentation(Task):
         slice_axis: the axis across the slices that were scanned or labelled one by one. Crops are then
             turned, scaled and warped only within slices.
         flip: axes along which crops are mirrored, and mirrored windows are averaged.
-        split: train, validation and test, as shares or counts, after a shuffle.
-        seed: of that shuffle.
     """
 
+    keys: SegmentationKeys
+    automatic = ("window", "spacing")
     mixed_sizes = True
 
-    @checked
-    def __init__(
-        self,
-        path: str | Path | None = None,
-        test_path: str | Path | None = None,
-        images: Any = None,
-        masks: Any = None,
-        ignore: int | None = None,
-        window: list[PositiveInt] | None = None,
-        overlap: Annotated[float, Field(ge=0, le=0.9)] = OVERLAP,
-        spacing: list[Millimetres] | None = None,
-        normalize: Literal["sample", "dataset"] = "sample",
-        foreground: Annotated[float, Field(ge=0, le=1)] = 0.5,
-        augment: Annotated[float, Field(ge=0, le=4)] = 0.5,
-        flip: Sequence[str] = (),
-        split: Shares = (0.8, 0.1, 0.1),
-        seed: int = 0,
-        distort: Annotated[float, Field(ge=0, le=4)] = 0.0,
-        slice_axis: str | None = None,
-        _trained: Description | None = None,
-    ) -> None:
-        in_memory = images is not None or masks is not None
-        self.is_example = path is None and not in_memory
-        if in_memory and path is not None and not _trained:
+    def read(self) -> dict[Split, Sequence[Item]]:
+        keys = self.keys
+        if keys.in_memory and keys.path is not None:
             raise UsageError("Give either a path, or images and masks as arrays.")
-        if is_other_data := bool(_trained) and (test_path is not None or in_memory):
-            items = {"test": _tested(test_path) if test_path else _in_memory(images, masks)}
-        else:
-            groups = (
-                {"train": _in_memory(images, masks) if in_memory else example()}
-                if path is None
-                else _cases(path)
-            )
-            items = split_groups(groups | ({"test": _tested(test_path)} if test_path else {}), split, seed)
-
-        if _trained:
-            facts, items = _trained.facts, {"test": items["test"]}
-            preprocessor, labels = Preprocessor(**facts["preprocessor"]), facts["labels"]
-        else:
-            preprocessor, shapes, labels = survey(items["train"], spacing, normalize == "dataset", ignore)
-            lattice = _lattice(window or window_for(shapes), len(preprocessor.spacing))
-        lattice = _trained.lattice if _trained else lattice
-        windows = _windows(lattice, labels, overlap, flip)
-        if slice_axis is not None:
-            require_choice("task.slice_axis", slice_axis, lattice.names)
-        store = Store(preprocessor, labels, ignore)
-        self.samples = {name: store.samples(each, to_crop=name == "train") for name, each in items.items()}
-        digests = {name: np.array([each.digest for each in own]) for name, own in self.samples.items()}
-        if not _trained:
-            names, first = class_names(Path(path).expanduser()) if path else {}, items["train"][0]
-            facts = {
-                "preprocessor": preprocessor._asdict(),
-                "labels": labels,
-                "classes": [names.get(label, str(label)) for label in labels],
-                "palette": palette_of(first.mask) if isinstance(first, Case) and first.mask else None,
-            }
-            seen = remember(np.concatenate([digests["train"], digests["val"]]), digests["test"])
-        self.description = _trained or Description(
-            lattice, preprocessor.channels, len(labels), patch=_patch(lattice), facts=facts, arrays=seen
+        found: dict[Split, Sequence[Item]] = (
+            {"train": _in_memory(keys.images, keys.masks) if keys.in_memory else example()}
+            if keys.path is None
+            else _cases(keys.path, "task.path")
         )
-        source = str(test_path or path or "the arrays")
-        check_unseen(self.description.arrays, digests["test"], source, cut=not is_other_data)
-        self.objective: Overlap = Overlap(windows, labels)
-        across = lattice.names.index(slice_axis) if slice_axis else None
-        self.cropper = Cropper(
-            lattice.shape, preprocessor.spacing, foreground, augment, windows.flips, distort, across
+        return found | (all_to_test(_cases(keys.test_path, "task.test_path")) if keys.test_path else {})
+
+    def read_to_evaluate(self) -> dict[Split, Sequence[Item]]:
+        keys = self.keys
+        if keys.test_path:
+            return all_to_test(_cases(keys.test_path, "task.test_path"))
+        return {"test": _in_memory(keys.images, keys.masks)} if keys.in_memory else self.read()
+
+    def catalog(self, pool: Sequence[Item]) -> Catalog:
+        return catalog_of(pool)
+
+    def fit(self) -> Description:
+        keys, items = self.keys, self._items("train")
+        preprocessor, shapes, labels = survey(items, keys.spacing, keys.normalize == "dataset", keys.ignore)
+        lattice = _lattice(keys.window or window_for(shapes), len(preprocessor.spacing))
+        names, first = class_names(Path(keys.path).expanduser()) if keys.path else {}, items[0]
+        facts = {
+            "preprocessor": preprocessor._asdict(),
+            "labels": labels,
+            "palette": palette_of(first.mask) if isinstance(first, Case) and first.mask else None,
+        }
+        classes = [names.get(label, str(label)) for label in labels]
+        return Description(
+            lattice, preprocessor.channels, len(labels), patch=_patch(lattice), classes=classes, facts=facts
         )
 
     @classmethod
-    def for_evaluation(cls, trained: Description, **options: Any) -> Self:
-        _require_same_model(trained, options)
-        return cls(**options, _trained=trained)
+    def fitted_keys(cls, trained: Description) -> dict[str, Any]:
+        preprocessor = Preprocessor(**trained.facts["preprocessor"])
+        spacing = {"spacing": preprocessor.spacing} if trained.lattice.rank == 3 else {}
+        normalize = "dataset" if preprocessor.intensities else "sample"
+        return {"window": list(trained.lattice.shape), "normalize": normalize} | spacing
+
+    def load(self) -> None:
+        keys, lattice, facts = self.keys, self.description.lattice, self.description.facts
+        preprocessor, windows = Preprocessor(**facts["preprocessor"]), self._windows()
+        if keys.slice_axis is not None:
+            require_choice("task.slice_axis", keys.slice_axis, lattice.names)
+        store, self.classes = (
+            Store(preprocessor, facts["labels"], keys.ignore),
+            self.description.classes or [],
+        )
+        self.samples = {
+            split: store.samples(self._items(split), to_crop=split == "train") for split in self.rows
+        }
+        self.objective: Overlap = Overlap(windows, facts["labels"])
+        across = lattice.names.index(keys.slice_axis) if keys.slice_axis else None
+        self.cropper = Cropper(
+            lattice.shape,
+            preprocessor.spacing,
+            keys.foreground,
+            keys.augment,
+            windows.flips,
+            keys.distort,
+            across,
+        )
+
+    def predict(self, forward: Forward, data: Any) -> Any:
+        return self._segmenter(forward).masks(data)
 
     @classmethod
     def predict_folder(
         cls, trained: Description, options: dict[str, Any], forward: Forward, source: Path
     ) -> dict[str, Callable[[Path], None]]:
-        return _segmenter(trained, options, forward).writers(source)
-
-    @classmethod
-    def predict_data(cls, trained: Description, options: dict[str, Any], forward: Forward, data: Any) -> Any:
-        return _segmenter(trained, options, forward).masks(data)
+        return cls._for_run(trained, options)._segmenter(forward).writers(source)
 
     @classmethod
     def data_files(cls, path: Path) -> list[Path]:
         """Of a data set's folder, only the images and masks, so that predictions may be kept beside them."""
         folders = [folder for pair in folder_pairs(path).values() for folder in pair]
         if folders or not path.is_dir():
-            return [file for each in folders or [path] for file in Task.data_files(each)]
+            return [file for folder in folders or [path] for file in Task.data_files(folder)]
         return [
             file
             for file in Task.data_files(path)
             if file.parent == path or "images" in file.parent.name.lower()
         ]
-
-    def size(self, split: Split) -> int:
-        return len(self.samples[split])
 
     def batch(self, split: Split, samples: Tensor) -> Batch:
         if len(samples) > 1:
@@ -183,32 +194,39 @@ class Segmentation(Task):
     def defaults(self) -> dict[str, Any]:
         keys: dict[str, Any] = {"batch_size": 8} if self.description.lattice.rank == 2 else {}
         steps = {"max_steps": EXAMPLE_STEPS, "val_check_interval": EXAMPLE_STEPS // 4}
-        return keys | ({"trainer": steps} if self.is_example else {})
+        return keys | ({"trainer": steps} if self.keys.path is None and not self.keys.in_memory else {})
 
     def summary(self) -> dict[str, str]:
-        facts, general = self.description.facts, super().summary()
-        sizes = " × ".join(f"{each:.3g}" for each in self.cropper.spacing)
+        general = super().summary()
+        sizes = " × ".join(f"{size:.3g}" for size in self.cropper.spacing)
         spacing = f", at {sizes} mm" if self.description.lattice.rank == 3 else ""
         return {
-            "window": f"{general['lattice']}{spacing}",
-            "samples": general["samples"],
+            "window": f"{general.pop('lattice')}{spacing}",
+            **general,
             "input": f"{self.description.d_input} channel(s)",
-            "classes": f"{facts['classes'][0]} (the background), {', '.join(facts['classes'][1:])}",
+            "classes": f"{self.classes[0]} (the background), {', '.join(self.classes[1:])}",
         }
 
     def findings(self, predict: Predict, batch_size: int) -> Findings:
-        names, classes = [each.name for each in self.samples["test"]], self.description.facts["classes"]
-        return segmentation_findings(predict, self.objective, self.batches("test", 1), names, classes)
+        names = [sample.name for sample in self.samples["test"]]
+        return segmentation_findings(predict, self.objective, self.batches("test", 1), names, self.classes)
+
+    def _items(self, split: Split) -> list[Item]:
+        return [self.pools[split][row] for row in self.rows[split]]
+
+    def _windows(self) -> SlidingWindows:
+        lattice = self.description.lattice
+        for axis in self.keys.flip:
+            require_choice("axis in task.flip", axis, lattice.names)
+        flips = sorted({lattice.names.index(axis) for axis in self.keys.flip})
+        return SlidingWindows(lattice.shape, self.description.d_output, self.keys.overlap, flips)
+
+    def _segmenter(self, forward: Forward) -> Segmenter:
+        return Segmenter(self.description, self._windows(), forward)
 
 
-def _cases(path: str | Path, key: str = "task.path") -> dict[str, list[Item]]:
-    return {split: [*cases] for split, cases in labelled_cases(Path(path).expanduser(), key).items()}
-
-
-def _tested(path: str | Path) -> list[Item]:
-    """Those of the test folder, or else all."""
-    groups = _cases(path, "task.test_path")
-    return groups.get("test") or [case for group in groups.values() for case in group]
+def _cases(path: str | Path, key: str) -> dict[Split, Sequence[Item]]:
+    return dict(labelled_cases(Path(path).expanduser(), key))
 
 
 def _in_memory(images: Any, masks: Any) -> list[Item]:
@@ -227,28 +245,3 @@ def _lattice(window: list[int], rank: int) -> Lattice:
 
 def _patch(lattice: Lattice) -> int:
     return next((patch for patch in (1, 2) if lattice.n_cells <= TOKENS * patch**lattice.rank), 4)
-
-
-def _windows(lattice: Lattice, labels: Sequence[int], overlap: float, flip: Sequence[str]) -> SlidingWindows:
-    for axis in flip:
-        require_choice("axis in task.flip", axis, lattice.names)
-    return SlidingWindows(
-        lattice.shape, len(labels), overlap, sorted({lattice.names.index(axis) for axis in flip})
-    )
-
-
-def _require_same_model(trained: Description, options: dict[str, Any]) -> None:
-    preprocessor = Preprocessor(**trained.facts["preprocessor"])
-    fixed = {"window": list(trained.lattice.shape), "spacing": preprocessor.spacing}
-    require_as_trained(options, fixed | {"normalize": "dataset" if preprocessor.intensities else "sample"})
-
-
-def _segmenter(trained: Description, options: dict[str, Any], forward: Forward) -> Segmenter:
-    _require_same_model(trained, options)
-    return Segmenter(
-        trained,
-        _windows(
-            trained.lattice, trained.facts["labels"], options.get("overlap", OVERLAP), options.get("flip", ())
-        ),
-        forward,
-    )

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tdtrain.data import Task
+from tdtrain.data import Split, Task
 from tdtrain.errors import UsageError, note, require_choice
 
-from ..samples.splitting import SPLIT_FOLDERS
+from ..samples.split_names import SplitNames, split_named
 from .arrays import LONE, array_source, read_arrays
 from .pdebench import pdebench_source
 from .source import Source, open_hdf5
@@ -30,6 +30,7 @@ class Trajectory(NamedTuple):
 class Reader(NamedTuple):
     rank: int | None
     ignore: Sequence[str]
+    split_names: SplitNames
 
     def source(self, data: Any) -> Source:
         """Of one file, or of an array in memory."""
@@ -49,7 +50,7 @@ class Reader(NamedTuple):
                 source = (well_source if is_well(file) else pdebench_source)(path, file)
         return source
 
-    def groups(self, data: Any, key: str) -> dict[str, list[Trajectory]]:
+    def by_split(self, data: Any, key: str) -> dict[Split, Sequence[Trajectory]]:
         """By the split whose folder they lie in. Without such folders, all are under `train`."""
         if not isinstance(data, str | Path):
             return {"train": every_trajectory([self.source(data)])}
@@ -60,18 +61,13 @@ class Reader(NamedTuple):
             raise UsageError(f"{key}={data}: there is no file there that ends in {', '.join(HDF5 + ARRAYS)}.")
         if others := [file for file in found if not is_readable(file)]:
             note(f"{len(others):,} file(s) in {root} are not trajectories, such as {others[0].name}.")
-        splits = {file: _split_of(file, root) for file in files}
+        splits = {file: _split_of(file, root, self.split_names) for file in files}
         if any(splits.values()) and (stray := [file for file in files if not splits[file]]):
             raise UsageError(f"{stray[0]} lies outside the train, valid and test folders. Move it into one.")
-        by_split: dict[str, list[Source]] = {}
+        by_split: dict[Split, list[Source]] = {}
         for file, split in splits.items():
             by_split.setdefault(split or "train", []).append(self.source(file))
         return {split: every_trajectory(sources) for split, sources in by_split.items()}
-
-    def tested(self, data: Any, key: str) -> list[Trajectory]:
-        """Those of the `test` folder, or else all."""
-        groups = self.groups(data, key)
-        return groups.get("test") or [each for group in groups.values() for each in group]
 
     def narrow(self, sources: Sequence[Source], check: bool) -> None:
         """Check the rank, take out what `ignore` names, and say what else is not read."""
@@ -105,9 +101,9 @@ def is_readable(file: Path) -> bool:
     return file.suffix.lower() in HDF5 + ARRAYS
 
 
-def _split_of(file: Path, root: Path) -> str | None:
+def _split_of(file: Path, root: Path, names: SplitNames) -> Split | None:
     folders = file.relative_to(root).parts[:-1] if root.is_dir() else ()
-    return next((SPLIT_FOLDERS[name.lower()] for name in folders if name.lower() in SPLIT_FOLDERS), None)
+    return next(filter(None, (split_named(folder, names) for folder in folders)), None)
 
 
 def _names(source: Source) -> list[str]:

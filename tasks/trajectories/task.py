@@ -1,39 +1,64 @@
 """Learning the next frame of a simulation."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from tdtrain.data import Batch, Description, Task
-from tdtrain.data.draws import Draw, generator
-from tdtrain.data.task import Findings, Forward, Predict, Split
+from tdtrain.data import Batch, Description, Draw, Findings, Forward, Predict, Split, Task
+from tdtrain.data.draws import generator
 from tdtrain.errors import UsageError, note
 from tdtrain.lattice.geometry import Lattice
 
-from ..arguments import checked, require_as_trained
-from ..samples.overlap import array_digests, check_unseen, remember
-from ..samples.splitting import Shares, split_groups
+from ..samples.catalog import Catalog
+from ..samples.keys import SplitKeys
+from ..samples.split_names import SplitNames
+from ..samples.symmetries import Symmetries
+from ..samples.task import SampleTask, all_to_test
 from .arrays import example
+from .cataloguing import catalog_of
 from .features import Features, describe, valid_cells
 from .objective import NextFrames
 from .prediction import Rollout
 from .reading import Reader, Trajectory, every_trajectory, is_readable, sources_of
 from .rollouts import rollout_findings
 from .source import Source
-from .symmetries import Symmetries
+from .turning import Turner
 
 Data = str | Path | np.ndarray | Tensor
-ROLLOUT = 12
+Found = dict[Split, Sequence[Trajectory]]
 EXAMPLE_STEPS = 500
 
 
-class Trajectories(Task):
+@dataclass(frozen=True)
+class TrajectoryKeys(SplitKeys):
+    path: Data | None = None
+    test_path: Data | None = None
+    context: PositiveInt = 4
+    unroll: PositiveInt = 1
+    rollout: PositiveInt = 12
+    start: PositiveInt | None = None
+    periodic: list[str] | None = None
+    rank: PositiveInt | None = None
+    ignore: Sequence[str] = ()
+    symmetries: Sequence[str] = ()
+    vectors: Sequence[str] = ()
+    pseudo: Sequence[str] = ()
+    _: KW_ONLY
+    split_names: SplitNames = None
+    n_val: PositiveInt = 512
+
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.rank, self.ignore, self.split_names)
+
+
+class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):
     """Step a simulation forward: `Trajectories("folder")`, or an array of `(N, T, *shape[, C])`.
 
     Args:
@@ -50,95 +75,78 @@ class Trajectories(Task):
         symmetries: augment with `shift`, `flip` and `transpose`, or along some axes, as in `flip_x`.
         vectors: fields that are vectors, where the file does not say so.
         pseudo: fields that a mirror gives a further change of sign, as it does vorticity.
-        split: train, validation and test trajectories, as shares or counts after a shuffle, where no
-            folders say.
-        seed: of that shuffle, and of the example.
+        split_names: which split a folder of another name is, as `{"eval": "test"}`; or `"none"`.
         n_val: the most frames that a validation scores.
     """
 
-    @checked
-    def __init__(
-        self,
-        path: Data | None = None,
-        test_path: Data | None = None,
-        context: PositiveInt = 4,
-        unroll: PositiveInt = 1,
-        rollout: PositiveInt = ROLLOUT,
-        start: PositiveInt | None = None,
-        periodic: list[str] | None = None,
-        rank: PositiveInt | None = None,
-        ignore: Sequence[str] = (),
-        symmetries: Sequence[str] = (),
-        vectors: Sequence[str] = (),
-        pseudo: Sequence[str] = (),
-        split: Shares = (0.8, 0.1, 0.1),
-        n_val: PositiveInt = 512,
-        seed: int = 0,
-        _trained: Description | None = None,
-    ) -> None:
-        self.is_example, reader = path is None, Reader(_trained.lattice.rank if _trained else rank, ignore)
-        is_other_data = bool(_trained) and (test_path is not None or isinstance(path, np.ndarray | Tensor))
-        if is_other_data:
-            self.splits = {"test": reader.tested(path if test_path is None else test_path, "task.test_path")}
-        else:
-            groups = (
-                {"train": every_trajectory([example()])} if path is None else reader.groups(path, "task.path")
-            )
-            if test_path is not None:
-                groups["test"] = reader.tested(test_path, "task.test_path")
-            self.splits = split_groups(groups, split, seed)
-        sources = sources_of([each for group in self.splits.values() for each in group])
-        reader.narrow(sources, check=not _trained)
+    keys: TrajectoryKeys
+    automatic = ("rank", "periodic")
 
-        if _trained:
-            self.features = Features(**_trained.facts["features"])
-            sources = sources_of(self.splits["test"])
-            self.splits = {"test": self.splits["test"]}
-        else:
-            self.features = Features.fit(self.splits["train"], context)
+    def read(self) -> Found:
+        return self._narrowed(self._at_path() | self._at_test_path(), check=True)
+
+    def read_to_evaluate(self) -> Found:
+        found = self._at_test_path() or self._at_path()
+        in_memory = isinstance(self.keys.path, np.ndarray | Tensor)
+        return self._narrowed(all_to_test(found) if in_memory else found, check=False)
+
+    def catalog(self, pool: Sequence[Trajectory]) -> Catalog:
+        return catalog_of(pool, self.keys.groups)
+
+    def fit(self) -> Description:
+        keys, training = self.keys, self._trajectories("train")
+        features, first = Features.fit(training, keys.context), training[0].source
+        for source in sources_of([trajectory for pool in self.pools.values() for trajectory in pool]):
+            features.align(source, first)
+            _require_alike(source, first, check_ends=keys.periodic is None)
+        lattice = _new_lattice(training[0], keys.periodic)
+        self.symmetries = Symmetries(keys.symmetries, lattice, ("flip", "shift", "transpose"))
+        self.turner = Turner(features, self.symmetries, keys.vectors, keys.pseudo)
+        return describe(features, training, lattice)
+
+    def describe_test(self) -> Description:
+        sources = sources_of(self._trajectories("test"))
         for source in sources:
-            self.features.align(source, None if _trained else sources[0])
-            _require_alike(source, sources[0], check_ends=periodic is None and not _trained)
-        self.ahead = {"train": unroll, "val": 1, "test": 1}
-        self.windows = {name: self._windows(name) for name in self.splits}
-        self.start, self.rollout = _rollout_span(self.splits["test"], context, start, rollout)
+            Features(**self.description.facts["features"]).align(source)
+            _require_alike(source, sources[0], check_ends=False)
+        return replace(self.description, lattice=_lattice_for(self.description, sources[0]))
 
-        self.features.note_other_interval(self.splits["test"][0].source)
-        tested = _digests(self.splits["test"])
-        if _trained:
-            self.description = replace(_trained, lattice=_lattice_for(_trained, sources[0]))
-        else:
-            kept = torch.randperm(len(self.windows["val"]), generator=generator("val", seed))[:n_val]
+    @classmethod
+    def fitted_keys(cls, trained: Description) -> dict[str, Any]:
+        lattice, context = trained.lattice, trained.facts["features"]["context"]
+        return {"context": context, "rank": lattice.rank, "periodic": list(lattice.periodic)}
+
+    def choices(self) -> dict[str, Any]:
+        return super().choices() | ({} if self.keys.start else {"start": self.start})
+
+    def load(self) -> None:
+        keys, self.features = self.keys, Features(**self.description.facts["features"])
+        self.splits = {split: self._trajectories(split) for split in self.rows}
+        self.ahead = {"train": keys.unroll, "val": 1, "test": 1}
+        self.windows = {split: self._windows(split) for split in self.splits}
+        if "val" in self.windows:
+            kept = torch.randperm(len(self.windows["val"]), generator=generator("val", keys.seed))[
+                : keys.n_val
+            ]
             self.windows["val"] = self.windows["val"][kept.sort().values.numpy()]
-            lattice = _new_lattice(self.splits["train"][0], periodic)
-            seen = remember(_digests(self.splits["train"] + self.splits["val"]), tested)
-            self.description = replace(describe(self.features, self.splits["train"], lattice), arrays=seen)
-            self.symmetries = Symmetries(symmetries, lattice, self.features, vectors, pseudo)
-        check_unseen(
-            self.description.arrays, tested, str(self.splits["test"][0].source), cut=not is_other_data
-        )
+        self.start, self.rollout = _rollout_span(self.splits["test"], keys.context, keys.start, keys.rollout)
+        self.features.note_other_interval(self.splits["test"][0].source)
         self.objective = NextFrames(self.description)
         self.block = len(self.windows["test"]) // len(self.splits["test"])
 
-    @classmethod
-    def for_evaluation(cls, trained: Description, **options: Any) -> Self:
-        _require_same_model(trained, options)
-        return cls(**options | {"context": trained.facts["features"]["context"]}, _trained=trained)
+    def predict(self, forward: Forward, data: Any) -> Any:
+        """The frames that follow: an array for an array, and for a file its datasets by name."""
+        arrays = self._rollout(forward, data).arrays()
+        if isinstance(data, str | Path) and Path(data).suffix.lower() != ".npy":
+            return arrays
+        (frames,) = arrays.values()
+        return torch.from_numpy(frames) if isinstance(data, Tensor) else frames
 
     @classmethod
     def predict_file(
         cls, trained: Description, options: dict[str, Any], forward: Forward, source: Path, target: Path
     ) -> None:
-        _rollout(trained, options, forward, source).write(target)
-
-    @classmethod
-    def predict_data(cls, trained: Description, options: dict[str, Any], forward: Forward, data: Any) -> Any:
-        """The frames that follow: an array for an array, and for a file its datasets by name."""
-        arrays = _rollout(trained, options, forward, data).arrays()
-        if isinstance(data, str | Path) and Path(data).suffix.lower() != ".npy":
-            return arrays
-        (frames,) = arrays.values()
-        return torch.from_numpy(frames) if isinstance(data, Tensor) else frames
+        cls._for_run(trained, options)._rollout(forward, source).write(target)
 
     @classmethod
     def data_files(cls, path: Path) -> list[Path]:
@@ -158,20 +166,24 @@ class Trajectories(Task):
         return Batch(torch.stack(xs), torch.stack(ys))
 
     def train_batch(self, draw: Draw) -> Batch:
-        return self.symmetries.moved(super().train_batch(draw), draw)
+        batch = super().train_batch(draw)
+        if not self.symmetries.moves:
+            return batch
+        (x, y), turns = self.symmetries.moved([batch.x, batch.y], draw)
+        return self.turner.turned(Batch(x, y), turns)
 
     def baselines(self) -> dict[str, Predict]:
-        return {"persistence": lambda batch: self.features.last_frame(batch.x)}
+        return {"persistence": lambda batch: self.features.last_frame(batch.x).clone()}
 
     def defaults(self) -> dict[str, Any]:
         steps = {"max_steps": EXAMPLE_STEPS, "val_check_interval": EXAMPLE_STEPS // 5}
-        return {"trainer": steps} if self.is_example else {}
+        return {"trainer": steps} if self.keys.path is None else {}
 
     def summary(self) -> dict[str, str]:
         features = self.features
         given = [*(name for name, *_ in features.constants), *features.parameters]
         return super().summary() | {
-            "trajectories": ", ".join(f"{len(each):,} {split}" for split, each in self.splits.items()),
+            "trajectories": ", ".join(f"{len(own):,} {split}" for split, own in self.splits.items()),
             "predicted": ", ".join(features.channel_names(self.description.lattice.names)),
             "from": ", ".join([f"{features.context} frame(s)", *given]),
         }
@@ -180,16 +192,52 @@ class Trajectories(Task):
         lattice, tested = self.description.lattice, self.splits["test"]
         return rollout_findings(predict, self.features, lattice, tested, self.start, self.rollout, batch_size)
 
-    def _windows(self, split: str) -> np.ndarray:
+    def _at_path(self) -> Found:
+        path = self.keys.path
+        return (
+            {"train": every_trajectory([example()])}
+            if path is None
+            else self.keys.reader.by_split(path, "task.path")
+        )
+
+    def _at_test_path(self) -> Found:
+        path = self.keys.test_path
+        return {} if path is None else all_to_test(self.keys.reader.by_split(path, "task.test_path"))
+
+    def _narrowed(self, found: Found, check: bool) -> Found:
+        self.keys.reader.narrow(
+            sources_of([trajectory for own in found.values() for trajectory in own]), check
+        )
+        return found
+
+    def _trajectories(self, split: Split) -> list[Trajectory]:
+        return [self.pools[split][row] for row in self.rows[split]]
+
+    def _rollout(self, forward: Forward, data: Any) -> Rollout:
+        features, source = Features(**self.description.facts["features"]), self.keys.reader.source(data)
+        self.keys.reader.narrow([source], check=False)
+        features.align(source)
+        features.note_other_interval(source)
+        start = self.keys.start or source.length
+        if not features.context <= start <= source.length:
+            raise UsageError(
+                f"The run needs {features.context} frame(s) before a rollout, which here starts at frame "
+                f"{start}. {source} has {source.length}. See task.start."
+            )
+        return Rollout(
+            source, features, _lattice_for(self.description, source), forward, start, self.keys.rollout
+        )
+
+    def _windows(self, split: Split) -> np.ndarray:
         """A row for each sample: its trajectory, and the first frame that it predicts."""
         context, ahead, rows = self.features.context, self.ahead[split], []
-        for index, each in enumerate(self.splits[split]):
-            if each.source.length < context + ahead:
+        for index, trajectory in enumerate(self.splits[split]):
+            if trajectory.source.length < context + ahead:
                 raise UsageError(
-                    f"{each.source} has {each.source.length} frame(s), too few to see {context} and predict "
-                    f"{ahead}. Lower task.context or task.unroll."
+                    f"{trajectory.source} has {trajectory.source.length} frame(s), too few to see "
+                    f"{context} and predict {ahead}. Lower task.context or task.unroll."
                 )
-            starts = np.arange(context, each.source.length - ahead + 1)
+            starts = np.arange(context, trajectory.source.length - ahead + 1)
             rows.append(np.stack([np.full_like(starts, index), starts], 1))
         return np.concatenate(rows)
 
@@ -233,7 +281,7 @@ def _require_alike(source: Source, first: Source, check_ends: bool) -> None:
 def _rollout_span(
     tested: Sequence[Trajectory], context: int, start: int | None, steps: int
 ) -> tuple[int, int]:
-    shortest = min(each.source.length for each in tested)
+    shortest = min(trajectory.source.length for trajectory in tested)
     if not context <= (start := start or context) < shortest:
         raise UsageError(
             f"task.start={start} must be from {context} to {shortest - 1}, for a test rollout to be scored."
@@ -243,37 +291,3 @@ def _rollout_span(
             f"The test trajectories allow a rollout of {shortest - start} step(s), not task.rollout={steps}."
         )
     return start, min(steps, shortest - start)
-
-
-def _digests(trajectories: Sequence[Trajectory]) -> np.ndarray:
-    """Of the last frames, since trajectories with different parameters often share their first."""
-    ends = ((each, each.source.length) for each in trajectories)
-    return array_digests(each.source.read(each.number, end - 1, end).frames for each, end in ends)
-
-
-def _require_same_model(trained: Description, options: dict[str, Any]) -> None:
-    lattice, context = trained.lattice, trained.facts["features"]["context"]
-    in_order = {"periodic": sorted(options["periodic"])} if options.get("periodic") else {}
-    fixed = {"context": context, "rank": lattice.rank, "periodic": sorted(lattice.periodic)}
-    require_as_trained(options | in_order, fixed)
-
-
-def _rollout(trained: Description, options: dict[str, Any], forward: Forward, data: Any) -> Rollout:
-    _require_same_model(trained, options)
-    features, reader = (
-        Features(**trained.facts["features"]),
-        Reader(trained.lattice.rank, options.get("ignore", ())),
-    )
-    source = reader.source(data)
-    reader.narrow([source], check=False)
-    features.align(source)
-    features.note_other_interval(source)
-    start = options.get("start") or source.length
-    if not features.context <= start <= source.length:
-        raise UsageError(
-            f"The run needs {features.context} frame(s) before a rollout, which here starts at frame "
-            f"{start}. {source} has {source.length}. See task.start."
-        )
-    return Rollout(
-        source, features, _lattice_for(trained, source), forward, start, options.get("rollout", ROLLOUT)
-    )

@@ -2,8 +2,24 @@
 
 from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description, Scaling
-from tdtrain.data.objectives import Classification, Regression
+from tdtrain.data.draws import Draw
+from tdtrain.data.objectives import Classification, Objective, Regression, Tally
 from tdtrain.data.synthetic import SyntheticTask
-from tdtrain.data.task import Task
+from tdtrain.data.task import Findings, Forward, Predict, Split, Task
 
-__all__ = ["Batch", "Classification", "Description", "Regression", "Scaling", "SyntheticTask", "Task"]
+__all__ = [
+    "Batch",
+    "Classification",
+    "Description",
+    "Draw",
+    "Findings",
+    "Forward",
+    "Objective",
+    "Predict",
+    "Regression",
+    "Scaling",
+    "Split",
+    "SyntheticTask",
+    "Tally",
+    "Task",
+]

@@ -53,15 +53,21 @@ class Description:
     """The usual length of the time axis, for cost estimates."""
     occupancy: float = 1.0
     """The usual share of the lattice's valid cells that a sample has, for cost estimates."""
+    classes: list[Any] | None = None
+    """The label of each output, where those are classes. Weights for other classes get a new head."""
+    sample_shape: list[int] | None = None
+    """Of one sample's `x`, for a task that hands it on as it found it, perhaps without axes of length 1."""
+    inherited_keys: dict[str, Any] = field(default_factory=dict)
+    """Keys of the task that the weights depend on. `init_from` gives them to a task that has them all."""
     facts: dict[str, Any] = field(default_factory=dict)
     """Labels and other JSON data that the task needs to evaluate or predict later."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """Numeric or boolean arrays, for the same purpose."""
 
     def input_shape(self, steps: int) -> list[int]:
-        """Of one sample. A task whose `facts` have `shapes` hands on its `x` as it found it."""
+        """Of one sample."""
         usual = [*[steps] * self.lattice.time, *self.lattice.shape, self.d_input]
-        shape = self.facts.get("shapes", [usual])[0]
+        shape = usual if self.sample_shape is None else self.sample_shape
         return [steps, *shape[1:]] if self.lattice.time else list(shape)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

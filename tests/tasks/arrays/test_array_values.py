@@ -1,6 +1,4 @@
-"""Missing codes, labels, absent cells, channels first and samples that were trained on."""
-
-from dataclasses import replace
+"""Missing codes, labels, absent cells and channels first."""
 
 import numpy as np
 import pytest
@@ -9,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdtrain.errors import UsageError
-from tdtrain.tasks import Arrays, Datasets
-from tdtrain.tasks.samples import overlap
+from tdtrain.tasks import Arrays
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(30, 5, 6)).astype(np.float32)
@@ -136,42 +133,6 @@ def test_channels_first_are_noted_and_read_with_their_key(x, y, caplog):
 def test_what_is_not_used_is_counted(tmp_path, caplog):
     Arrays(saved(tmp_path / "data.npz", x=X, y=X, mask=PRESENT), split=[10, 4, 4])
     assert "not used: mask" in caplog.text and "leaves 12 samples unused" in caplog.text
-
-
-@pytest.mark.parametrize("rows", [np.arange(31), np.arange(30)[::-1], np.arange(1, 30)])
-def test_changed_data_is_not_cut_into_a_test_split_again(tmp_path, rows):
-    trained = Arrays(saved(tmp_path / "data.npz", x=X, y=-X)).description
-    more = np.concatenate([X, X[:1] + 1])[rows]
-    with pytest.raises(UsageError, match="trained on"):
-        Arrays.for_evaluation(trained, path=saved(tmp_path / "data.npz", x=more, y=-more))
-
-
-def test_test_samples_that_were_trained_on_are_counted(tmp_path, caplog):
-    task = Arrays(x=X, y=-X)
-    own = Arrays.for_evaluation(task.description, x=X, y=-X)
-    assert torch.equal(own.indices["test"], task.indices["test"]) and not caplog.text
-    copy = saved(
-        tmp_path / "copy.npz", x=np.concatenate([X[::-1], X + 1]).astype(">f8"), y=np.zeros((60, 5, 6))
-    )
-    assert Arrays.for_evaluation(replace(task.description, arrays={}), test_path=copy).size("test") == 60
-    assert not caplog.text  # a run from before digests were kept
-    Arrays.for_evaluation(task.description, test_path=copy)
-    assert "27 of the 60 test samples" in caplog.text
-
-
-def test_duplicates_are_noted_in_training_and_do_not_stop_evaluation(tmp_path, caplog):
-    data = saved(tmp_path / "data.npz", x=X[[0, 1] * 15], y=X)
-    Arrays.for_evaluation(Arrays(data).description, path=data)
-    pairs = list(zip(X, X, strict=True))
-    Datasets(pairs[:10], pairs[10:20], pairs[15:])
-    assert caplog.text.count("3 of the 3 test samples") == 2 and "5 of the 15 test samples" in caplog.text
-
-
-def test_a_run_keeps_a_bounded_number_of_digests(monkeypatch, caplog):
-    monkeypatch.setattr(overlap, "MAX_REMEMBERED", 8)
-    trained = Arrays(x=X, y=X).description
-    Arrays.for_evaluation(trained, x=X[::-1], y=X)
-    assert "At least 8 of the 30" in caplog.text
 
 
 def test_a_class_that_is_never_found_is_said_plainly(caplog):

@@ -18,6 +18,10 @@ def saved(tmp_path, **arrays):
     return str(tmp_path / "data.npz")
 
 
+def scored_on_itself(data):
+    return f"task.path={data}", f"task.test_path={data}", "task.allow_copies=true"
+
+
 @pytest.mark.parametrize(
     ("x", "y", "understood"),
     [
@@ -44,17 +48,16 @@ def test_other_ways_to_save_give_the_same_run(tmp_path):
     for name, path in {"odd": f"'{tmp_path / 'h[1], é.npz'}'", "mapped": tmp_path}.items():
         train(tmp_path / name, "task=arrays", f"task.path={path}")
         assert weight_bytes(tmp_path / name) == weight_bytes(tmp_path / "plain")
-    assert isinstance(Arrays(str(tmp_path)).samples["train"].x, np.memmap)
+    assert isinstance(Arrays(str(tmp_path)).pools["train"].x, np.memmap)
 
 
-def test_splits_are_shuffled_and_scaling_sees_training_samples_only(tmp_path):
+def test_scaling_sees_training_samples_only(tmp_path):
     x = np.arange(100.0)[:, None] ** 2 * np.ones(5)
     task = Arrays(saved(tmp_path, x=x, y=x))
     train_x, val_x, test_x = (
         task.batch(s, torch.arange(task.size(s))).x[:, 0, 0] for s in ("train", "val", "test")
     )
     assert sorted(torch.cat([train_x, val_x, test_x]).tolist()) == x[:, 0].tolist()
-    assert test_x.min() < train_x.max() and train_x.min() < test_x.max()
     assert task.description.input_scaling == (
         [pytest.approx(train_x.mean())],
         [pytest.approx(train_x.std(correction=0))],
@@ -65,7 +68,7 @@ def test_nan_is_missing_and_scores_are_in_the_users_units(tmp_path):
     x, y = X.copy(), 1e9 + 1000 * X.astype(np.float64)
     x[:, 0, 0], y[:, 1] = np.nan, np.nan
     data = saved(tmp_path, x=x, y=y)
-    scores = train(tmp_path, "task=arrays", f"task.path={data}", f"task.test_path={data}")["test"]
+    scores = train(tmp_path, "task=arrays", *scored_on_itself(data))["test"]
     model = tdtrain.load(tmp_path)
     error = (model(torch.tensor(x).double()[..., None])[..., 0].detach().numpy() - y).reshape(20, -1)
     relative = np.sqrt(np.nansum(error**2, 1) / np.nansum(y.reshape(20, -1) ** 2, 1)).mean()
@@ -79,8 +82,7 @@ def test_predictions_have_the_users_labels(tmp_path):
     labels = np.array([10, -3, 7, 10] * 5)
     data = saved(tmp_path, x=X + labels[:, None, None], y=labels)
     arguments = [
-        f"task.path={data}",
-        f"task.test_path={data}",
+        *scored_on_itself(data),
         "trainer.max_steps=80",
         "trainer.val_check_interval=80",
     ]
@@ -93,9 +95,7 @@ def test_predictions_have_the_users_labels(tmp_path):
 def test_classes_for_each_cell_and_masks(tmp_path):
     present = RNG.random(X.shape) < 0.6
     data = saved(tmp_path, x=np.where(present, X, np.inf), y=(X > 0).astype(int), present=present)
-    result = train(
-        tmp_path, "task=arrays", f"task.path={data}", f"task.test_path={data}", "task.kind=classification"
-    )
+    result = train(tmp_path, "task=arrays", *scored_on_itself(data), "task.kind=classification")
     assert result["test"]["count"] == present.sum()
     fixed = Arrays(saved(tmp_path, x=X, y=X, present=present[0]))
     assert fixed.description.lattice.n_valid == present[0].sum()
@@ -117,7 +117,7 @@ def test_a_run_scores_and_predicts_other_files(tmp_path, refused):
     assert "overwrite" in refused("predict", f"run={run}", f"input={finer}", f"output={finer}")
 
 
-@pytest.mark.parametrize("change", ["task.seed=1", "task.split=[0.1,0.1,0.8]"])
+@pytest.mark.parametrize("change", ["task.seed=1", "task.shuffle=true", "task.split=[0.1,0.1,0.8]"])
 def test_evaluate_never_tests_on_training_samples(tmp_path, refused, change):
     train(tmp_path / "run", "task=arrays", f"task.path={saved(tmp_path, x=X, y=-X)}")
     assert "trained on" in refused("evaluate", f"run={tmp_path / 'run'}", change)
@@ -125,7 +125,7 @@ def test_evaluate_never_tests_on_training_samples(tmp_path, refused, change):
 
 def test_symmetries_move_input_and_target_together(tmp_path):
     x = np.tile(np.arange(25.0).reshape(5, 5), (10, 1, 1))
-    task = Arrays(saved(tmp_path, x=x, y=-x), symmetries=["flip", "transpose"])
+    task = Arrays(saved(tmp_path, x=x, y=-x), symmetries=["flip", "transpose"], allow_copies=True)
     batch = task.train_batch(Draw(0, 0, 200))
     assert torch.equal(batch.y, -batch.x)
     assert (len(batch.x.unique(dim=0)), set(batch.x[:, 0, 0, 0].tolist())) == (8, {0, 4, 20, 24})
@@ -133,7 +133,7 @@ def test_symmetries_move_input_and_target_together(tmp_path):
 
 def test_a_reflection_does_not_invent_the_far_edge(tmp_path):
     x = np.tile(np.arange(1.0, 6), (10, 1))
-    task = Arrays(saved(tmp_path, x=x, y=-x), symmetries=["reflect"])
+    task = Arrays(saved(tmp_path, x=x, y=-x), symmetries=["reflect"], allow_copies=True)
     batch = task.train_batch(Draw(0, 0, 50))
     torch.testing.assert_close(batch.y, -batch.x, equal_nan=True)
     assert batch.x[..., 0].nan_to_num(0).unique(dim=0).tolist() == [[0, 5, 4, 3, 2], [1, 2, 3, 4, 5]]

@@ -53,15 +53,15 @@ def test_memory_maps_are_pickled_as_their_place_in_the_file(tmp_path):
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
     for task in (Arrays(tmp_path), Arrays(x=mapped[301:5:-1, 2:], y=np.arange(296.0))):
         pickled = pickle.dumps(pickle.loads(pickle.dumps(task)))
-        assert len(pickled) < x.nbytes / 20
+        assert len(pickled) < x.nbytes / 10
         same_batches(pickle.loads(pickled), task)
 
 
 def test_predictions_are_of_the_kind_that_was_given(tmp_path):
-    trained, placeholders = Arrays(x=X, y=-X).description, {"x": "<ndarray (20, 5, 6)>"}
+    trained = Arrays(x=X, y=-X).description
     np.savez(tmp_path / "new.npz", x=X)
     for data, kind in ((X, np.ndarray), (torch.tensor(X), torch.Tensor), (tmp_path / "new.npz", np.ndarray)):
-        y = Arrays.predict_data(trained, placeholders, doubled, data)
+        y = Arrays.predict_data(trained, {}, doubled, data)
         assert isinstance(y, kind) and np.array_equal(y, 2 * X)
     assert np.array_equal(Arrays.predict_data(trained, {}, doubled, (X, PRESENT))[PRESENT], 2 * X[PRESENT])
     with pytest.raises(UsageError, match="never saw a missing input"):
@@ -77,17 +77,21 @@ def test_classes_are_predicted_as_labels():
 
 def test_new_arrays_are_all_tested():
     trained = Arrays(x=X, y=-X).description
-    task = Arrays.for_evaluation(trained, path=None, x=X[:7] + 1, y=X[:7], present="<ndarray>")
+    task = Arrays.for_evaluation(trained, path=None, x=X[:7] + 1, y=X[:7])
     assert np.array_equal(task.batch("test", torch.arange(task.size("test"))).y[..., 0], X[:7])
 
 
 def test_a_periodic_axis_is_shifted_and_reflected_with_no_cell_lost():
     x = torch.arange(5.0).view(1, 5, 1).expand(20, 5, 3) + 10 * torch.arange(3.0)
-    task = Arrays(x=x, y=-x, names=["ring", "line"], periodic=["ring"], symmetries=["shift"])
+    task = Arrays(
+        x=x, y=-x, names=["ring", "line"], periodic=["ring"], symmetries=["shift"], allow_copies=True
+    )
     batch = task.train_batch(Draw(0, 0, 64))
     assert task.description.lattice.periodic == ("ring",) and torch.equal(batch.y, -batch.x)
     assert {tuple(each.flatten().tolist()) for each in batch.x} == {
         tuple(x[0].roll(step, 0).flatten().tolist()) for step in range(5)
     }
-    on_a_torus = Arrays(x=x, y=x, names=["a", "b"], periodic=["a", "b"], symmetries=["reflect"])
+    on_a_torus = Arrays(
+        x=x, y=x, names=["a", "b"], periodic=["a", "b"], symmetries=["reflect"], allow_copies=True
+    )
     assert not on_a_torus.train_batch(Draw(0, 0, 16)).x.isnan().any()

@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 from tdtrain.data.draws import Draw
 from tdtrain.errors import UsageError
@@ -89,8 +89,6 @@ def test_held_out_samples_are_fixed_and_differ_between_splits(caplog):
     assert torch.equal(task.batch("val", first).x, task.batch("val", first.flip(0)).x.flip(0))
     assert not torch.isin(task.batch("val", first).x[..., 1:], task.batch("test", first).x).any()
     assert not caplog.text
-    Datasets(train := Noisy(3), Noisy(3), train)
-    assert "trained on" in caplog.text
 
 
 def test_a_large_dataset_is_only_sampled():
@@ -112,28 +110,20 @@ def test_without_a_test_set_half_of_validation_is_kept_apart(caplog):
 
 def test_absent_cells_and_negative_classes_are_not_scored():
     sample = (np.ones((4, 2), ">f4"), [0, -100, 2, 1], [True, True, True, False])
-    task = Datasets([sample], [sample], [sample])
+    task = Datasets([sample], [sample], [sample], allow_copies=True)
     batch = task.train_batch(Draw(0, 0, 1))
     assert batch.y.tolist() == [[0, -1, 2, -1]]
     y = Datasets.predict_data(task.description, {}, lambda *_: torch.eye(3)[[1] * 4][None], batch[:3:2])
     assert y.tolist() == [[1, 1, 1, -1]]
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        yield np.ones((3, 1)), 0
-
-    def __len__(self):
-        return 1
-
-
 @pytest.mark.parametrize(
     ("train", "options", "named"),
     [
-        (Stream(), {}, "map-style"),
+        (iter([(1, 2)]), {}, "read again"),
         ([], {}, "no samples"),
         ([(np.ones((3, 1)), 0), (np.ones((4, 1)), 1)], {}, "Sample 1 of task.train .* Pad"),
-        ([{"x": 1, "y": 2}], {}, "dict"),
+        ([{"x": 1, "label": 2}], {}, "has no 'y'. It has: x, label. Set task.y"),
         ([(np.ones((3, 1)), "cat")], {}, "class as its index"),
         ([(np.ones((3, 1)), 5)], {"n_classes": 3}, "task.n_classes"),
         ([(np.ones((3, 1)), 0.5)], {"kind": "classification"}, "fractions"),
@@ -141,4 +131,4 @@ class Stream(IterableDataset):
 )
 def test_bad_datasets_are_named(train, options, named):
     with pytest.raises(UsageError, match=named):
-        Datasets(train, train, train, **options)
+        Datasets(train, train, train, allow_copies=True, **options)

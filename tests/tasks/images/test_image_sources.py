@@ -6,7 +6,6 @@ import os
 import pickle
 import re
 import shutil
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
@@ -126,8 +125,7 @@ def test_parquet_files_of_another_split_do_not_join_training(tmp_path, caplog):
     task = Images(tmp_path, split_names=advised(caplog.text))
     assert sizes(pickle.loads(pickle.dumps(task))) == [9, 1, 4]
     assert len(Images.predict_data(task.description, {}, first_class, tmp_path)) == 15
-    older = Images.for_evaluation(replace(task.description, arrays={}), path=tmp_path, split=[0.4, 0.1, 0.5])
-    assert older.size("test") == 7  # of all 14, as it was trained
+    assert sum(sizes(Images(tmp_path, split_names={"*": "train"}))) == 14
 
 
 def test_reading_parquet_counts_no_download_and_changes_no_setting(tmp_path, monkeypatch):
@@ -164,20 +162,6 @@ def test_a_hub_data_set_is_read_by_config_and_revision(tmp_path, monkeypatch, ca
         Images(**keys, revision="abcdef0")
     with pytest.raises(UsageError, match=r"task\.revision is only for hub"):
         Images(write(tmp_path / "local", "ab"), revision="v2")
-
-
-def test_images_that_were_trained_on_are_not_tested_unawares(tmp_path, caplog):
-    root = write(tmp_path / "data", "ab", n=20)
-    trained = Images(root).description
-    Images.for_evaluation(trained, path=root)
-    assert not caplog.text
-    Images.for_evaluation(trained, path=root, test_path=shutil.copytree(root, tmp_path / "copy"))
-    assert "36 of the 40 test samples" in caplog.text
-    Images(root, test_path=tmp_path / "copy")
-    assert "40 of the 40 test samples" in caplog.text
-    new_image().save(root / "a" / "00.png")
-    with pytest.raises(UsageError, match="trained on"):
-        Images.for_evaluation(trained, path=root)
 
 
 @pytest.mark.parametrize("out", [".", "runs/first", "a"])

@@ -41,7 +41,7 @@ def test_sizes_and_modes_become_one_and_no_class_is_taken_for_a_split(folder):
 def test_split_folders_match_classes_by_name(folder, tmp_path):
     shutil.copytree(folder, tmp_path / "set" / "Train")
     shutil.copytree(folder / "test_tube", tmp_path / "set" / "test" / "test_tube")
-    task = Images(str(tmp_path / "set"))
+    task = Images(str(tmp_path / "set"), allow_copies=True)
     assert task.batch("test", torch.arange(7)).y.tolist() == [1] * 7
 
 
@@ -57,7 +57,7 @@ def test_parquet_files(folder, tmp_path):
     (tmp_path / "h[1]").mkdir()
     for file in tmp_path.glob("*.parquet"):
         file.rename(tmp_path / "h[1]" / file.name)
-    task = Images(str(tmp_path / "h[1]"))
+    task = Images(str(tmp_path / "h[1]"), allow_copies=True)
     batch = task.batch("test", torch.arange(2))
     assert [task.classes[index] for index in batch.y] == ["a", "z"]
     assert torch.equal(batch.x, torch.tensor([3, 4]).view(2, 1, 1, 1).expand(2, 4, 6, 1) / 255)
@@ -69,7 +69,7 @@ def test_flips_and_crops_are_drawn_from_the_step(tmp_path):
     for name in "abcd":
         (tmp_path / name).mkdir()
         Image.fromarray(dot).save(tmp_path / name / "dot.png")
-    task = Images(str(tmp_path), flip=True, crop=1)
+    task = Images(str(tmp_path), flip=True, crop=1, allow_copies=True)
     x = task.train_batch(Draw(0, 5, 400)).x
     places = {tuple(place) for place in x[..., 0].nonzero()[:, 1:].tolist()}
     assert places == {(row, column) for row in (2, 3, 4) for column in (0, 1, 2, 4, 5, 6)}
@@ -132,8 +132,13 @@ def test_a_pretrained_vit_brings_its_preprocessing_and_is_not_needed_again(folde
     assert tdtrain.load(tmp_path / "again").description.input_scaling == model.description.input_scaling
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SHARED_DATA.exists(), reason="needs the shared data")
 def test_fashion_mnist_keeps_its_own_test_split():
-    task = Images(str(SHARED_DATA / "images" / "fashion_mnist"))
-    assert [task.size(split) for split in ("train", "val", "test")] == [18_000, 2_000, 10_000]
+    task = Images(str(SHARED_DATA / "images" / "fashion_mnist"), shuffle=True)
+    assert [task.size(split) for split in ("train", "val", "test")] == [
+        pytest.approx(18_000, abs=20),
+        2_000,
+        10_000,
+    ]
     assert (task.description.lattice.shape, task.description.d_input) == ((28, 28), 1)

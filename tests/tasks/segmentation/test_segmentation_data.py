@@ -90,7 +90,7 @@ def test_crops_favour_the_foreground_and_keep_their_masks_aligned():
 
 def test_without_augmentation_a_crop_is_a_plain_part_of_its_sample():
     image, mask = blobs((12, 13), 0)
-    task = Segmentation(images=[image] * 10, masks=[mask] * 10, window=[4, 5], augment=0)
+    task = Segmentation(images=[image] * 10, masks=[mask] * 10, window=[4, 5], augment=0, allow_copies=True)
     parts = torch.tensor(task.samples["train"][0].x[..., 0]).unfold(0, 4, 1).unfold(1, 5, 1)
     for crop in task.train_batch(DRAW).x[..., 0]:
         assert (parts - crop).abs().amax((2, 3)).min() < 1e-4
@@ -113,7 +113,10 @@ def test_a_warped_crop_reads_image_and_mask_where_scipy_does(window):
 
 def test_distorted_crops_do_not_depend_on_how_a_batch_is_shared_out():
     image, mask = blobs((24, 26), 0)
-    plain, task = (Segmentation(images=[image] * 10, masks=[mask] * 10, distort=each) for each in (0, 1))
+    plain, task = (
+        Segmentation(images=[image] * 10, masks=[mask] * 10, distort=each, allow_copies=True)
+        for each in (0, 1)
+    )
     whole, half = task.train_batch(DRAW), task.train_batch(DRAW._replace(share=slice(1, None, 2)))
     assert torch.equal(whole.x[1::2], half.x) and torch.equal(whole.y[1::2], half.y)
     assert 0.8 < (whole.y == plain.train_batch(DRAW).y).float().mean() < 1
@@ -123,7 +126,7 @@ def test_distorted_crops_do_not_depend_on_how_a_batch_is_shared_out():
 def test_each_slice_of_a_crop_comes_from_one_slice_of_its_sample(axis):
     numbered = np.indices((14, 15, 16))[axis]
     keys = {"images": [numbered.astype(float)] * 10, "masks": [numbered] * 10, "window": [8, 8, 8]}
-    keys |= {"augment": 3, "distort": 2, "flip": ["x", "y", "z"]}
+    keys |= {"augment": 3, "distort": 2, "flip": ["x", "y", "z"], "allow_copies": True}
 
     def steps_between_slices(slice_axis):
         y = Segmentation(**keys, slice_axis=slice_axis).train_batch(Draw(0, 0, 16)).y
@@ -172,7 +175,7 @@ def test_scores_and_loss_against_references():
 def test_folders_may_give_the_splits_and_files_the_channels(tmp_path):
     for split in ("train", "test"):
         write_pictures(tmp_path / "pictures" / split)
-    task = Segmentation(tmp_path / "pictures")
+    task = Segmentation(tmp_path / "pictures", allow_copies=True)
     assert [task.size(split) for split in ("train", "val", "test")] == [9, 1, 10]
     root = write_volumes(tmp_path / "volumes")
     for file in sorted((root / "imagesTr").iterdir()):
@@ -181,7 +184,7 @@ def test_folders_may_give_the_splits_and_files_the_channels(tmp_path):
         file.unlink()
     (root / "dataset.json").write_text('{"labels": {"background": 0, "liver": 1}}', encoding="utf-8-sig")
     described = Segmentation(root).description
-    assert (described.d_input, described.facts["classes"]) == (2, ["background", "liver"])
+    assert (described.d_input, described.classes) == (2, ["background", "liver"])
 
 
 def saving(values):

@@ -72,7 +72,7 @@ def test_vrmse_follows_its_definition_and_leaves_out_nan():
 )
 def test_pdebenchs_layouts(layout, steady, tmp_path):
     frames = write_pdebench(path := tmp_path / "2D_periodic_Train.hdf5", layout)
-    task = Trajectories(path, path, context=1)
+    task = Trajectories(path, path, context=1, allow_copies=True)
     np.testing.assert_array_equal(whole(task).y, frames[:, 1:].reshape(-1, *frames.shape[2:]))
     assert task.description.d_input == frames.shape[-1] + steady
     assert all(task.description.lattice.wraps)

@@ -63,7 +63,7 @@ def test_a_rollout_is_written_in_the_layout_of_its_input(layout, tmp_path):
     write_well(path) if layout == "well" else write_pdebench(path, layout)
     run = tdtrain.train(Trajectories(path, context=2), out=tmp_path / "run", **SMALL)
     command("predict", f"run={run.path}", f"input={path}", f"output={out}", "task.rollout=9", "task.start=2")
-    given, written = (Trajectories(each, each, context=2) for each in (path, out))
+    given, written = (Trajectories(each, each, context=2, allow_copies=True) for each in (path, out))
     assert written.size("test") == N * (9 - 2)
     x = given.batch("test", torch.tensor([T - 2])).x
     with torch.no_grad():

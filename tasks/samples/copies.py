@@ -1,0 +1,108 @@
+"""Pairs of samples that are nearly one: noisy copies, overlapping windows, and frames or slices in a row."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+Pairs = np.ndarray
+"""`(2, pairs)` indices of samples."""
+
+NO_PAIRS = np.empty((2, 0), np.int32)
+# Distances are squared.
+GAP = 25  # copies are this many times closer to each other than to any other sample
+FAR = 1 / 20  # of the usual distance. Where other samples are nearer than this, a gap may be chance
+MOST_COPIES = 1 / 10  # of a class. A larger cluster is one of the ways that the class looks
+IN_A_ROW = 1 / 3  # of the usual distance, for a sample to continue the one before it
+BLOCK, SEARCHES = 1024, 2  # samples that are all compared with each other, and ways of dividing them so
+LONGEST_STRETCH = 32
+CHANCE = 1 / 10  # the share of the overlaps that may be coincidence
+
+
+def near_copies(sketches: np.ndarray, classes: np.ndarray) -> Pairs:
+    """Within each class, since a copy with another label cannot flatter."""
+    points, found, rng = standardised(sketches), [NO_PAIRS], np.random.RandomState(0)
+    for members in members_of(classes):
+        for _ in range(SEARCHES if len(members) > BLOCK else 1):
+            found += [block[_clustered(points[block])] for block in _blocks(points, members, rng)]
+    return np.concatenate(found, 1)
+
+
+def in_a_row(sketches: np.ndarray, classes: np.ndarray) -> Pairs:
+    """Neighbours in stored order that look alike, in a class where most do."""
+    points, found = standardised(sketches), [NO_PAIRS]
+    for members in members_of(classes):
+        own = points[members]
+        usual = np.median(np.square(own - np.roll(own, len(own) // 2, 0)).sum(1))
+        alike = np.square(np.diff(own, axis=0)).sum(1) < IN_A_ROW * usual
+        if 2 * alike.sum() >= len(own):
+            found.append(np.stack([members[:-1], members[1:]])[:, alike])
+    return np.concatenate(found, 1)
+
+
+def overlapping_windows(profiles: list[np.ndarray]) -> Pairs:
+    """Samples that hold the start of another, further along some axis."""
+    return np.concatenate([NO_PAIRS, *map(_overlaps, profiles)], 1)
+
+
+def standardised(sketches: np.ndarray) -> np.ndarray:
+    centred = sketches - sketches.mean(0, np.float64)
+    spread = centred.std(0)
+    return (centred / np.where(spread > 0, spread, 1)).astype(np.float32)
+
+
+def members_of(classes: np.ndarray) -> list[np.ndarray]:
+    """The indices of each class, in order."""
+    order = classes.argsort(kind="stable").astype(np.int32)
+    return np.split(order, np.flatnonzero(classes[order][1:] != classes[order][:-1]) + 1)
+
+
+def _blocks(points: np.ndarray, members: np.ndarray, rng: np.random.RandomState) -> Iterator[np.ndarray]:
+    """Halved along random directions, which seldom parts close points, and keeps the cost near linear."""
+    if len(members) <= BLOCK:
+        yield members
+        return
+    along = points[members] @ rng.standard_normal(points.shape[1])
+    for half in np.array_split(members[along.argsort(kind="stable")], 2):
+        yield from _blocks(points, half, rng)
+
+
+def _clustered(points: np.ndarray) -> Pairs:
+    """Each point with those that lie before a wide gap in its distances."""
+    if len(points) < 8:
+        return NO_PAIRS
+    points = points - points.mean(0)
+    squares = np.square(points).sum(1)
+    distances = squares[:, None] + squares - 2 * points @ points.T
+    np.fill_diagonal(distances, np.inf)
+    suspects = np.flatnonzero(GAP * distances.min(1) < squares + squares.mean())
+    ranked, most = np.sort(distances[suspects]), max(int(MOST_COPIES * len(points)), 3)
+    inner, outer = ranked[:, : most - 1], ranked[:, 1:most]
+    is_gap = (outer > GAP * inner) & (outer > FAR * ranked[:, [len(points) // 2]])
+    reach = np.where(is_gap, inner, -np.inf).max(1, keepdims=True)
+    own, other = np.nonzero(distances[suspects] <= reach)
+    return np.stack([suspects[own], other])
+
+
+def _overlaps(profiles: np.ndarray) -> Pairs:
+    """By the shortest stretch that seldom recurs by chance, as the same stretch reversed shows."""
+    for quarters in (1, 2, 3):
+        starts = profiles[:, : min(max(quarters * profiles.shape[1] // 4, 2), LONGEST_STRETCH)]
+        pairs = _holding(profiles, starts)
+        if not pairs.size or _holding(profiles, starts[:, ::-1]).size <= CHANCE * pairs.size:
+            return pairs
+    return NO_PAIRS
+
+
+def _holding(profiles: np.ndarray, stretches: np.ndarray) -> Pairs:
+    """Which profiles hold which stretches after their first place. A flat stretch says nothing."""
+    length = stretches.shape[1]
+    varied = np.flatnonzero(2 * np.count_nonzero(np.diff(stretches), axis=1) >= length)
+    multipliers = np.random.RandomState(0).randint(2**62, size=length, dtype=np.int64) | 1
+    hashes, first = np.unique(stretches[varied].view(np.int32) @ multipliers, return_index=True)
+    found = [NO_PAIRS]
+    for start in range(1, profiles.shape[1] - length + 1) if len(hashes) else ():
+        held = profiles[:, start : start + length].view(np.int32) @ multipliers
+        nearest = hashes.searchsorted(held).clip(max=len(hashes) - 1)
+        holders = np.flatnonzero(hashes[nearest] == held)
+        found.append(np.stack([holders, varied[first[nearest[holders]]]], dtype=np.int32))
+    return np.concatenate(found, 1)

@@ -1,0 +1,106 @@
+"""Keeping the test split apart from what a run, and the runs that it started from, have seen."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tdtrain.data import Split
+from tdtrain.errors import UsageError, note
+
+from .catalog import SKETCH, Catalog
+from .copies import Pairs, near_copies, overlapping_windows
+
+Seen = Mapping[str, np.ndarray]
+"""Among a description's arrays."""
+
+DIGESTS, SKETCHES, CLASSES, OWN_TEST = "seen_digests", "seen_sketches", "seen_classes", "test_digests"
+INHERITED = "inherited_digests"  # of the samples that only the runs before this one have seen
+NOTHING_SEEN: Seen = {
+    DIGESTS: np.empty(0, np.int64),
+    SKETCHES: np.empty((0, SKETCH), np.float32),
+    CLASSES: np.empty(0, np.int64),
+    OWN_TEST: np.empty(0, np.int64),
+}
+MOST_SKETCHES = 2**14
+LEAST_KEPT = 1 / 4  # of the training split
+WAY_OUT = "If samples that look alike are independent, set task.allow_copies=true."
+
+
+def seen_in(*catalogs: Catalog) -> Seen:
+    parts = ({DIGESTS: seen.digests, SKETCHES: seen.sketches, CLASSES: seen.classes} for seen in catalogs)
+    return joined(*parts)
+
+
+def joined(*parts: Seen) -> Seen:
+    """Every digest, and an even choice of the sketches, which bounds their size."""
+    digests, sketches, classes = (
+        np.concatenate([part.get(key, NOTHING_SEEN[key]) for part in parts])
+        for key in (DIGESTS, SKETCHES, CLASSES)
+    )
+    stride = max(-(-len(sketches) // MOST_SKETCHES), 1)
+    return {DIGESTS: np.unique(digests), SKETCHES: sketches[::stride], CLASSES: classes[::stride]}
+
+
+def unseen(test: Catalog, seen: Seen) -> np.ndarray:
+    """Which test samples may be scored: those that neither copy nor nearly copy any that were `seen`."""
+    seen = {**NOTHING_SEEN, **seen}
+    copied = np.isin(test.digests, seen[DIGESTS])
+    if len(seen[SKETCHES]) and (new := ~np.isin(test.digests, seen[OWN_TEST])).any():
+        sketches, classes = (
+            np.concatenate([test.sketches, seen[SKETCHES]]),
+            np.concatenate([test.classes, seen[CLASSES]]),
+        )
+        copied |= new & _paired_with_later(near_copies(sketches, classes), len(test))
+    if copied.all():
+        raise UsageError(
+            f"All {len(test):,} test samples are copies of samples that were trained on or validated on, "
+            f"so none can be scored. Give other data to test on. {WAY_OUT}"
+        )
+    if copied.any():
+        note(
+            f"{copied.sum():,} of the {len(test):,} test samples are copies of samples that were trained "
+            "on or validated on, and are left out."
+        )
+    return ~copied
+
+
+def independent(train: Catalog, held_out: Mapping[Split, Catalog]) -> np.ndarray:
+    """Which training samples are kept: those that no held-out sample copies, overlaps or is grouped with."""
+    related = {split: _related(train, other) for split, other in held_out.items()}
+    dropped = related.pop("test", np.zeros(len(train), bool))
+    if dropped.mean() > 1 - LEAST_KEPT:
+        raise UsageError(
+            f"{dropped.sum():,} of the {len(train):,} training samples overlap a test sample, nearly copy "
+            "one or share its group, so the scores would flatter. Keep windows in the order of time, and "
+            f"each group in one split. {WAY_OUT}"
+        )
+    if (with_val := dropped | related.get("val", False)).mean() <= 1 - LEAST_KEPT:
+        dropped = with_val
+    else:
+        note("Most training samples recur in validation, so it cannot tell overfitting. The test split can.")
+    if dropped.any():
+        note(
+            f"{dropped.sum():,} of the {len(train):,} training samples are left out, since they overlap a "
+            "held-out sample, nearly copy one or share its group."
+        )
+    return ~dropped
+
+
+def _related(train: Catalog, other: Catalog) -> np.ndarray:
+    def both(own: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        """Trajectories may be of other lengths."""
+        return np.concatenate([own[:, : theirs.shape[1]], theirs[:, : own.shape[1]]])
+
+    copies = near_copies(both(train.sketches, other.sketches), np.append(train.classes, other.classes))
+    overlaps = overlapping_windows([*map(both, train.profiles, other.profiles)])
+    return (
+        _paired_with_later(np.concatenate([copies, overlaps], 1), len(train))
+        | np.isin(train.digests, other.digests)
+        | np.isin(train.groups, other.groups[other.groups != ""])
+    )
+
+
+def _paired_with_later(pairs: Pairs, count: int) -> np.ndarray:
+    """Which of the first `count` samples are paired with one of the others."""
+    earlier, later = pairs.min(0), pairs.max(0)
+    return np.isin(np.arange(count), earlier[later >= count])
