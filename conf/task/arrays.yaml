@@ -13,13 +13,13 @@ task:
   present: null
   missing: null
   channels_first: null
-  rank: null
+  rank: auto
   names: null
   periodic: []
   time: false
   kind: auto
   loss: mse
-  same_units: null
+  same_units: auto
   split: [0.8, 0.1, 0.1]
   shuffle: false
   groups: null

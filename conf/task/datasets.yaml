@@ -12,10 +12,10 @@ task:
   x: x
   y: y
   kind: auto
-  n_classes: null
+  n_classes: auto
   names: null
   time: false
-  same_units: null
+  same_units: auto
   shuffle: false
   groups: null
   allow_copies: false

@@ -9,12 +9,12 @@ task:
   config: null
   revision: null
   split_names: null
-  size: null
-  channels: null
-  mean: null
-  std: null
-  value_range: null
-  resample: null
+  size: auto
+  channels: auto
+  mean: auto
+  std: auto
+  value_range: auto
+  resample: auto
   flip: ${auto:false}
   crop: ${auto:0}
   split: [0.8, 0.1, 0.1]

@@ -12,9 +12,9 @@ task:
   images: null
   masks: null
   ignore: null
-  window: null
+  window: auto
   overlap: 0.25
-  spacing: null
+  spacing: auto
   normalize: sample
   foreground: 0.5
   augment: 0.5

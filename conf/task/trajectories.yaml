@@ -12,9 +12,9 @@ task:
   context: 4
   unroll: 1
   rollout: 12
-  start: null
-  periodic: null
-  rank: null
+  start: auto
+  periodic: auto
+  rank: auto
   ignore: []
   symmetries: []
   vectors: []

@@ -61,8 +61,8 @@ class ArrayKeys(SplitKeys):
     missing: list[FiniteFloat | str] | None = None
     channels_first: bool | None = None
     periodic: Sequence[str] = ()
-    flip: bool | None = None
-    crop: NonNegativeInt | None = None
+    flip: bool = False
+    crop: NonNegativeInt = 0
 
     @property
     def in_memory(self) -> bool:
@@ -136,8 +136,8 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         found = described.lattice
         lattice = Lattice(found.shape, found.names, found.valid, found.time, keys.periodic)
         self.flip, self.crop, self.symmetries = (
-            bool(keys.flip),
-            keys.crop or 0,
+            keys.flip,
+            keys.crop,
             _symmetries(keys.symmetries, lattice),
         )
         if (self.flip or self.crop) and not (is_pictures(described) and self.crop <= max(lattice.shape)):

@@ -48,8 +48,8 @@ class ImageKeys(SplitKeys):
     mean: list[float] | None = None
     std: list[PositiveFloat] | None = None
     resample: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None = None
-    flip: bool | None = None
-    crop: NonNegativeInt | None = None
+    flip: bool = False
+    crop: NonNegativeInt = 0
     _: KW_ONLY
     config: str | None = None
     revision: str | None = None
@@ -109,7 +109,7 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
 
     def fit(self) -> Description:
         splits = {split: self._part(split) for split in self.rows}
-        train, self.flip, self.crop = splits["train"], bool(self.keys.flip), self.keys.crop or 0
+        train, self.flip, self.crop = splits["train"], self.keys.flip, self.keys.crop
         described = fit_preprocessing(*train, len(self.classes), vars(self.keys))
         if self.crop > (side := max(described.lattice.shape)):
             raise UsageError(f"task.crop={self.crop} is past the limit of {side} pixels, the images' side.")
@@ -229,5 +229,5 @@ def preprocessing_keys(described: Description) -> dict[str, Any]:
         "size": list(described.lattice.shape),
         "channels": described.d_input,
         "resample": Resampling(described.facts["resample"]).name.lower(),
-        "value_range": described.facts["value_range"],
+        "value_range": described.facts.get("value_range"),
     }

@@ -19,8 +19,6 @@ def upgrade(
     added: dict[str, Any] = split | {"groups": None, "allow_copies": True}
     if name in ("arrays", "datasets"):
         added["same_units"] = True if description.output_scaling else None
-    if name in ("arrays", "images"):
-        added |= {"flip": False, "crop": 0}
     if name == "datasets":
         facts["shapes"] = dict(zip(("x", "y", "present"), facts["shapes"], strict=False))
         description, added = (

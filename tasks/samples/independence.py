@@ -14,7 +14,6 @@ Seen = Mapping[str, np.ndarray]
 """Among a description's arrays."""
 
 DIGESTS, SKETCHES, CLASSES, OWN_TEST = "seen_digests", "seen_sketches", "seen_classes", "test_digests"
-INHERITED = "inherited_digests"  # of the samples that only the runs before this one have seen
 NOTHING_SEEN: Seen = {
     DIGESTS: np.empty(0, np.int64),
     SKETCHES: np.empty((0, SKETCH), np.float32),
@@ -41,16 +40,25 @@ def joined(*parts: Seen) -> Seen:
     return {DIGESTS: np.unique(digests), SKETCHES: sketches[::stride], CLASSES: classes[::stride]}
 
 
-def unseen(test: Catalog, seen: Seen) -> np.ndarray:
-    """Which test samples may be scored: those that neither copy nor nearly copy any that were `seen`."""
+def copies_of(seen: Seen, catalog: Catalog) -> np.ndarray:
+    """Which samples copy, or nearly copy, one that was `seen`. A run's own test samples were found not to."""
     seen = {**NOTHING_SEEN, **seen}
-    copied = np.isin(test.digests, seen[DIGESTS])
-    if len(seen[SKETCHES]) and (new := ~np.isin(test.digests, seen[OWN_TEST])).any():
-        sketches, classes = (
-            np.concatenate([test.sketches, seen[SKETCHES]]),
-            np.concatenate([test.classes, seen[CLASSES]]),
-        )
-        copied |= new & _paired_with_later(near_copies(sketches, classes), len(test))
+    copied, is_new = np.isin(catalog.digests, seen[DIGESTS]), ~np.isin(catalog.digests, seen[OWN_TEST])
+    if not (len(seen[SKETCHES]) and is_new.any()):
+        return copied
+    sketches = np.concatenate([catalog.sketches, seen[SKETCHES]])
+    pairs = near_copies(sketches, np.append(catalog.classes, seen[CLASSES]))
+    return copied | (is_new & _paired_with_later(pairs, len(catalog)))
+
+
+def is_own_test(seen: Seen, catalog: Catalog) -> np.ndarray:
+    """Which samples a run has tested. One that does not say may have tested any."""
+    return np.isin(catalog.digests, seen.get(OWN_TEST, catalog.digests))
+
+
+def unseen(test: Catalog, seen: Seen) -> np.ndarray:
+    """Which test samples may be scored."""
+    copied = copies_of(seen, test)
     if copied.all():
         raise UsageError(
             f"All {len(test):,} test samples are copies of samples that were trained on or validated on, "

@@ -79,6 +79,15 @@ def cut_in_order(catalog: Catalog, sizes: dict[Split, int], seed: int, *, with_c
     return Cut({split: np.sort(stored[own]) for split, own in rows.items()}, method)
 
 
+def traded(rows: Rows, is_fair: np.ndarray) -> Rows:
+    """Test samples that are not fair change places with the last fair ones of the other splits in `rows`."""
+    others = np.concatenate([own for split, own in rows.items() if split != "test"])
+    spare, unfair = np.sort(others[is_fair[others]])[::-1], rows["test"][~is_fair[rows["test"]]]
+    count, moved = min(len(spare), len(unfair)), np.arange(len(is_fair))
+    moved[spare[:count]], moved[unfair[:count]] = unfair[:count], spare[:count]
+    return {split: np.sort(moved[own]) for split, own in rows.items()}
+
+
 def _deal(groups: np.ndarray, order: np.ndarray, sizes: dict[Split, int]) -> Rows:
     """Whole groups, in that `order`, to one split after another. Each comes as near to its size as it can."""
     if len(order) < len(sizes):

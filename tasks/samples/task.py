@@ -1,9 +1,9 @@
 """The base of the tasks whose data is a set of samples."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, fields, replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -16,13 +16,23 @@ from tdtrain.errors import UsageError, note
 from ..arguments import checked, require_as_trained
 from .catalog import Catalog
 from .groups import with_groups
-from .independence import DIGESTS, INHERITED, OWN_TEST, Seen, independent, joined, seen_in, unseen
-from .splitting import SPLITS, Cut, cut_in_order, cut_shuffled, some_of, split_sizes
+from .independence import (
+    DIGESTS,
+    OWN_TEST,
+    Seen,
+    copies_of,
+    independent,
+    is_own_test,
+    joined,
+    seen_in,
+    unseen,
+)
+from .splitting import SPLITS, Cut, cut_in_order, cut_shuffled, some_of, split_sizes, traded
 
 Pool = TypeVar("Pool")
 """Samples as they were found, from which one or more splits are cut."""
 Item = TypeVar("Item")
-SPLIT_KEYS = ("split", "seed", "shuffle", "groups")
+SPLIT_KEYS = {"split", "seed", "shuffle", "groups"}
 
 
 class SampleTask(Task, Generic[Pool]):
@@ -38,6 +48,7 @@ class SampleTask(Task, Generic[Pool]):
         allow_copies: samples that look alike are independent, so none is kept together or left out.
     """
 
+    cuts_samples = True
     key_class: ClassVar[type]
     automatic: ClassVar[tuple[str, ...]]
     """Those of `fitted_keys` that the data decides, unless they are given."""
@@ -62,14 +73,8 @@ class SampleTask(Task, Generic[Pool]):
         found = self.read()
         if "train" not in found:
             raise UsageError(f"There are folders for {' and '.join(found)}, but no train folder.")
-        catalogs = self._divide(found)
-        if not self.keys.allow_copies:
-            self._keep_apart(
-                catalogs, [split for split in SPLITS[1:] if split in found or not self.keys.shuffle]
-            )
-        self.description, self._tested = self.fit(), catalogs["test"]
-        self._remember(seen_in(catalogs["train"], catalogs["val"]))
-        self.load()
+        self._held_apart = [split for split in SPLITS[1:] if split in found or not self.keys.shuffle]
+        self._fit(self._divide(found))
 
     @abstractmethod
     def read(self) -> dict[Split, Pool]:
@@ -133,41 +138,51 @@ class SampleTask(Task, Generic[Pool]):
         return {key: fitted[key] for key in left}
 
     def starting_from(self, source: Description) -> Self:
-        own, theirs = self.description.arrays, joined(source.arrays)
-        inherited = {INHERITED: np.setdiff1d(theirs[DIGESTS], own[DIGESTS])}
-        task = self._testing_unseen({**source.arrays, **inherited})
-        task._remember({**joined(own, theirs), **inherited})
+        task = self._testing(lambda catalog: ~copies_of(source.arrays, catalog), source.arrays)
+        task._remember(joined(task.description.arrays, source.arrays))
         return task
 
     def as_trained(self, trained: Description) -> Self:
-        return self._testing_unseen(trained.arrays)
+        return self._testing(partial(is_own_test, trained.arrays), trained.arrays)
+
+    def resuming(self, stored: Description) -> Self:
+        task = self.as_trained(stored)
+        task.description = stored
+        task.load()
+        return task
 
     @classmethod
     def evaluation_keys(
-        cls, stored: dict[str, Any], changes: dict[str, Any], new_data: Collection[str]
+        cls, stored: dict[str, Any], changes: dict[str, Any], origins: dict[str, str | None]
     ) -> dict[str, Any]:
-        """All of new data is tested. The run's own data is cut as it was in training."""
-        if not new_data:
-            for key in SPLIT_KEYS:
-                if key in changes and key in stored and np.any(changes[key] != stored[key]):
+        """The run's own data is cut as it was in training. Other data is all tested."""
+        if origins.get("test_path") == "path" and not changes.get("allow_copies"):
+            raise UsageError(
+                f"task.test_path={changes['test_path']} is the data that the run was trained on. Leave it "
+                "out to score the run's own test split, or set task.allow_copies=true to score all of it."
+            )
+        if all(key == origin for key, origin in origins.items()):
+            for key in changes.keys() & SPLIT_KEYS - origins.keys():
+                if changes[key] != stored.get(key, getattr(cls.key_class, key, None)):
                     raise UsageError(
                         f"task.{key} would cut the samples anew, and so test on some that were trained on. "
                         "To score other data, give task.test_path."
                     )
             return stored | changes
-        kept = {
+        own = {
             key: value
             for key, value in stored.items()
             if key not in (*SPLIT_KEYS, "allow_copies", "test_path")
         }
-        moved = {"test_path": changes["path"]} if "path" in new_data else {}
-        return kept | moved | {key: value for key, value in changes.items() if value is not None}
+        is_new_path = origins.get("path", "path") != "path" and changes.get("test_path") is None
+        return own | changes | ({"test_path": changes.get("path", own.get("path"))} if is_new_path else {})
 
     @classmethod
     def for_evaluation(cls, trained: Description, **options: Any) -> Self:
         task = cls._for_run(trained, options)
         found = task.read_to_evaluate()
-        task._tested = task._divide({"test": found["test"]} if "test" in found else found)["test"]
+        catalogs = task._divide({"test": found["test"]} if "test" in found else found)
+        task._trade(catalogs, partial(is_own_test, trained.arrays))
         task.pools, task.rows = {"test": task.pools["test"]}, {"test": task.rows["test"]}
         task._drop_seen(trained.arrays)
         task.description = task.describe_test()
@@ -192,43 +207,57 @@ class SampleTask(Task, Generic[Pool]):
             if not np.array_equal(given := getattr(self.keys, key), getattr(self.key_class, key)):
                 raise UsageError(f"task.{key}={given} has no effect, since {reason}. Leave it out.")
 
+    def _catalogs(self, found: dict[Split, Pool]) -> dict[Split, Catalog]:
+        return with_groups({split: self.catalog(pool) for split, pool in found.items()}, self.keys.groups)
+
     def _divide(self, found: dict[Split, Pool]) -> dict[Split, Catalog]:
-        """Sets the pools and rows, and returns the catalog of each split."""
-        catalogs = with_groups({split: self.catalog(pool) for split, pool in found.items()}, self.keys.groups)
+        """Sets the pools and rows, and returns the catalog of each split's pool."""
+        catalogs = self._catalogs(found)
         source, (self.rows, self._method) = self.cut(catalogs)
-        homes = {split: split if split in found else source for split in self.rows}
-        self.pools = {split: found[home] for split, home in homes.items()}
-        return {split: catalogs[home].take(self.rows[split]) for split, home in homes.items()}
+        self._homes = {split: split if split in found else source for split in self.rows}
+        self.pools = {split: found[home] for split, home in self._homes.items()}
+        return {split: catalogs[home] for split, home in self._homes.items()}
 
-    def _keep_apart(self, catalogs: dict[Split, Catalog], held_out: list[Split]) -> None:
+    def _fit(self, catalogs: dict[Split, Catalog]) -> None:
         """A test sample that is a copy goes. For other likenesses the training sample goes instead."""
+        train, val, self._tested = (catalogs[split].take(self.rows[split]) for split in SPLITS)
+        self._drop_seen({DIGESTS: np.append(train.digests, val.digests)})
+        if not self.keys.allow_copies:
+            held_out = {split: val if split == "val" else self._tested for split in self._held_apart}
+            kept = independent(train, held_out)
+            self.rows, train = self.rows | {"train": self.rows["train"][kept]}, train.take(kept)
+        self.description = self.fit()
+        self._remember(seen_in(train, val))
+        self.load()
 
-        def keep(split: Split, kept: np.ndarray) -> None:
-            self.rows[split], catalogs[split] = self.rows[split][kept], catalogs[split].take(kept)
+    def _testing(self, is_fair: Callable[[Catalog], np.ndarray], seen: Seen) -> Self:
+        """A copy with only such test samples. Where the data has others, they take the place of the rest."""
+        task = object.__new__(type(self))  # `copy` would go through a subclass's form for pickling
+        vars(task).update(vars(self))
+        if not is_fair(self._tested).all():
+            found = self._catalogs({home: self.pools[split] for split, home in self._homes.items()})
+            catalogs = {split: found[home] for split, home in self._homes.items()}
+            task._trade(catalogs, is_fair)
+            task._drop_seen(seen)
+            task._fit(catalogs)
+        return task
 
-        keep(
-            "test",
-            unseen(
-                catalogs["test"], {DIGESTS: np.append(catalogs["train"].digests, catalogs["val"].digests)}
-            ),
-        )
-        keep("train", independent(catalogs["train"], {split: catalogs[split] for split in held_out}))
+    def _trade(self, catalogs: dict[Split, Catalog], is_fair: Callable[[Catalog], np.ndarray]) -> None:
+        sharing = {
+            split: rows for split, rows in self.rows.items() if self._homes[split] == self._homes["test"]
+        }
+        if len(sharing) > 1:
+            self.rows = self.rows | traded(sharing, is_fair(catalogs["test"]))
+        self._tested = catalogs["test"].take(self.rows["test"])
+
+    def _drop_seen(self, seen: Seen) -> None:
+        if not self.keys.allow_copies:
+            kept = unseen(self._tested, seen)
+            self.rows, self._tested = self.rows | {"test": self.rows["test"][kept]}, self._tested.take(kept)
 
     def _remember(self, seen: Seen) -> None:
         arrays = {**self.description.arrays, **seen, OWN_TEST: self._tested.digests}
         self.description = replace(self.description, arrays=arrays)
-
-    def _drop_seen(self, seen: Seen) -> None:
-        kept = unseen(self._tested, {DIGESTS: seen.get(INHERITED, ())} if self.keys.allow_copies else seen)
-        self.rows, self._tested = self.rows | {"test": self.rows["test"][kept]}, self._tested.take(kept)
-
-    def _testing_unseen(self, seen: Seen) -> Self:
-        task = object.__new__(type(self))  # `copy` would go through a subclass's form for pickling
-        vars(task).update(vars(self))
-        task._drop_seen(seen)
-        if len(task._tested) < len(self._tested):
-            task.load()
-        return task
 
 
 def all_to_test(found: Mapping[Split, Sequence[Item]]) -> dict[Split, Sequence[Item]]:

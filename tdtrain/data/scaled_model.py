@@ -52,7 +52,7 @@ class ScaledModel(nn.Module):
             }
         if not self.packs:
             return self._forward_plain(x, present, inputs)
-        if "shapes" in self.description.facts:  # a Dataset's samples may lack axes of length 1
+        if self.description.sample_shape is not None:  # it may lack axes of length 1
             x = x.reshape(
                 x.shape[0], *[-1] * self.lattice.time, *self.lattice.shape, self.description.d_input
             )

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -31,8 +31,8 @@ CLOCK_GRAIN = 0.02  # seconds by which a file's time may lag
 Split = Literal["train", "val", "test"]
 Predict = Callable[[Batch], Tensor]
 """A baseline, or the trained model: a batch to its prediction in the user's units."""
-Forward = Callable[[Tensor, Tensor | None], Tensor]
-"""The trained model's raw output for `(x, present)`, on the CPU and without gradients."""
+Forward = Callable[..., Tensor]
+"""The trained model's raw output for `(x, present, **inputs)`, on the CPU and without gradients."""
 
 
 @dataclass
@@ -63,6 +63,8 @@ class Task(ABC):
     """How many neighbouring test samples share their errors, as overlapping windows in time do."""
     mixed_sizes: bool = False
     """Held-out samples have shapes of their own. They come one at a time, for `Objective.output` to tile."""
+    cuts_samples: ClassVar[bool] = False
+    """A changed file might move samples that were trained on into the test split, so it is refused."""
 
     given: tuple[tuple[Any, ...], dict[str, Any]]
     """The constructor's arguments, which become the `task.*` keys of a run that is given this object."""
@@ -185,6 +187,16 @@ class Task(ABC):
     def write_predictions(self, predict: Predict, batch_size: int, target: Path) -> None:
         """`tdtrain evaluate output=`: write each test prediction beside its target."""
         raise UsageError(f"{type(self).__name__} writes scores alone, so output={target} must end in .json.")
+
+    @classmethod
+    def evaluation_keys(
+        cls, stored: dict[str, Any], changes: dict[str, Any], origins: dict[str, str | None]
+    ) -> dict[str, Any]:
+        """The keys for `for_evaluation`, from a run's own and those that the user gives.
+
+        For each key that gives data, `origins` has the key under which the run had that data, or None.
+        """
+        return stored | changes
 
     @classmethod
     def for_evaluation(cls, trained: Description, **options: Any) -> Self:

@@ -101,11 +101,11 @@ class Run:
 
         @cache
         def model_for(shape: tuple[int, ...]) -> ScaledModel:
-            same = shape == trained.lattice.shape or "shapes" in trained.facts or not run._scaled.packs
+            same = shape == trained.lattice.shape or trained.sample_shape is not None or not run._scaled.packs
             return run._scaled if same else run._load(Lattice(shape, time=trained.lattice.time))
 
-        def forward(x: Tensor, present: Tensor | None) -> Tensor:
-            return model_for(tuple(x.shape[1 + trained.lattice.time : -1])).infer(x, present)
+        def forward(x: Tensor, present: Tensor | None, **inputs: Tensor) -> Tensor:
+            return model_for(tuple(x.shape[1 + trained.lattice.time : -1])).infer(x, present, **inputs)
 
         if output is None:
             return kind.predict_data(trained, options, forward, data)

@@ -25,37 +25,25 @@ class StoredTask:
         self.stored = (live or Config.check(folder.config())).task.options
 
     def options_to_predict(self, changes: dict[str, Any]) -> dict[str, Any]:
-        kept = {key: each for key, each in self.stored.items() if not _holds_data(each)}
+        kept = {key: value for key, value in self.stored.items() if not _holds_data(value)}
         return task_options(self.factory, kept | absolute_paths(simplified(changes)), whole=False)
 
     def to_evaluate(self, changes: dict[str, Any]) -> Task:
         if self.instance and not changes:
             return self.instance.as_trained(self.trained)
         changes = absolute_paths(simplified(changes))
-        kept = {key: each for key, each in self.stored.items() if key not in changes}
-        if any(key.endswith("path") or _holds_data(each) for key, each in changes.items()):
-            kept = {key: each for key, each in kept.items() if not _holds_data(each)}
+        kept = {key: value for key, value in self.stored.items() if key not in changes}
+        if any(_names_data(key, value) for key, value in changes.items()):
+            kept = {key: value for key, value in kept.items() if not _holds_data(value)}
         else:
             self._require_same_data(kept)
         require_trust(targets_in(kept), self.trust_code)
-        options = kept | changes
-        if (
-            changes.get("test_path")
-            and not self._differs("path", changes["test_path"])
-            and "task.path" in self.record["digests"]
-        ):
-            note(f"task.test_path={changes['test_path']} is the data that the run was trained on.")
-        objects = {f"task.{key}": object_digest(each) for key, each in options.items() if is_object(each)}
-        is_own_data = bool(objects) and objects.items() <= self.record["digests"].items()
-        if "test_path" in self.stored:  # its splits are cut by a shuffle
-            is_new_file = "test_path" not in changes and self._differs("path", changes.get("path"))
-            if is_new_file:  # all of a file that the run never saw is fair to test on
-                options |= {"test_path": options["path"], "path": self.stored["path"]}
-            if not options.get("test_path") and (is_own_data or not objects):
-                self._require_same_split(changes)
-        options = task_options(self.factory, options, whole=False)
-        as_trained = is_own_data or self.kind is Task
-        if as_trained:
+        objects = {key: value for key, value in (kept | changes).items() if is_object(value)}
+        given_data = objects | {key: value for key, value in changes.items() if _names_data(key, value)}
+        origins = {key: self._origin(key, value) for key, value in given_data.items()}
+        stored = {key: value for key, value in self.stored.items() if key in kept | changes}
+        options = task_options(self.factory, self.kind.evaluation_keys(stored, changes, origins), whole=False)
+        if self.kind is Task or (objects and all(key == origin for key, origin in origins.items())):
             task = self.factory(**options).as_trained(self.trained)
         else:
             task = self.kind.for_evaluation(self.trained, **options)
@@ -71,29 +59,30 @@ class StoredTask:
             )
         return task
 
-    def _differs(self, key: str, value: Any) -> bool:
-        if not (digest := data_digest(self.spec, key := f"task.{key}", value)):
-            return False
-        return key not in self.record["digests"] or bool(difference(self.record, key, value, digest))
+    def _origin(self, key: str, value: Any) -> str | None:
+        """The key under which the run had the same data, if it had."""
+        digest = object_digest(value) if is_object(value) else data_digest(self.spec, f"task.{key}", value)
+        if not digest:  # such as a hub id
+            return key if value == self.stored.get(key) else None
+        recorded = [name for name in (key, *self.stored) if f"task.{name}" in self.record["digests"]]
+        same = (name for name in recorded if not difference(self.record, f"task.{name}", value, digest))
+        return next(same, None)
 
     def _require_same_data(self, options: dict[str, Any]) -> None:
         for key, value in options.items():
-            if f"task.{key}" not in self.record["digests"] or not self._differs(key, value):
+            is_file = f"task.{key}" in self.record["digests"] and not is_object(value)
+            if not is_file or self._origin(key, value) == key:
                 continue
-            if "test_path" in options or is_target(self.spec):
+            if self.kind.cuts_samples or is_target(self.spec):
                 raise UsageError(
                     f"The data at task.{key}={value} changed after training, so its test split may hold "
                     "samples that were trained on. Restore it, or name the data to score."
                 )
             note(f"{value} changed after training, so these are not the run's own test scores.")
 
-    def _require_same_split(self, changes: dict[str, Any]) -> None:
-        for key in {"split", "seed"} & changes.keys():
-            if changes[key] != self.stored.get(key):
-                raise UsageError(
-                    f"task.{key} would cut the samples anew, and so test on some that were trained on. "
-                    "To score other data, give task.test_path."
-                )
+
+def _names_data(key: str, value: Any) -> bool:
+    return value is not None and (key.endswith("path") or _holds_data(value))
 
 
 def _holds_data(value: Any) -> bool:

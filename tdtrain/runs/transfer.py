@@ -8,10 +8,12 @@ from torch import Tensor
 
 from tdtrain.config import presets
 from tdtrain.config.architecture import Architecture
-from tdtrain.config.keys import TARGET, flatten, is_placeholder, merge
+from tdtrain.config.build import task_class
+from tdtrain.config.keys import AUTO, TARGET, flatten, is_placeholder, merge
 from tdtrain.config.request import Request, identity
 from tdtrain.config.schema import Config, ModelConfig
 from tdtrain.config.targets import FileTarget, is_target, require_trust, targets_in
+from tdtrain.data.arguments import key_types
 from tdtrain.data.description import Description
 from tdtrain.data.draws import mix_seed
 from tdtrain.data.scaled_model import ScaledModel
@@ -36,11 +38,14 @@ def new_config(request: Request) -> Config:
     config = request.config(inherited)
     if "task" in inherited:
         config._task = None  # it was built without those keys
-    if config.task.spec != "images":
+    if not preprocessing or not preprocessing.keys() <= key_types(task_class(config.task.spec)).keys():
         return config
-    return config.changed(
-        task={key: each for key, each in preprocessing.items() if config.task.options.get(key) is None}
+    options = config.task.options
+    config = config.changed(
+        task={key: value for key, value in preprocessing.items() if options.get(key) in (None, AUTO)}
     )
+    config._task = None
+    return config
 
 
 def choose_architecture(config: Config, description: Description) -> Architecture:
@@ -129,11 +134,7 @@ def _from_run(request: Request, source: RunFolder, trust_code: bool) -> tuple[di
     require_trust(
         [each for each in targets_in(inherited) if each is not own_model and each != own_model], trust_code
     )
-    facts, scaling = description.facts, description.input_scaling
-    if "resample" not in facts or not scaling:
-        return inherited, {}
-    preprocessing = _preprocessing(description.lattice.shape, *scaling, facts["resample"])
-    return inherited, preprocessing | {"value_range": facts.get("value_range")}
+    return inherited, description.inherited_keys
 
 
 def _chosen(spec: Any) -> dict[str, Any]:
@@ -188,7 +189,7 @@ def _copy_weights(scaled: ScaledModel, source: RunFolder) -> None:
         for name in own | theirs
         if name not in own or name not in theirs or own[name].shape != theirs[name].shape
     }
-    if trained.facts.get("classes") != description.facts.get("classes") and "head.weight" in own:
+    if trained.classes != description.classes and "head.weight" in own:
         unfit.add("head.weight")
     fresh = {name.partition(".")[0] for name in unfit} & {"stem", "embed", "head"}
     if inner := sorted(name for name in unfit if name.partition(".")[0] not in fresh):
