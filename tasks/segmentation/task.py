@@ -116,7 +116,13 @@ class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
         }
         classes = [names.get(label, str(label)) for label in labels]
         return Description(
-            lattice, preprocessor.channels, len(labels), patch=_patch(lattice), classes=classes, facts=facts
+            lattice,
+            preprocessor.channels,
+            len(labels),
+            patch=_patch(lattice),
+            other_shape="larger",
+            classes=classes,
+            facts=facts,
         )
 
     @classmethod

@@ -53,6 +53,8 @@ class Description:
     """The usual length of the time axis, for cost estimates."""
     occupancy: float = 1.0
     """The usual share of the lattice's valid cells that a sample has, for cost estimates."""
+    other_shape: str = "finer"
+    """What another lattice size means: `finer`, the same domain in other cells, or `larger`, more of it."""
     classes: list[Any] | None = None
     """The label of each output, where those are classes. Weights for other classes get a new head."""
     sample_shape: list[int] | None = None

@@ -1,5 +1,6 @@
 import inspect
 import pickle
+import re
 
 import pytest
 import torch
@@ -28,15 +29,18 @@ def test_a_synthetic_task_is_its_preset_and_survives_pickling(name):
     torch.testing.assert_close(*batches, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["Arrays", "Datasets", "Images"])
+@pytest.mark.parametrize("name", ["Arrays", "Datasets", "Images", "Segmentation", "Trajectories"])
 def test_defaults_are_those_of_the_preset(name):
-    parameters = inspect.signature(getattr(tasks, name).__init__).parameters
-    defaults = {
-        key: list(each.default) if isinstance(each.default, tuple) else each.default
-        for key, each in parameters.items()
-        if each.default is not each.empty and key != "_trained"
-    }
-    assert defaults == preset(name)
+    parameters = inspect.signature(getattr(tasks, name).__init__).parameters.values()
+    defaults, keys = (
+        {key.name: key.default for key in parameters if key.default is not key.empty},
+        preset(name),
+    )
+    assert defaults.keys() == keys.keys()
+    for key, value in keys.items():
+        fallback = re.fullmatch(r"\$\{auto:(.*)\}", str(value))
+        allowed = [yaml.safe_load(fallback[1])] if fallback else [None, value] if value == "auto" else [value]
+        assert (list(defaults[key]) if isinstance(defaults[key], tuple) else defaults[key]) in allowed, key
 
 
 @pytest.mark.parametrize(
