@@ -49,7 +49,8 @@ def ours(case: Case, directions: str = "forward") -> nn.Module:
     elif case.composition == "kernel":
         options |= {"kernel": case.mixer, "n_heads": 1}
     else:
-        options |= {"mixer": AS_THE_PEERS.get(case.mixer, case.mixer), "directions": directions}
+        options["mixer"] = AS_THE_PEERS.get(case.mixer, case.mixer)
+        options["directions"] = directions if case.composition == "axial" else None
     return our_model(case.shape, case.composition, case.occupancy, **options)
 
 
