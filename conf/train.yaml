@@ -45,11 +45,13 @@ model:
   n_heads: 4
   mlp_ratio: 2
   dropout: 0.0
+  norm: layer
   patch: auto
   overlap: 0
   d_cell: 0
   positions: factorized
   position_scale: 1.0
+  other_shape: auto
   regrid: null
   pool: mean
   causal: true

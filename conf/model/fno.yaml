@@ -6,3 +6,4 @@ model:
   n_layers: 4
   modes: 16
   mlp_ratio: 0.5
+  other_shape: auto

@@ -5,3 +5,4 @@ model:
   d_model: 16
   levels: 4
   growth: 2.0
+  other_shape: auto

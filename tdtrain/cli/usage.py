@@ -15,11 +15,13 @@ COMMANDS = {
     ),
     "evaluate": (
         "Score a finished run again, also on other data.",
-        "run=DIR [task.KEY=VALUE ...] [output=FILE.json] [device=auto] [trust_code=true] [overwrite=true]",
+        "run=DIR [task.KEY=VALUE ...] [model.other_shape=larger|finer] [output=FILE.json] [device=auto] "
+        "[trust_code=true] [overwrite=true]",
     ),
     "predict": (
         "Predict for new data, with your own labels.",
-        "run=DIR input=FILE output=FILE [device=auto] [trust_code=true] [overwrite=true]",
+        "run=DIR input=FILE output=FILE [model.other_shape=larger|finer] [device=auto] [trust_code=true] "
+        "[overwrite=true]",
     ),
     "export": (
         "Write a torch.export program that runs without tdtrain.",

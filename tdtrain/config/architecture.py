@@ -71,6 +71,7 @@ class Architecture:
             require_keys("model", model.options, set(parameters_of(RIVALS[model.spec])) - NOT_RIVAL_OPTIONS)
             options = model.options | {"pool": description.pooled, "trained_shape": list(lattice.shape)}
             options["mask_channel"] = description.occupancy < 1 or not lattice.is_dense
+            options["other_shape"] = _other_shape(options, description)
             return cls(options=options, model=model.spec, standardize=config.standardize is not False)
         if not isinstance(model, ModelConfig):
             return cls(options=model.options, model=model.spec, standardize=config.standardize is True)
@@ -84,7 +85,7 @@ class Architecture:
         options["pool"] = model.pool if description.pooled else None
         if model.n_layers == "auto":
             options["n_layers"] = max(4, 2 * len(model.order or lattice.long_axes))
-        options["trained_shape"] = list(lattice.shape)
+        options |= {"trained_shape": list(lattice.shape), "other_shape": _other_shape(options, description)}
         if model.patch == "auto":
             patch = description.patch
             while model.name == "vit" and math.prod(-(-size // patch) for size in lattice.shape) > VIT_TOKENS:
@@ -98,7 +99,8 @@ class Architecture:
 
     def recorded_in(self, config: Config) -> Config:
         """With the choices in place of `auto`. Whether to recompute stays open, as it follows the device."""
-        keys = {key: self.options[key] for key in ("patch", "n_layers")} if self.model is None else {}
+        chosen = {"patch", "n_layers", "other_shape"} & self.options.keys() if self.is_built_in else ()
+        keys = {key: self.options[key] for key in chosen}
         return config.changed(model=keys, standardize=self.standardize)
 
     def require_obeyed(self, config: Config, scaled: ScaledModel) -> None:
@@ -124,6 +126,14 @@ class Architecture:
         parts = (self.model, self.composition, self.mixer, *self.mixers.values())
         nested = targets_in([self.options, self.mixer_options])
         return [part for part in parts if part is not None and is_target(part)] + nested
+
+    def reading_other_shapes_as(self, other_shape: str) -> Self:
+        if not self.is_built_in:
+            raise UsageError(
+                "model.other_shape is for built-in models. Yours is given each lattice as it is."
+            )
+        unused = {"regrid": None} if other_shape == "larger" and self.model is None else {}
+        return replace(self, options=self.options | unused | {"other_shape": other_shape})
 
     def with_parts(self, change: Callable[[Any], Any]) -> Self:
         mixers = {axis: change(name) for axis, name in self.mixers.items()}
@@ -188,6 +198,12 @@ class Architecture:
             return mixer
         require_keys("mixer", options.keys() & {"d_model"}, ())
         return bound(mixer, options, "mixer")
+
+
+def _other_shape(options: dict[str, Any], description: Description) -> str:
+    if options["other_shape"] != "auto":
+        return options["other_shape"]
+    return "finer" if options.get("regrid") else description.other_shape
 
 
 def _recomputes(config: Config, description: Description, options: dict[str, Any]) -> bool:

@@ -168,6 +168,7 @@ class SyntheticTask(Task):
             pooled=pilot.y.ndim == (1 if self.n_classes else 2),
             steps=pilot.x.shape[1] if self.time else 1,
             occupancy=self.occupancy if self.per_sample else 1.0,
+            other_shape="larger",
         )
         if self.n_classes:
             self.objective = Classification()

@@ -12,8 +12,11 @@ from tdtrain.errors import UsageError, require_choice
 from tdtrain.lattice.transfer import send
 
 TIME = "time"
-OTHER_SHAPES = ("larger", "finer")
-"""What another size of lattice means: more or fewer cells of the same size, or the same domain cut anew."""
+OTHER_SHAPES = {
+    "larger": "another number of cells of the same size",
+    "finer": "the same domain in other cells",
+}
+"""What another size of lattice may mean to trained weights."""
 
 
 class Lattice:

@@ -27,6 +27,7 @@ class FNO(Rival):
         d_model, n_layers: the channels and the depth.
         modes: the most frequencies that are kept along each axis, of both signs together.
         mlp_ratio: the MLP's width over `d_model`. 0 gives the paper's layers, which have none.
+        other_shape: `auto` follows the task. An FNO runs on a `finer` lattice, and refuses a `larger` one.
     """
 
     def __init__(

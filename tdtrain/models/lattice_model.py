@@ -94,7 +94,7 @@ class LatticeModel(nn.Module):
         if isinstance(composition, str):
             require_choice("composition", composition, COMPOSITIONS)
             composition = COMPOSITIONS[composition]
-        self.lattice, self.d_input, self.pool = lattice, d_input, pool
+        self.lattice, self.d_input, self.pool, self.other_shape = lattice, d_input, pool, other_shape
         self.regridding = None
         if regrid is not None:
             require_choice("regrid", regrid, PLACES)

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from tdtrain.errors import UsageError
 from tdtrain.lattice.packing import Packing
 
-POSITIONS = ("factorized", "full", "sincos", "rotary", "relative", "none")
+LEARNED = ("factorized", "full")
+POSITIONS = (*LEARNED, "sincos", "rotary", "relative", "none")
 TIME_SPAN = 1000  # time has no fixed length; its slowest wave turns once in about this many steps
 
 
@@ -53,13 +54,22 @@ class AddedPositions(nn.Module):
             steps = torch.arange(packing.dims[1], device=h.device, dtype=torch.float32)
             h = h + packing.lookup(self._waves(steps, TIME_SPAN, 0, len(lattice.axis_names)).to(h.dtype), 0)
         if self.kind == "full":
-            return h + packing.lookup_cells(self.fitted(self.tables[0], lattice.shape, lattice.wraps))
+            return h + packing.lookup_cells(self._fitted(self.tables[0], lattice.shape, lattice.wraps))
         tables = [self._axis_table(axis, packing, h) for axis in range(lattice.rank)]
         if packing.layout is None and tables:
             return h + packing.lookup_cells(_outer_sum(tables))
         return h + sum(packing.lookup(table, axis + lattice.time) for axis, table in enumerate(tables))
 
-    def fitted(self, table: Tensor, shape: Sequence[int], wraps: Sequence[bool]) -> Tensor:
+    def extended(self, weights: dict[str, Tensor], wraps: Sequence[bool], prefix: str) -> dict[str, Tensor]:
+        """The tables among `weights`, which are for another size of lattice, at the size of its own."""
+        rings = [wraps] if self.kind == "full" else [[ring] for ring in wraps]
+        return {
+            name: extend(weights[name], own.shape[:-1], ring)
+            for (name, own), ring in zip(self.state_dict(prefix=prefix).items(), rings, strict=False)
+            if name in weights and weights[name].ndim == own.ndim
+        }
+
+    def _fitted(self, table: Tensor, shape: Sequence[int], wraps: Sequence[bool]) -> Tensor:
         if table.shape[:-1] == tuple(shape):
             return table
         return (resample if self.other_shape == "finer" else extend)(table, shape, wraps)
@@ -68,7 +78,7 @@ class AddedPositions(nn.Module):
         lattice, trained = packing.lattice, self.trained_shape[axis]
         size, wraps = lattice.shape[axis], lattice.wraps[axis]
         if self.kind == "factorized":
-            return self.fitted(self.tables[axis], [size], [wraps])
+            return self._fitted(self.tables[axis], [size], [wraps])
         cells = torch.arange(size, device=like.device, dtype=torch.float32)
         extent = trained if self.other_shape == "finer" else size  # in trained cells
         centres = cells * (extent / size) + 0.5 if wraps else (cells + 0.5) * (extent / size)

@@ -30,6 +30,7 @@ class UNet(Rival):
         d_model: the width of the first level.
         levels: the most resolutions, each half as fine as the last.
         growth: how many times wider each further level is.
+        other_shape: what another size of lattice means, `larger` or `finer`. `auto` follows the task.
     """
 
     def __init__(

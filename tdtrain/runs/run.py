@@ -22,7 +22,7 @@ from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, note, require_count
 from tdtrain.files import output_file, write_bytes, write_folder, write_json
-from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.geometry import OTHER_SHAPES, Lattice
 from tdtrain.runs.folder import RESULT_FORMAT, RunFolder
 from tdtrain.runs.scores import run_html
 from tdtrain.runs.stored_task import StoredTask
@@ -88,12 +88,18 @@ class Run:
         return _unwrapped(self._scaled)
 
     def predict(
-        self, data: Any, output: FilePath | None = None, *, overwrite: bool = False, **task_keys: Any
+        self,
+        data: Any,
+        output: FilePath | None = None,
+        *,
+        overwrite: bool = False,
+        other_shape: str | None = None,
+        **task_keys: Any,
     ) -> Any:
         """Predictions of the same kind as `data`: a DataFrame, xarray, an array or a tensor.
 
         `data` may also be a path. With `output`, that file's predictions are written there instead.
-        `task_keys` say how to read it, as in `decimal="comma"`.
+        `task_keys` say how to read it, as in `decimal="comma"`. `other_shape` overrides the model's.
         """
         run, data = self._for_predicting, simplified(data) if isinstance(data, os.PathLike) else data
         trained = run._description
@@ -102,7 +108,7 @@ class Run:
         @cache
         def model_for(shape: tuple[int, ...]) -> ScaledModel:
             same = shape == trained.lattice.shape or trained.sample_shape is not None or not run._scaled.packs
-            return run._scaled if same else run._load(Lattice(shape, time=trained.lattice.time))
+            return run._on(None if same else Lattice(shape, time=trained.lattice.time), other_shape)
 
         def forward(x: Tensor, present: Tensor | None, **inputs: Tensor) -> Tensor:
             return model_for(tuple(x.shape[1 + trained.lattice.time : -1])).infer(x, present, **inputs)
@@ -130,12 +136,14 @@ class Run:
         *,
         batch_size: int | None = None,
         overwrite: bool = False,
+        other_shape: str | None = None,
         **task_keys: Any,
     ) -> dict[str, Any]:
         """The `test` scores, and those of the `baselines`, on the run's own test split or on other data.
 
         `data` is a task, or what the run's task takes as its `path`. `output` is a JSON file for the
-        scores, or for a forecast a table or NetCDF file of every test prediction.
+        scores, or for a forecast a table or NetCDF file of every test prediction. `other_shape`, `larger` or
+        `finer`, overrides what the model makes of a lattice of another size.
         """
         from tdtrain.data.evaluator import SplitBatches, predicting, score_split
 
@@ -147,9 +155,13 @@ class Run:
         with self._writing(target, overwrite, *task_keys.values()):
             task = self._task.to_evaluate(task_keys)
             lattice = task.description.lattice
-            model = self._scaled if lattice == self._description.lattice else self._load(lattice)
+            model = self._on(None if lattice == self._description.lattice else lattice, other_shape)
             predict = predicting(model, task.objective)
-            say_facts({"lattice": str(lattice), "samples": f"{task.size('test'):,} test"})
+            say_facts(
+                {"lattice": str(lattice)}
+                | self._other_shape_facts(model)
+                | {"samples": f"{task.size('test'):,} test"}
+            )
             if target and target.suffix.lower() in PREDICTION_FILES:
                 task.write_predictions(predict, batch_size, target)
             batches = SplitBatches(task, "test", batch_size)
@@ -230,7 +242,21 @@ class Run:
     def _scaled(self) -> ScaledModel:
         return self._load()
 
-    def _load(self, lattice: Lattice | None = None, device: torch.device | None = None) -> ScaledModel:
+    def _on(self, lattice: Lattice | None, other_shape: str | None) -> ScaledModel:
+        return self._load(lattice, other_shape=other_shape) if lattice or other_shape else self._scaled
+
+    def _other_shape_facts(self, scaled: ScaledModel) -> dict[str, str]:
+        meaning, trained = getattr(scaled.model, "other_shape", None), self._description.lattice
+        if meaning not in OTHER_SHAPES or scaled.lattice.shape == trained.shape:
+            return {}
+        return {"trained on": str(trained), "model.other_shape": f"{meaning}: {OTHER_SHAPES[meaning]}"}
+
+    def _load(
+        self,
+        lattice: Lattice | None = None,
+        device: torch.device | None = None,
+        other_shape: str | None = None,
+    ) -> ScaledModel:
         weights, description = self._trained.read_weights(), self._description
         if self._model is not None:
             architecture = Architecture(
@@ -246,6 +272,8 @@ class Run:
             architecture = self._folder.architecture(self.trust_code)
         if self._trained is not self._folder:  # a user's own object keeps the tested weights
             architecture = replace(architecture, model=copy.deepcopy(architecture.model))
+        if other_shape is not None:
+            architecture = architecture.reading_other_shapes_as(other_shape)
         if lattice is not None:
             trained = description.lattice
             if (lattice.rank, lattice.time) != (trained.rank, trained.time):
@@ -298,13 +326,15 @@ def load(
     device: str | torch.device = "cpu",
     *,
     lattice: Lattice | None = None,
+    other_shape: str | None = None,
     trust_code: bool = False,
 ) -> nn.Module:
     """The tested model of a finished run, in eval mode: `model(x, present=None)`, in the task's units.
 
-    `lattice` is a finer or coarser grid over the same domain. `trust_code` lets the run's own classes run.
+    `lattice` may have another size than the trained one. The run says whether that is `larger` or `finer`,
+    unless `other_shape` does. `trust_code` lets the run's own classes run.
     """
-    return _unwrapped(Run(run, trust_code=trust_code)._load(lattice, torch.device(device)))
+    return _unwrapped(Run(run, trust_code=trust_code)._load(lattice, torch.device(device), other_shape))
 
 
 def _unwrapped(scaled: ScaledModel) -> nn.Module:

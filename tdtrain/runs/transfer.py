@@ -19,6 +19,8 @@ from tdtrain.data.draws import mix_seed
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError
 from tdtrain.models.lattice_model import LatticeModel
+from tdtrain.models.positions import LEARNED
+from tdtrain.models.rival import Rival
 from tdtrain.runs.folder import RunFolder
 from tdtrain.terminal import say
 
@@ -58,10 +60,14 @@ def choose_architecture(config: Config, description: Description) -> Architectur
         raise UsageError(
             f"init_from={source.path} was trained on {trained.lattice}, and this task has {lattice}."
         )
-    shape = source.record()["architecture"]["options"].get("trained_shape")
-    if not shape or _has_other_labels(description, trained):
-        return architecture
-    return replace(architecture, options=architecture.options | {"trained_shape": shape})
+    theirs, options = source.record()["architecture"]["options"], dict(architecture.options)
+    if theirs.get("mask_channel") and "mask_channel" in options:
+        options["mask_channel"] = True
+    # Cells that are new get learned positions of their own.
+    grows = options["other_shape"] == "larger" and options.get("positions") in LEARNED
+    if "trained_shape" in theirs and not (grows or _has_other_labels(description, trained)):
+        options["trained_shape"] = theirs["trained_shape"]
+    return replace(architecture, options=options)
 
 
 def starting_model(
@@ -116,6 +122,8 @@ def _from_run(request: Request, source: RunFolder, trust_code: bool) -> tuple[di
             }
             inherited["model"] |= {"pretrained": None, "freeze": False}
             inherited["mixer"] = _chosen(built.mixer) | built.mixer_options
+        if built.is_built_in and stored["model"]["other_shape"] == description.other_shape:
+            inherited["model"] = inherited["model"] | {"other_shape": AUTO}  # it was the task's choice
     elif identity("model", request.given["model"]) == identity("model", stored["model"]):
         inherited["model"] = stored["model"]
     if identity("task", request.given.get("task")) is None:
@@ -180,10 +188,14 @@ def _has_other_labels(description: Description, trained: Description) -> bool:
 def _copy_weights(scaled: ScaledModel, source: RunFolder) -> None:
     """Only the ends may differ: a new task may have other inputs or outputs."""
     own, theirs = scaled.model.state_dict(), source.read_weights()
-    description, trained = scaled.description, source.description()
+    model, description, trained = scaled.model, scaled.description, source.description()
     if _has_other_labels(description, trained):
         theirs |= _positions_by_label(own, theirs, description.labels, trained.labels)
         say("The labels differ from init_from's. Known ones keep their positions, and new ones start anew.")
+    elif isinstance(model, LatticeModel) and model.positions and model.other_shape == "larger":
+        theirs |= model.positions.extended(theirs, model.tokens.wraps, "positions.")
+    if isinstance(model, Rival) and description.d_input == trained.d_input:
+        model.add_mask_channel(theirs)
     unfit = {
         name
         for name in own | theirs

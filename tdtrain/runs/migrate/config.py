@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tdtrain.config.keys import is_whole_model, merge
-from tdtrain.runs.migrate.architecture import as_flags
+from tdtrain.config.keys import RIVALS, TARGET, is_whole_model, merge
+from tdtrain.runs.migrate.architecture import OTHER_SHAPE, as_flags
 
 ADDED: dict[int, dict[str, Any]] = {
     2: {
@@ -28,7 +28,7 @@ ADDED_TO_MODEL: dict[int, dict[str, Any]] = {
         "pretrained": None,
         "freeze": False,
     },
-    3: {},
+    3: {"norm": "layer", "other_shape": OTHER_SHAPE[None]},
 }
 """The same for a `LatticeModel`."""
 
@@ -38,8 +38,12 @@ def upgraded(config: dict[str, Any], format: int) -> dict[str, Any]:
         config = config | {"logger": {"kind": "csv"}}
     if config["logger"].get("kind") == "wandb":
         config = merge({"logger": {"job_type": "train", "config": {}}}, config)
+    if not is_whole_model(config["model"]):
+        config = merge(config, {"model": as_flags(config["model"])})
+    elif (rival := config["model"].get("name")) in RIVALS and TARGET not in config["model"]:
+        config = merge({"model": {"other_shape": OTHER_SHAPE[rival]}}, config)
     for newer, keys in ADDED.items():
         if format < newer:
             model = {} if is_whole_model(config["model"]) else ADDED_TO_MODEL[newer]
             config = merge(keys | {"model": model}, config)
-    return config if is_whole_model(config["model"]) else merge(config, {"model": as_flags(config["model"])})
+    return config

@@ -7,6 +7,7 @@ from typing import Any
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.mixers.encodings import Encoding
 from tdtrain.models.fno import FNO
+from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.models.positions import AddedPositions
 from tdtrain.models.regridding import Regridding
 from tdtrain.models.unet import UNet
@@ -33,7 +34,7 @@ def _gained(part: Any) -> dict[str, Any]:
     match part:
         case Lattice():
             return {"periodic": ()}
-        case AddedPositions():
+        case AddedPositions() | LatticeModel():
             return {"other_shape": "finer"}
         case Encoding():
             return {"extents": part.sizes}
