@@ -170,6 +170,7 @@ def test_threads_and_second_calls_give_the_same_weights(tmp_path):
 def test_a_script_with_no_main_guard_finds_its_process_as_it_left_it(tmp_path):
     script = """
 import logging, os, signal, sys, torch, tdtrain
+import torch.distributed.nn  # torch 2.9 adds a folder to sys.path here
 from tdtrain.tasks import Cumsum
 
 class Net(torch.nn.Linear):

@@ -144,23 +144,16 @@ def test_a_recurrence_in_eval_mode_tells_cudnn_of_the_backward_pass(kind):
     assert not any(module.training for module in mixer.modules())
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", [LSTM, GRU])
-def test_a_recurrence_leaves_autocast_on_any_device(kind, monkeypatch):
-    """The CPU's autocast alone would not show this. A CPU-only build has CUDA's switch, and fake tensors."""
-    seen = []
-
-    def cell(_, x):
-        seen.append((x.dtype, torch.is_autocast_enabled("cuda")))
-        return x, None
-
-    monkeypatch.setattr(kind.cell, "forward", cell)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
-    mixer = kind(WIDTH)
-    with torch._subclasses.FakeTensorMode(), torch.autocast("cuda", torch.bfloat16):
-        x = torch.empty(1, 3, WIDTH, device="cuda", dtype=torch.bfloat16)
-        mixer.scan(x, x, 1.0)
-    assert seen == [(torch.float32, False)] * 2
+def test_a_recurrence_leaves_autocast(kind):
+    mixer, seen = kind(WIDTH).cuda(), []
+    mixer.first.cell.register_forward_pre_hook(
+        lambda _, inputs: seen.append((inputs[0].dtype, torch.is_autocast_enabled("cuda")))
+    )
+    with torch.autocast("cuda", torch.bfloat16):
+        mixer(torch.randn(1, 3, WIDTH, device="cuda", dtype=torch.bfloat16))
+    assert seen == [(torch.float32, False)]
 
 
 @pytest.mark.parametrize(

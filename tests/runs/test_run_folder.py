@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ def test_the_folder_holds_what_is_promised(run):
     ):
         assert (run / name).stat().st_size
     record = json.loads((run / "run.json").read_text())
-    assert (record["format"], record["packages"]["torch"]) == (2, torch.__version__)
+    assert (record["format"], record["packages"]["torch"]) == (2, metadata.version("torch"))
     assert record["cpu_kernels"] == instruction_set()
     assert set(record["git_commit"]) == {"tdtrain", "working_folder"}
     assert result(run)["parameters"] == sum(

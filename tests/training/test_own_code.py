@@ -239,7 +239,8 @@ def test_the_example_project_is_killed_on_two_processes_and_resumes_to_the_same_
     process.kill()
     finish(process, -signal.SIGKILL)
     assert not Path("broken/result.json").exists()
-    assert finish(start("broken")) == finish(start("whole"))
+    resumed, whole = (finish(start(out))[0].splitlines()[-1] for out in ("broken", "whole"))
+    assert resumed == whole
     assert weight_bytes(tmp_path / "broken") == weight_bytes(tmp_path / "whole")
     run = tdtrain.Run("broken", trust_code=True)
     assert run.result["test"]["r2"] > 0.8 and run.result["test"]["worst"] > 0

@@ -108,6 +108,8 @@ def test_a_run_compiled_by_inductor_equals_an_eager_one(tmp_path):
     from torch._inductor import metrics
 
     arguments = [*SMALL_LATTICE, "model.n_layers=1", "trainer.precision=64-true", "trainer.max_steps=4"]
+    if torch.__version__ < "2.13":  # it miscompiles the CPU's attention in float64
+        arguments.append("mixer=conv")
     train(tmp_path / "eager", *arguments)
     torch._dynamo.reset()
     metrics.reset()

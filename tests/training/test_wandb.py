@@ -4,7 +4,6 @@ import json
 import os
 import socket
 import subprocess
-import sys
 from collections import Counter
 
 import lightning
@@ -89,7 +88,7 @@ def test_config_curves_figures_scores_and_weights_are_logged(tmp_path):
     ].keys()
     assert last["figures/prediction/_type"] == "image-file"
     assert any(metric.step_metric == "trainer/global_step" for metric in records(file, "metric"))
-    printed = subprocess.check_output([sys.executable, "-m", "wandb", "leet", "summary", file], text=True)
+    printed = json.dumps([values(summary.update) for summary in records(file, "summary")])
     assert json.dumps(scores["test"]["mse"]) in printed
     assert json.dumps(scores["baselines"]["chance"]["test"]["mse"]) in printed
     assert "model.safetensors" in [entry.path for entry in records(file, "artifact")[0].manifest.contents]
