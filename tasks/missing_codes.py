@@ -32,6 +32,7 @@ FEWEST_LEVELS = 6  # fewer distinct values are categories, among which none stan
 FEWEST_REPEATS = 3
 REPEATS_IN_SERIES = 10
 LOWEST_POSITIVE_CODE = 77
+HOT_PIXELS = 0.001  # the largest share of an image
 
 
 def is_code(values: np.ndarray, codes: Iterable[Any], slack: float = 0) -> np.ndarray:
@@ -77,17 +78,18 @@ class CodeSearch:
     """Looks through a variable, in parts, for numbers that lie among its other values as codes do.
 
     A usual code need only lie far from them. Any other number must also be a spike: see `_spikes`.
-    With `saturates`, as a camera does, a spike above the other values is data.
+    In an image, a spike above the other values is saturation, and a rare value may be a hot pixel.
     """
 
     def __init__(
-        self, not_missing: Sequence[Any] = (), usual: np.ndarray = USUAL_CODES, saturates: bool = False
+        self, not_missing: Sequence[Any] = (), usual: np.ndarray = USUAL_CODES, is_image: bool = False
     ) -> None:
-        self.not_missing, self.usual, self.saturates = not_missing, usual, saturates
-        self.ends, self.stored = Ends(), np.dtype(float)
+        self.not_missing, self.usual, self.is_image = not_missing, usual, is_image
+        self.ends, self.stored, self.size = Ends(), np.dtype(float), 0
 
     def add(self, values: np.ndarray) -> "CodeSearch":
         self.ends, self.stored = self.ends.joined(values.ravel()), values.dtype
+        self.size += values.size
         return self
 
     def suspects(self, apart: float = APART) -> list[float]:
@@ -95,13 +97,14 @@ class CodeSearch:
         usual, others = ~np.isnan(codes), self.ends.where(np.isnan(codes))
         spikes = []
         if SPIKES not in self.not_missing:
-            high = [] if self.saturates else _spikes(others.mirrored(), positive=True)
+            high = [] if self.is_image else _spikes(others.mirrored(), positive=True)
             spikes = [*_spikes(others, positive=False), *(-value for value in high)]
             others = others.where(~np.isin(others.values, spikes))
         found = [
             code
             for code, count in zip(codes[usual].tolist(), self.ends.counts[usual], strict=True)
             if _stands_apart(code, count, others, apart)
+            and not (self.is_image and -999 < code <= 65535 and count < HOT_PIXELS * self.size)
         ]
         found = np.unique([*found, *map(_as_typed, spikes)])
         return found[~is_code(found, self.not_missing)].tolist()
@@ -125,8 +128,8 @@ def suspects_in_series(values: np.ndarray, series: np.ndarray, not_missing: Sequ
     rows = np.flatnonzero((doubtful & (low < high))[series])
     rows = rows[np.argsort(series[rows])]
     for own in np.split(values[rows], np.flatnonzero(np.diff(series[rows])) + 1):
-        suspects = CodeSearch(not_missing, saturates=True).add(own).suspects(APART_IN_SERIES)
-        found.update(code for code in suspects if not -99 < code < 9999)
+        suspects = CodeSearch(not_missing).add(own).suspects(APART_IN_SERIES)
+        found.update(code for code in suspects if code <= -99 or (code >= 9999 and code in USUAL_CODES))
     return sorted(found)
 
 

@@ -11,7 +11,7 @@
 | a code that nothing names | refused, with the key that names it |
 | complex numbers, text, dates, objects | refused |
 
-`rasters.py` does the same for what only image files have: bands, pages, alpha and palettes.
+`rasters` does the same for what only image files have: bands, pages, alpha and palettes.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,7 +29,7 @@ from .missing_codes import CodeSearch, is_code, unnamed_codes
 Missing = Sequence[FiniteFloat] | None
 NotMissing = Sequence[FiniteFloat | Literal["spikes"]]
 
-CODE_TAGS = ("_FillValue", "missing_value", "nodata")
+CODE_TAGS, SCALE_TAGS = ("_FillValue", "missing_value", "nodata"), ("scale_factor", "add_offset")
 MOST_CHANNELS = 256  # more are searched for codes as one
 BLURRED = 100  # of a spread that is this many times smaller than the values, float32 keeps five digits
 HINTS = {
@@ -74,7 +74,7 @@ class ValueRules(NamedTuple):
         return np.where(missing, np.nan, as_floats(stored)) if missing.any() else stored
 
     def refuse_codes(
-        self, chunks: Iterable[np.ndarray], stored: np.dtype, what: object, *, saturates: bool = False
+        self, chunks: Iterable[np.ndarray], stored: np.dtype, what: object, *, is_image: bool = False
     ) -> None:
         """Refuse a number that lies in its channel as a code does. Channels are last, and named codes NaN."""
         if not self.searches or stored in (np.uint8, bool):  # every value of a byte is in use
@@ -83,7 +83,7 @@ class ValueRules(NamedTuple):
         for chunk in chunks:
             channels = np.moveaxis(chunk, -1, 0) if chunk.shape[-1] <= MOST_CHANNELS else [chunk]
             for channel, values in enumerate(channels):
-                search = searches.setdefault(channel, CodeSearch(self.not_missing, saturates=saturates))
+                search = searches.setdefault(channel, CodeSearch(self.not_missing, is_image=is_image))
                 search.add(values.astype(stored) if stored == np.float16 else values)
         if suspects := sorted({code for search in searches.values() for code in search.suspects()}):
             raise unnamed_codes(str(what), suspects, self.missing)
@@ -117,11 +117,13 @@ def as_floats(values: np.ndarray) -> np.ndarray:
 
 def needs_double(values: np.ndarray, detail: np.ndarray | None = None) -> bool:
     """Whether float32 would lose a channel's `detail`, which by default is its spread. Channels are last."""
-    if np.can_cast(values.dtype, np.float32):
+    if values.itemsize <= 2 or not values.size:
         return False
     cells = tuple(range(values.ndim - 1))
-    size = np.fmax.reduce(np.abs(values), cells, dtype=float)
-    detail = values if detail is None else detail
+    size = np.fmax.reduce(np.abs(values), cells, float, where=np.isfinite(values), initial=0)
+    if ((size > 1e18) | ((size > 0) & (size < 1e-18))).any():  # float32 must hold their squares too
+        return True
+    detail = values if detail is None or not detail.size else detail
     spread = np.fmax.reduce(detail, cells, dtype=float) - np.fmin.reduce(detail, cells, dtype=float)
-    beyond_range = (size > 1e18) | ((size > 0) & (size < 1e-18))  # float32 must hold their squares too
-    return bool((((size > BLURRED * spread) & (spread > 0)) | beyond_range).any())
+    is_blurred = ((size > BLURRED * spread) & (spread > 0)).any()
+    return bool(is_blurred) and not np.array_equal(values, values.astype(np.float32), equal_nan=True)

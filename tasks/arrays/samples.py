@@ -61,10 +61,16 @@ class Reading(NamedTuple):
     channels_first: bool | None = None
     missing: Sequence[float | str] | None = None
     not_missing: Sequence[float | str] = ()
+    mask_and_scale: bool = True
+
+    @property
+    def own_marks(self) -> ValueRules:
+        """For masks and tags alone. Named codes are looked for as each batch is read."""
+        return ValueRules(None, self.not_missing, self.mask_and_scale)
 
     def file(self, path: str | Path, key: str, *, targets: bool = True) -> Samples:
         """Without `targets`, the file may be a single array."""
-        file = ArrayFile(path, key)
+        file = ArrayFile(path, key, self.own_marks)
         x = file.find(self.x, "task.x") if targets else file.inputs(self.x)
         y = file.find(self.y, "task.y") if targets else None
         mask = file.find(self.present, "task.present") if self.present else file.get("present")
@@ -77,7 +83,7 @@ class Reading(NamedTuple):
         return self.arrays(x, y, mask, str(file.path))._replace(groups=groups)
 
     def arrays(self, x: Any, y: Any, mask: Any, source: str = IN_MEMORY) -> Samples:
-        x, y = ValueRules().numbers(x, f"x in {source}"), None if y is None else _targets(y, source)
+        x, y = self.own_marks.numbers(x, f"x in {source}"), None if y is None else self._targets(y, source)
         mask = None if mask is None else np.ma.filled(as_array(mask), False)
         if self.channels_first:
             rank = self.rank or max(x.ndim, np.ndim(y)) - 2
@@ -102,7 +108,14 @@ class Reading(NamedTuple):
             raise UsageError(f"present in {source} must be boolean with shape {shapes[0]} or {shapes[1]}.")
         if mask is not None and not mask.any():
             raise UsageError(f"present in {source} is an empty mask: no cell exists.")
-        return Samples(source, x, y, mask, ValueRules(self.missing, self.not_missing))
+        return Samples(source, x, y, mask, self.own_marks._replace(missing=self.missing))
+
+    def _targets(self, values: Any, source: str) -> np.ndarray:
+        """Labels keep their type, which says that they are labels, and so keep their mask too."""
+        y = as_array(values)
+        if y.dtype.kind not in "biuUS":
+            return self.own_marks.numbers(y, f"y in {source}")
+        return y if self.mask_and_scale else np.ma.getdata(y)
 
 
 def note_if_channels_seem_first(samples: Samples) -> None:
@@ -128,9 +141,3 @@ def _guess_rank(x: np.ndarray, y: np.ndarray) -> int:
         if y.shape[:-1] == x.shape:
             return x.ndim - 1
     return x.ndim - 1 - (x.ndim > 2 and x.shape[-1] <= MAX_GUESSED_CHANNELS)
-
-
-def _targets(values: Any, source: str) -> np.ndarray:
-    """Labels keep their type, which says that they are labels, and so keep their mask too."""
-    y = as_array(values)
-    return y if y.dtype.kind in "biuUS" else ValueRules().numbers(values, f"y in {source}")

@@ -73,12 +73,11 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
     """Learn `y` from `x`: `Arrays(x=x, y=y)` in memory, or `Arrays("data.npz")`. Channels come last.
 
     Args:
-        path: an `.npz` file, or a folder of `.npy` files, which are memory-mapped.
+        path: an `.npz` or HDF5 file, or a folder of `.npy` files, which are memory-mapped.
         test_path: the same, to be the test split.
         x: `(N, *shape[, C])`, as an array, a tensor or a name in the file. NaN is a missing input.
         y: `(N, *shape[, K])` for each cell, or `(N[, K])` for each sample. NaN is not scored.
         present: `(N, *shape)` or `shape`, false where a cell is absent. A file's `present` needs no naming.
-        missing: codes such as -9999 that stand for NaN. `[]` says that every value is real.
         channels_first: the channels of `x` and `y` come right after the samples, as in PyTorch.
         rank, names: the number of axes between samples and channels, and their names.
         time: the first of those axes is causal time.

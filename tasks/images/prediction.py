@@ -10,9 +10,10 @@ from tdtrain.data import Description
 from tdtrain.data.task import Forward
 from tdtrain.errors import UsageError
 
+from ..values import ValueRules
 from .inspection import inspect_all
 from .pictures import pictures_in_memory
-from .preprocessing import as_trained, decoder_of, in_parts, note_other_depth
+from .preprocessing import as_trained, decoder_of, in_parts, require_fitting
 from .sources import every_image
 
 if TYPE_CHECKING:
@@ -25,17 +26,17 @@ def predict_images(
     """A row for every image, whatever folder or split it lies in."""
     import pandas as pd
 
-    described = as_trained(trained, options)
-    decoder, classes = decoder_of(described), trained.classes or []
+    described, rules = as_trained(trained, options), ValueRules.among(options)
+    decoder, classes = decoder_of(described, rules), trained.classes or []
     if not isinstance(data, str | Path):
-        found = [pictures_in_memory(data, decoder.shape[1], bool(decoder.value_range))]
+        found = [pictures_in_memory(data, decoder.shape[1], decoder.channels, bool(decoder.value_range))]
     elif (root := Path(data).expanduser()).exists():
         found = every_image(root, options.get("image"))
     else:
         raise UsageError(f"input={data}: there is no such file or folder.")
     table: list[tuple[str, Any, float]] = []
     for pictures in found:
-        note_other_depth(pictures, inspect_all(pictures), described)
+        require_fitting(pictures, inspect_all(pictures, decoder.bands, rules), described, rules)
         for part in map(pictures.at, in_parts(np.arange(len(pictures)), described)):
             best = forward(torch.from_numpy(decoder.pixels(part, np.float32)) / 255, None).softmax(-1).max(-1)
             labels = [classes[index] for index in best.indices.tolist()]

@@ -17,6 +17,7 @@ from tdtrain.errors import UsageError
 from tdtrain.figures.pictures import pictures_figure
 from tdtrain.files import write_csv
 
+from ..rasters import Bands
 from ..samples.augmentation import augmented
 from ..samples.catalog import Catalog
 from ..samples.class_scores import class_scores
@@ -25,15 +26,15 @@ from ..samples.keys import SplitKeys
 from ..samples.simple_models import simple_models
 from ..samples.split_names import SplitNames
 from ..samples.task import SampleTask
-from .decoding import Decoder
 from .inspection import inspect_all
 from .listing import users_files
 from .pictures import Pictures
 from .prediction import predict_images
-from .preprocessing import as_trained, decoder_of, fit_preprocessing, lattice_of, note_other_depth
+from .preprocessing import as_trained, decoder_of, fit_preprocessing, lattice_of, pixels_summary, require_fitting
 from .sources import Source, files_of, groups_of
 from .splits import evaluation_splits, training_splits
 
+Level = FiniteFloat | list[FiniteFloat]
 CACHE_BYTES = 2**31  # a split that decodes to less is decoded once
 
 
@@ -44,7 +45,7 @@ class ImageKeys(SplitKeys):
     image: str | None = None
     label: str | None = None
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
-    channels: Literal[1, 3] | None = None
+    channels: PositiveInt | None = None
     mean: list[float] | None = None
     std: list[PositiveFloat] | None = None
     resample: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None = None
@@ -54,7 +55,8 @@ class ImageKeys(SplitKeys):
     config: str | None = None
     revision: str | None = None
     split_names: SplitNames = None
-    value_range: tuple[FiniteFloat, FiniteFloat] | None = None
+    bands: Bands | None = None
+    value_range: tuple[Level, Level] | None = None
 
     @property
     def source(self) -> Source:
@@ -77,9 +79,11 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         config, revision: of a hub data set.
         split_names: which split a folder, file or hub split of another name is, as `{"eval": "test"}`;
             or `"none"` if no name is a split.
-        value_range: the 16-bit values that are black and white; by default the range that the images use.
+        bands: `all` bands and pages; grey or RGB `colour`; or only what is `visible` of more bands.
+        value_range: the 16-bit or float values that are black and white, for all channels or as two lists.
+            By default, the range that the images use.
         size: a side or `(height, width)`; by default the median size, scaled to at most 224.
-        channels: 1 or 3; by default 1 if the images are grey.
+        channels: by default 1 for grey images, 3 for colour, and otherwise one for each band.
         mean, std: of pixels in [0, 1], for each channel; by default fitted on training images.
         resample: the filter that resizes; by default bilinear.
         flip, crop: mirror half of the training images; shift each by up to this many pixels. Unless they are
@@ -101,10 +105,8 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         return self._inspected(evaluation_splits(self.description, keys.source, keys.path, keys.test_path))
 
     def catalog(self, pool: Inspected) -> Catalog:
-        pictures, decoder = pool.pictures, Decoder((8, 8), 3, Resampling.BOX, None)
-        parts = torch.arange(len(pictures)).split(1024)
-        thumbnails = (decoder.pixels(pictures.at(part.tolist()), np.float32) for part in parts)
-        catalog = Catalog.of(thumbnails, digests=pool.facts["digest"], names=files_of(pictures))
+        pictures, facts = pool
+        catalog = Catalog.of([facts["thumbnail"]], digests=facts["digest"], names=files_of(pictures))
         return catalog.labelled(pictures.labels).grouped(groups_of(pictures))
 
     def fit(self) -> Description:
@@ -113,9 +115,8 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         described = fit_preprocessing(*train, len(self.classes), vars(self.keys))
         if self.crop > (side := max(described.lattice.shape)):
             raise UsageError(f"task.crop={self.crop} is past the limit of {side} pixels, the images' side.")
-        if described.facts["value_range"] or not train.facts["wide"].any():
-            for part in splits.values():
-                note_other_depth(*part, described)
+        for part in splits.values():
+            require_fitting(*part, described, self.keys.rules)
         counts = Counter(train.pictures.labels)
         facts = (
             described.facts | self._hub_facts | {"class_counts": [counts[label] for label in self.classes]}
@@ -126,7 +127,7 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
 
     def describe_test(self) -> Description:
         described = as_trained(self.description, vars(self.keys))
-        note_other_depth(*self._part("test"), described)
+        require_fitting(*self._part("test"), described, self.keys.rules)
         return described
 
     @classmethod
@@ -135,7 +136,7 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         return {key: trained.inherited_keys[key] for key in cls.automatic}
 
     def choices(self) -> dict[str, Any]:
-        chosen = self.description.inherited_keys.items()
+        chosen = (self.description.inherited_keys | {"bands": self.description.facts["bands"]}).items()
         return {key: value for key, value in chosen if value is not None and getattr(self.keys, key) is None}
 
     def load(self) -> None:
@@ -169,7 +170,7 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         return vars(self) | {"_decoded": {}}
 
     def batch(self, split: Split, samples: Tensor) -> Batch:
-        pictures, decoder, rows = self.pictures[split], decoder_of(self.description), samples.numpy()
+        pictures, decoder, rows = self.pictures[split], decoder_of(self.description, self.keys.rules), samples.numpy()
         dtype = np.float32 if decoder.value_range else np.uint8
         shape = (len(pictures), *decoder.shape, decoder.channels)
         if np.prod(shape) * np.dtype(dtype).itemsize > CACHE_BYTES:
@@ -197,9 +198,7 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
     def summary(self) -> dict[str, str]:
         facts = self.description.facts
         names = ", ".join(map(str, self.classes[:10])) + (", …" if len(self.classes) > 10 else "")
-        pixels = "grey" if self.description.d_input == 1 else "RGB"
-        if kept := facts["value_range"]:
-            pixels += f", 16-bit from {kept[0]:g} to {kept[1]:g}"
+        pixels = pixels_summary(self.description)
         revision = {"revision": facts["revision"]} if facts.get("revision") else {}
         return super().summary() | {"pixels": pixels, "classes": f"{len(self.classes)}: {names}"} | revision
 
@@ -215,7 +214,7 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         )
 
     def _inspected(self, splits: dict[Split, Pictures]) -> dict[Split, Inspected]:
-        return {split: Inspected(pictures, inspect_all(pictures)) for split, pictures in splits.items()}
+        return {split: Inspected(pictures, inspect_all(pictures, self.keys.bands, self.keys.rules)) for split, pictures in splits.items()}
 
     def _part(self, split: Split) -> Inspected:
         pool, rows = self.pools[split], self.rows[split]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..values import Missing, NotMissing, ValueRules
 from .splitting import Shares
 
 
@@ -11,6 +12,13 @@ class SampleKeys:
     shuffle: bool = False
     groups: Any = None
     allow_copies: bool = False
+    missing: Missing = None
+    not_missing: NotMissing = ()
+    mask_and_scale: bool = True
+
+    @property
+    def rules(self) -> ValueRules:
+        return ValueRules(self.missing, self.not_missing, self.mask_and_scale)
 
 
 @dataclass(frozen=True, kw_only=True)

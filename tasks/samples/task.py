@@ -46,6 +46,9 @@ class SampleTask(Task, Generic[Pool]):
         groups: samples that stay in one split: a value for each sample, the name of an array or a column
             that has them, or a regular expression for a part of the files' names.
         allow_copies: samples that look alike are independent, so none is kept together or left out.
+        missing: codes such as -9999 that stand for NaN. `[]` says that every value is real.
+        not_missing: real values that look like such codes. `spikes` says so of all but the usual codes.
+        mask_and_scale: obey a masked array's mask, and a file's tags for no data and for packed values.
     """
 
     cuts_samples = True

@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +15,11 @@ from ..samples.split_names import split_named
 
 NIFTI = (".nii.gz", ".nii")
 SUFFIXES = (*NIFTI, ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm")
-LAYOUTS = (("images", "masks"), ("imagesTr", "labelsTr"), ("images", "labels"))
+IMAGE_FOLDERS = ("images", "image", "imgs", "img")
+MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "annotation", "segmentations", "gt")
+LAYOUTS = (("images", "masks"), ("imagesTr", "labelsTr"), *product(IMAGE_FOLDERS, MASK_FOLDERS))
 MASK_ENDING = re.compile(r"[_-](mask|seg|label|gt)$", re.IGNORECASE)
-CHANNEL_ENDING = re.compile(r"_000\d$")  # nnU-Net keeps each channel in a file of its own
+CHANNEL_ENDING = re.compile(r"_00\d\d$")  # nnU-Net keeps each channel in a file of its own
 CLUTTER = ("thumbs.db", "desktop.ini")
 NAMED = 3
 
@@ -69,8 +72,8 @@ def folder_pairs(root: Path) -> dict[Split, tuple[Path, Path]]:
     }
 
 
-def unlabelled_cases(source: Path, channels: int) -> list[Case]:
-    """Of a file, a folder of images, or a data set's folder."""
+def unlabelled_cases(source: Path) -> list[Case]:
+    """One for each file: of a file, a folder of images, or a data set's folder."""
     if not source.exists():
         raise UsageError(f"input={source}: there is no such file or folder.")
     if source.is_file() and not suffix_of(source):
@@ -78,15 +81,18 @@ def unlabelled_cases(source: Path, channels: int) -> list[Case]:
     if source.is_dir() and not any(map(suffix_of, _visible(source))):
         folders = {each.name.lower(): each for each in _visible(source)}
         source = next(
-            (folders[name] for name in ("images", "imagests", "imagestr") if name in folders), source
+            (folders[name] for name in (*IMAGE_FOLDERS, "imagests", "imagestr") if name in folders), source
         )
     files = [source] if source.is_file() else _images_in(source)
-    by_name = defaultdict(list)
-    for file in files:
-        by_name[CHANNEL_ENDING.sub("", stem_of(file))].append(file)
-    if channels > 1 and all(len(each) == channels for each in by_name.values()):
-        return [Case(name, tuple(each)) for name, each in by_name.items()]
     return [Case(stem_of(file), (file,)) for file in files]
+
+
+def joined_channels(cases: list[Case]) -> list[Case]:
+    """Those whose names differ only in a channel's ending, as one."""
+    by_name = defaultdict(list)
+    for case in cases:
+        by_name[CHANNEL_ENDING.sub("", case.name)].extend(case.images)
+    return [Case(name, tuple(files)) for name, files in by_name.items()]
 
 
 def class_names(root: Path) -> dict[int, str]:
@@ -113,7 +119,20 @@ def _paired(images: Path, masks: Path) -> list[Case]:
         raise UsageError(f"{masks} has no mask for {_some(lone)}. Files are paired by name.")
     if lone := [file.name for name, file in labels.items() if name not in channels]:
         raise UsageError(f"{images} has no image for {_some(lone)}. Files are paired by name.")
-    return [Case(name, tuple(channels[name]), labels[name]) for name in sorted(labels)]
+    return with_every_channel([Case(name, tuple(channels[name]), labels[name]) for name in sorted(labels)])
+
+
+def with_every_channel(cases: list[Case]) -> list[Case]:
+    """A case that lacked a file would have its other channels in the wrong places."""
+    endings = [{stem_of(file).removeprefix(case.name) for file in case.images} - {""} for case in cases]
+    needed = set().union(*endings)
+    for case, own in zip(cases, endings, strict=True):
+        if own and (lacking := sorted(needed - own)):
+            raise UsageError(
+                f"{case.images[0].parent / case.name} lacks the channel {_some(lacking)}, which other cases "
+                "have. Add its file, or remove the case."
+            )
+    return cases
 
 
 def _by_stem(files: list[Path], rename: Callable[[str], str] = str) -> dict[str, Path]:

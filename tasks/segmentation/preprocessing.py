@@ -10,6 +10,9 @@ from torch import Tensor
 
 from tdtrain.errors import UsageError
 
+from ..rasters import Bands
+from ..rasters.raster import LUMA
+from ..values import needs_double
 from .scans import Scan
 
 SAME_SPACING = 0.02  # a smaller difference is not worth the blur of resampling
@@ -18,7 +21,6 @@ MEASURED_VOXELS = 2**20
 OUTLIERS = 0.001  # the share at each end that is clipped, such as metal or a hot pixel
 WINDOW_CELLS = {2: 128**2, 3: 64**3}
 WINDOW_MULTIPLE = 8
-LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 
 
 class Preprocessor(NamedTuple):
@@ -28,6 +30,7 @@ class Preprocessor(NamedTuple):
     spacing: list[float]
     intensities: list[list[float]] | None
     """Each channel's `intensity_range`, or None to measure each sample's own."""
+    bands: Bands
 
     def shape_for(self, scan: Scan) -> tuple[int, ...]:
         ratios = [own / wanted for own, wanted in zip(scan.spacing, self.spacing, strict=True)]
@@ -48,23 +51,23 @@ class Preprocessor(NamedTuple):
                 f"{MOST_VOXELS:,} values. Check its own spacing, {scan.spacing}, or train with a larger "
                 "task.spacing."
             )
-        values = with_channels(scan.values, self.channels, source)
+        values = self.with_channels(scan.values, source)
         ranges = self.intensities or intensity_range(sampled(values))
-        low, high, mean, std = torch.tensor(ranges, dtype=torch.float32).T
-        x = torch.from_numpy(values.astype(np.float32, order="C")).nan_to_num_(
-            torch.nan, torch.nan, torch.nan
-        )
-        return resized(x.clamp_(low, high).sub_(mean).div_(std).nan_to_num_(), shape)
+        dtype = np.float64 if needs_double(sampled(values)) else np.float32
+        low, high, mean, std = torch.from_numpy(np.array(ranges, dtype)).T
+        x = torch.from_numpy(values.astype(dtype, order="C")).nan_to_num_(torch.nan, torch.nan, torch.nan)
+        return resized(x.clamp_(low, high).sub_(mean).div_(std).nan_to_num_().float(), shape)
 
-
-def with_channels(values: np.ndarray, channels: int, source: object) -> np.ndarray:
-    """Grey and colour pictures may be mixed."""
-    found = values.shape[-1]
-    if found == channels:
-        return values
-    if values.ndim == 3 and {found, channels} == {1, 3}:
-        return values @ LUMA if found == 3 else values.repeat(3, -1)
-    raise UsageError(f"{source} has {found} channel(s), and {channels} are needed.")
+    def with_channels(self, values: np.ndarray, source: object) -> np.ndarray:
+        """Grey and colour pictures may be mixed."""
+        found = values.shape[-1]
+        if found == self.channels:
+            return values
+        is_grey_or_colour = len(self.spacing) == 2 and {found, self.channels} == {1, 3}
+        if is_grey_or_colour and self.bands != "all":
+            return values @ LUMA if found == 3 else values.repeat(3, -1)
+        advice = " To mix grey and colour, train with task.bands=colour." if is_grey_or_colour else ""
+        raise UsageError(f"{source} has {found} channel(s), and the other data has {self.channels}.{advice}")
 
 
 def sampled(values: np.ndarray, count: int = MEASURED_VOXELS) -> np.ndarray:
@@ -82,7 +85,7 @@ def intensity_range(voxels: np.ndarray) -> list[list[float]]:
         # A whole range beyond each end is kept, since what is sought may be small and bright.
         low, high = (2 * low - high, 2 * high - low) if low < high else (finite.min(), finite.max())
         kept = finite.clip(low, high)
-        ranges.append([float(each) for each in (low, high, kept.mean(), kept.std() or 1)])
+        ranges.append([float(low), float(high), float(kept.mean()), float(kept.std() or 1)])
     return ranges
 
 
@@ -102,9 +105,9 @@ def centres(old: int, new: int) -> Tensor:
 
 
 def interpolated(values: Tensor, dim: int, places: Tensor) -> Tensor:
-    places = places.to(values.device)
-    below, above = (values.index_select(dim, each.long()) for each in (places.floor(), places.ceil()))
-    return below.lerp_(above, places.frac().to(values.dtype).view(-1, *[1] * (values.ndim - 1 - dim)))
+    ends = (end.long().to(values.device) for end in (places.floor(), places.ceil()))
+    below, above = (values.index_select(dim, end) for end in ends)
+    return below.lerp_(above, places.frac().to(values).view(-1, *[1] * (values.ndim - 1 - dim)))
 
 
 def nearest(labels: np.ndarray, shape: Sequence[int]) -> np.ndarray:

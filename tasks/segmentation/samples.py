@@ -1,30 +1,20 @@
 """The labelled samples, read once and kept ready to crop."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tdtrain.errors import UsageError, note
+from tdtrain.errors import UsageError
 
-from .files import Case
-from .preprocessing import Preprocessor, intensity_range, nearest, sampled, with_channels
-from .scans import Scan, palette_of, read_image, read_mask, whole_numbers
+from .labels import UNLABELLED, LabelCount
+from .preprocessing import Preprocessor, intensity_range, nearest, sampled
+from .scans import InMemory, Item, Scan, ScanReader, palette_of
 
-MOST_CLASSES = 127
 IN_MEMORY = 2**30  # bytes; further samples are kept in temporary files
 PLACES = 256  # kept for each class of a sample, for crops to centre on
 POOLED_VOXELS = 2**22
-
-
-class InMemory(NamedTuple):
-    name: str
-    image: np.ndarray
-    mask: np.ndarray
-
-
-Item = Case | InMemory
 
 
 class Sample(NamedTuple):
@@ -45,76 +35,45 @@ class Survey(NamedTuple):
     labels: list[int]
 
 
-def read(item: Item) -> tuple[Scan, np.ndarray]:
-    if isinstance(item, Case):
-        image = read_image(item)
-        return image, read_mask(item, image)
-    if item.image.shape[: item.mask.ndim] != item.mask.shape or item.mask.ndim not in (2, 3):
-        raise UsageError(
-            f"{item.name} has an image of {item.image.shape} and a mask of {item.mask.shape}. "
-            "A mask has 2 or 3 axes, and its image the same, with any channels last."
-        )
-    values = item.image.reshape(*item.mask.shape, -1)
-    return Scan(values, (1.0,) * item.mask.ndim), whole_numbers(item.mask, f"of {item.name}")
-
-
 def source_of(item: Item, mask: bool = False) -> object:
     return item.name if isinstance(item, InMemory) else item.mask if mask else item.images[0]
 
 
 def survey(
-    items: Sequence[Item], spacing: list[float] | None, shared_scale: bool, ignore: int | None
+    items: Sequence[Item],
+    reader: ScanReader,
+    spacing: list[float] | None,
+    shared_scale: bool,
+    trusted_labels: Collection[int] | None,
 ) -> Survey:
     grids: list[Scan] = []
-    labels, booleans, voxels, colours = set[int](), set[int](), [], dict[int, tuple[list[int], object]]()
+    labels, voxels, colours = LabelCount(), [], dict[int, tuple[list[int], object]]()
     for item in items:
-        scan, mask = read(item)
+        scan, mask = reader.labelled(item)
         if grids and len(scan.shape) != len(grids[0].shape):
             raise UsageError(f"{source_of(item)} and {source_of(items[0])} cannot be mixed: one is a volume.")
-        found = {int(label) for label in np.unique(mask)} - {ignore}
-        (booleans if mask.dtype == bool else labels).update(found)
-        _require_same_colours(item, found, colours)
-        if len(labels) > MOST_CLASSES:
-            raise UsageError(
-                f"With {source_of(item, mask=True)}, the masks hold over {MOST_CLASSES} different values. "
-                "They must be classes: not smoothed edges, and not a number for each object."
-            )
+        _require_same_colours(item, labels.add(mask, source_of(item, mask=True)), colours)
         voxels.append(sampled(scan.values, POOLED_VOXELS // len(items) + 1).copy())
         grids.append(scan._replace(values=np.broadcast_to(0, scan.values.shape)))
-    rank, counts = len(grids[0].shape), [each.values.shape[-1] for each in grids]
-    channels = max(counts) if rank == 2 else int(np.median(counts))
+    rank, counts = len(grids[0].shape), [grid.values.shape[-1] for grid in grids]
     if spacing and (rank == 2 or len(spacing) != rank):
         raise UsageError(
             f"task.spacing={spacing} needs volumes, and a size in millimetres for each of their 3 axes."
         )
-    pooled = (
-        with_channels(v[None] if rank == 2 else v, channels, source_of(i))
-        for v, i in zip(voxels, items, strict=True)
-    )
-    preprocessor = Preprocessor(
-        channels,
-        spacing or np.median([each.spacing for each in grids], 0).tolist(),
-        intensity_range(np.concatenate([each.reshape(-1, channels) for each in pooled]))
-        if shared_scale
-        else None,
-    )
-    labels |= booleans - {1} if len(labels - {0}) == 1 else booleans  # true may stand for a lone 255
-    if len(labels) < 2:
-        raise UsageError(f"The training masks hold only {sorted(labels)}, so there is nothing to tell apart.")
-    if labels > {0, 255} and ignore is None and max(labels - {255}) < 64:
-        note(
-            "The masks' label 255 is learned as a class. If it marks unlabelled pixels, add task.ignore=255."
-        )
-    if min(labels) < 0:
-        raise UsageError(
-            f"The masks hold the label {min(labels)}. If it marks unlabelled cells, set task.ignore to it."
-        )
-    return Survey(preprocessor, [preprocessor.shape_for(each) for each in grids], sorted(labels))
+    if rank == 3 and (reader.bands, reader.colour_bits) != ("all", 16):
+        raise UsageError("task.bands and task.colour_bits are for pictures. A volume keeps all its channels.")
+    channels = max(set(counts), key=lambda n: (counts.count(n), n)) if reader.bands == "all" else max(counts)
+    spacing = spacing or np.median([grid.spacing for grid in grids], 0).tolist()
+    preprocessor = Preprocessor(channels, spacing, None, reader.bands)
+    if shared_scale:
+        pooled = map(preprocessor.with_channels, voxels, map(source_of, items))
+        preprocessor = preprocessor._replace(intensities=intensity_range(np.concatenate([*pooled])))
+    return Survey(preprocessor, [*map(preprocessor.shape_for, grids)], labels.classes(trusted_labels))
 
 
 def _require_same_colours(item: Item, labels: set[int], colours: dict[int, tuple[list[int], object]]) -> None:
     """A palette's indices are the labels. A program that shrinks files may have renumbered each one's."""
-    palette = palette_of(item.mask) if isinstance(item, Case) and item.mask else None
+    palette = palette_of(item)
     for label in labels if palette else ():
         own = (palette or [])[3 * label : 3 * label + 3]
         colour, first = colours.setdefault(label, (own, source_of(item, mask=True)))
@@ -128,8 +87,8 @@ def _require_same_colours(item: Item, labels: set[int], colours: dict[int, tuple
 class Store:
     """Prepares samples. Those past the room in memory are mapped from files, which forked workers share."""
 
-    def __init__(self, preprocessor: Preprocessor, labels: list[int], ignore: int | None) -> None:
-        self.preprocessor, self.labels, self.ignore = preprocessor, labels, ignore
+    def __init__(self, preprocessor: Preprocessor, labels: list[int], reader: ScanReader) -> None:
+        self.preprocessor, self.labels, self.reader = preprocessor, labels, reader
         self.room = IN_MEMORY
 
     def samples(self, items: Sequence[Item], to_crop: bool) -> list[Sample]:
@@ -160,7 +119,7 @@ class Store:
 
     def _prepared(self, items: Sequence[Item], to_crop: bool) -> Iterator[Sample]:
         for item in items:
-            scan, mask = read(item)
+            scan, mask = self.reader.labelled(item)
             x = self.preprocessor(scan, source_of(item)).numpy()
             y = np.ascontiguousarray(self._classes(nearest(mask, x.shape[:-1]) if to_crop else mask, item))
             yield Sample(item.name, x, y, _places(y) if to_crop else [])
@@ -168,7 +127,7 @@ class Store:
     def _classes(self, mask: np.ndarray, item: Item) -> np.ndarray:
         if mask.dtype == bool:
             mask = mask * (self.labels[1] if len(self.labels) == 2 else 1)
-        found, labels = set(np.unique(mask).tolist()) - {self.ignore}, self.labels
+        found, labels = set(np.unique(mask).tolist()) - {UNLABELLED}, self.labels
         if unknown := sorted(found - set(labels)):
             raise UsageError(
                 f"{source_of(item, mask=True)} has the label {unknown[0]}, which no training mask has; they "

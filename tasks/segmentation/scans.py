@@ -1,32 +1,41 @@
-"""Reading an image or a volume the right way up, and writing a mask the way that its file lies."""
+"""Reading an image or a volume with its mask, and writing a mask the way that its image lies."""
 
-import gzip
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from tdtrain.errors import UsageError
-from tdtrain.files import replacing, write_bytes
+from tdtrain.files import replacing
 
-from ..images.decoding import eight_bit
+from ..rasters import Bands, Raster, choose_bands, decoding, read_raster
+from ..rasters.tiff import write_tiff
+from ..values import ValueRules, as_array
 from .files import Case, is_nifti, suffix_of
+from .labels import whole_labels
+from .nifti import read_volume, write_volume
 
-MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
 LOSSY = (".jpg", ".jpeg")
 MISALIGNED = 0.5  # voxels, between a corner of an image and the same corner of its mask
-UPRIGHT = np.array([[0, 1], [1, 1], [2, 1]])  # as nibabel writes an orientation
+SURVEYED = 32  # training images that show how the bands are meant
+
+
+class InMemory(NamedTuple):
+    name: str
+    image: Any
+    mask: Any
+
+
+Item = Case | InMemory
 
 
 class Scan(NamedTuple):
     values: np.ndarray
-    """`(*shape, channels)`. A volume's axes run to the right, the front and the top."""
+    """`(*shape, channels)`. A NIfTI volume's axes run to the right, the front and the top."""
     spacing: tuple[float, ...]
-    """In millimetres. An image's is 1."""
+    """In millimetres. It is 1 where a file gives none."""
     affine: np.ndarray | None = None
     """From an index of `values` to a place in the scanner, if the file gives one."""
 
@@ -35,35 +44,97 @@ class Scan(NamedTuple):
         return self.values.shape[:-1]
 
 
-def read_image(case: Case) -> Scan:
-    first, *others = (_read_volume(file) if is_nifti(file) else _read_picture(file) for file in case.images)
-    for file, other in zip(case.images[1:], others, strict=True):
-        _require_same_grid(first, other, case.images[0], file)
-    return (
-        first._replace(values=np.concatenate([each.values for each in (first, *others)], -1))
-        if others
-        else first
-    )
+class ScanReader(NamedTuple):
+    """The keys that say how images and masks are read."""
 
+    rules: ValueRules
+    bands: Bands = "all"
+    colour_bits: int = 16
+    ignore: Sequence[int] = ()
 
-def read_mask(case: Case, image: Scan) -> np.ndarray:
-    """Its whole numbers, of the image's shape."""
-    assert case.mask
-    mask = _read_volume(case.mask) if is_nifti(case.mask) else _read_labels(case.mask)
-    _require_same_grid(image, mask, case.images[0], case.mask)
-    if mask.values.shape[-1] > 1:
-        raise UsageError(
-            f"The mask {case.mask} has {mask.values.shape[-1]} channels. It needs one, of labels."
-        )
-    return whole_numbers(mask.values[..., 0], str(case.mask))
+    def labelled(self, item: Item) -> tuple[Scan, np.ndarray]:
+        """An image, and its mask's whole numbers. The mask says whether pages are bands or slices."""
+        if isinstance(item, InMemory):
+            return self._in_memory(item)
+        assert item.mask
+        mask = self._mask(item.mask)
+        image = self.image(item, len(mask.shape))
+        _require_same_grid(image, mask, item.images[0], item.mask)
+        return image, mask.values[..., 0]
 
+    def image(self, case: Case, rank: int) -> Scan:
+        first, *others = (self._file(file, rank) for file in case.images)
+        for file, other in zip(case.images[1:], others, strict=True):
+            _require_same_grid(first, other, case.images[0], file)
+        if others:
+            return first._replace(values=np.concatenate([scan.values for scan in (first, *others)], -1))
+        return first
 
-def whole_numbers(values: np.ndarray, source: str) -> np.ndarray:
-    if values.dtype.kind != "f":
+    def array(self, image: Any, rank: int, what: object) -> np.ndarray:
+        """`(*shape, channels)`, with NaN where it is missing."""
+        values = self.rules.numbers(image, what)
+        values = values.reshape(*values.shape[:rank], -1)
+        self.rules.refuse_codes([values], values.dtype, what, is_image=True)
         return values
-    if not (np.abs(values - (rounded := values.round())) < 0.01).all():
-        raise UsageError(f"The mask {source} holds fractions or NaN. Labels must be whole numbers.")
-    return rounded.astype(np.int32)
+
+    def _in_memory(self, item: InMemory) -> tuple[Scan, np.ndarray]:
+        shape, mask_shape = tuple(np.shape(item.image)), tuple(np.shape(item.mask))
+        if shape[: (rank := len(mask_shape))] != mask_shape or rank not in (2, 3):
+            raise UsageError(
+                f"{item.name} has an image of {shape} and a mask of {mask_shape}. "
+                "A mask has 2 or 3 axes, and its image the same, with any channels last."
+            )
+        image = Scan(self.array(item.image, rank, f"The image of {item.name}"), (1.0,) * rank)
+        return image, self._labels(item.mask, f"The mask of {item.name}")
+
+    def _file(self, file: Path, rank: int) -> Scan:
+        if is_nifti(file):
+            with decoding(file):
+                values, spacing, affine, _ = read_volume(file)
+            return Scan(self.array(values, 3, file), spacing, affine)
+        raster = _raster(file, rank, first_page=self.bands == "visible")
+        if self.colour_bits == 8 and raster.n_bands > 1:
+            raster = raster.in_8_bits()
+        values, opacity = raster.channels(self.bands, self.rules, file)
+        self.rules.refuse_codes([values], raster.values.dtype, file, is_image=True)
+        if opacity is not None:
+            values = values * opacity + np.nanmax(values) * (1 - opacity)
+        return Scan(values, (1.0,) * (values.ndim - 1))
+
+    def _mask(self, file: Path) -> Scan:
+        what = f"The mask {file}"
+        if is_nifti(file):
+            with decoding(file):
+                values, spacing, affine, step = read_volume(file)
+            if values.shape[-1] > 1:
+                raise UsageError(f"{what} has {values.shape[-1]} channels. It needs one, of labels.")
+            return Scan(self._labels(values, what, step=step), spacing, affine)
+        if suffix_of(file).lower() in LOSSY:
+            raise UsageError(f"{what} is a JPEG, whose compression changes labels. Save masks as PNG.")
+        raster = _raster(file, None, first_page=self.bands == "visible")
+        values = raster.labels(what, as_shown=self.bands == "visible")
+        return Scan(self._labels(values, what, raster.tags), (1.0,) * (values.ndim - 1))
+
+    def _labels(self, mask: Any, what: str, tags: Any = None, step: float = 0) -> np.ndarray:
+        # `task.missing` is for images. And programs tag 0 as no data where it is the background.
+        values = ValueRules(None, [0], self.rules.mask_and_scale).numbers(mask, what, tags)
+        return whole_labels(values, self.ignore, step, what)
+
+
+def suitable_bands(items: Sequence[Item]) -> Bands:
+    """Volumes and files of one channel each are never pictures."""
+    uses = []
+    for item in items[:: len(items) // SURVEYED + 1]:
+        if isinstance(item, InMemory):
+            image = as_array(item.image)
+            if np.ndim(item.mask) != 2 or image.shape[2:] not in ((), (1,), (3,)):
+                return "all"
+            uses.append(Raster.of(np.atleast_3d(image)).band_use())
+        elif len(item.images) > 1 or is_nifti(item.images[0]):
+            return "all"
+        else:
+            uses.append(_raster(item.images[0], 2).band_use())
+    return choose_bands(uses)
 
 
 def mask_name(case: Case) -> str:
@@ -72,101 +143,35 @@ def mask_name(case: Case) -> str:
     return case.name + (".png" if suffix.lower() in (*LOSSY, ".pbm") else suffix)
 
 
-def as_stored(labels: np.ndarray, like: Path) -> np.ndarray:
-    """An upright volume's labels, with the axes of its file."""
-    if not is_nifti(like):
-        return labels
-    nibabel = _nibabel(like)
-    image = nibabel.load(like)
-    back = nibabel.orientations.ornt_transform(UPRIGHT, _orientation(image))
-    labels = nibabel.apply_orientation(labels, back)
-    return labels.reshape(image.shape) if labels.size == np.prod(image.shape) else labels
-
-
 def write_mask(labels: np.ndarray, like: Path, target: Path, palette: list[int] | None) -> None:
     if is_nifti(like):
-        return _write_volume(labels, like, target)
-    image, kind = Image.fromarray(labels), Image.registered_extensions()[target.suffix.lower()]
-    if palette and labels.dtype == np.uint8 and kind in ("PNG", "TIFF", "BMP", "GIF"):
-        image.putpalette(palette)
+        return write_volume(labels, like, target)
+    kind = Image.registered_extensions()[target.suffix.lower()]
     if labels.dtype != np.uint8 and kind not in ("PNG", "TIFF"):
         raise UsageError(f"{target} cannot hold labels outside 0 to 255. Give the images as PNG or TIFF.")
     with replacing(target) as partial:
+        if kind == "TIFF":
+            return write_tiff(partial, labels, palette, like)
+        image = Image.fromarray(labels)
+        if palette and labels.dtype == np.uint8 and kind in ("PNG", "BMP", "GIF"):
+            image.putpalette(palette)
         return image.save(partial, kind, lossless=True, optimize=False)
 
 
-def palette_of(mask: Path) -> list[int] | None:
-    if is_nifti(mask):
+def palette_of(item: Item) -> list[int] | None:
+    """Its mask's, as Pillow lists one."""
+    if isinstance(item, InMemory) or not item.mask or is_nifti(item.mask):
         return None
-    with _reading(mask), Image.open(mask) as image:
-        return image.getpalette() if image.mode == "P" else None
+    raster = _raster(item.mask, None)
+    return None if raster.palette is None or raster.is_grey else raster.palette[:256, :3].ravel().tolist()
 
 
-def _read_picture(file: Path) -> Scan:
-    image = _upright(file)
-    if not image.mode.startswith(("I", "F")):  # those keep their full depth
-        image = eight_bit(image).convert("L" if image.mode in ("1", "L", "LA") else "RGB")
-    return Scan(np.atleast_3d(np.asarray(image)), (1.0, 1.0))
-
-
-def _read_labels(file: Path) -> Scan:
-    image = _upright(file)
-    if suffix_of(file).lower() in LOSSY:
-        raise UsageError(f"The mask {file} is a JPEG, whose compression changes labels. Save masks as PNG.")
-    values = np.atleast_3d(np.asarray(image) != 0 if image.mode == "1" else np.asarray(image))
-    colour, alpha = (values[..., :-1], values[..., -1:]) if image.mode.endswith("A") else (values, None)
-    if (colour != colour[..., :1]).any():
-        raise UsageError(f"The mask {file} is in colour. Save it as grey labels, or with a palette.")
-    if alpha is not None and alpha.min() < 255 and image.mode != "PA":
-        raise UsageError(f"The mask {file} is partly transparent. Save it as grey labels, or with a palette.")
-    return Scan(colour[..., :1], (1.0, 1.0))
-
-
-def _upright(file: Path) -> Image.Image:
-    with _reading(file), Image.open(file) as image:
-        if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:  # a camera's MPO adds a preview
-            raise UsageError(f"{file} holds several pages. Save a volume as NIfTI, or each page alone.")
-        return ImageOps.exif_transpose(image)
-
-
-def _read_volume(file: Path) -> Scan:
-    nibabel = _nibabel(file)
-    with _reading(file, nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError):
-        image = nibabel.load(file)
-        if not 2 <= image.ndim <= 5 or image.get_data_dtype().kind not in "biuf":
-            raise UsageError(
-                f"{file} holds {image.get_data_dtype()} of shape {image.shape}, not a volume of numbers."
-            )
-        is_scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0) or image.get_data_dtype().kind == "f"
-        values = np.asarray(
-            image.dataobj, np.float32 if is_scaled else image.get_data_dtype().newbyteorder("=")
-        )
-    orientation, shape = _orientation(image), (*image.shape, 1)[:3]
-    affine = image.affine @ nibabel.orientations.inv_ornt_aff(orientation, shape)
-    affine[:3] *= MILLIMETRES.get(image.header.get_xyzt_units()[0], 1.0)
-    spacing = np.linalg.norm(affine[:3, :3], axis=0)
-    if not (np.isfinite(spacing).all() and spacing.all()):
-        raise UsageError(f"The header of {file} gives voxels the size {tuple(spacing.tolist())}.")
-    values = nibabel.apply_orientation(values.reshape(*shape, -1), orientation)
-    is_placed = image.header["sform_code"] or image.header["qform_code"]
-    return Scan(values, tuple(spacing.tolist()), affine if is_placed else None)
-
-
-def _write_volume(labels: np.ndarray, like: Path, target: Path) -> None:
-    nibabel = _nibabel(like)
-    image = nibabel.load(like)
-    mask = type(image)(labels, None, image.header, dtype=labels.dtype)  # the header has the affine
-    mask.header.set_intent("label")
-    mask.header["cal_min"] = mask.header["cal_max"] = 0
-    data = mask.to_bytes()
-    write_bytes(target, gzip.compress(data, 1, mtime=0) if target.suffix.lower() == ".gz" else data)
-
-
-def _orientation(image: Any) -> np.ndarray:
-    from nibabel import io_orientation
-
-    orientation = io_orientation(image.affine)
-    return UPRIGHT if np.isnan(orientation).any() else orientation
+def _raster(file: Path, rank: int | None, first_page: bool = False) -> Raster:
+    with decoding(file):
+        raster = read_raster(file, rank, first_page=first_page)
+    if raster.is_animated:
+        raise UsageError(f"{file} is an animation. Save a volume as TIFF or NIfTI, or each frame alone.")
+    return raster
 
 
 def _require_same_grid(first: Scan, second: Scan, first_file: Path, second_file: Path) -> None:
@@ -184,23 +189,3 @@ def _require_same_grid(first: Scan, second: Scan, first_file: Path, second_file:
                 f"{second_file} does not lie on {first_file}: their affines put a corner {apart:.3g} mm "
                 "apart. Give the mask the image's affine, or resample it."
             )
-
-
-def _nibabel(file: Path) -> Any:
-    try:
-        import nibabel
-    except ImportError:
-        raise UsageError(f"Reading {file} needs nibabel: pip install 'tdtrain[nifti]'.") from None
-    return nibabel
-
-
-@contextmanager
-def _reading(file: Path, *others: type[Exception]) -> Iterator[None]:
-    damaged: tuple[type[Exception], ...]
-    damaged = (OSError, EOFError, ValueError, SyntaxError, zlib.error, Image.DecompressionBombError, *others)
-    try:
-        yield
-    except UsageError:
-        raise
-    except damaged as error:
-        raise UsageError(f"Cannot read {file}: {str(error).partition(chr(10))[0]}") from None

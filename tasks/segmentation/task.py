@@ -16,18 +16,20 @@ from tdtrain.data.baselines import majority_baseline
 from tdtrain.errors import UsageError, require_choice
 from tdtrain.lattice.geometry import Lattice
 
+from ..rasters import Bands, later_bands
 from ..samples.catalog import Catalog
 from ..samples.keys import SplitKeys
 from ..samples.task import SampleTask, all_to_test
 from .cataloguing import catalog_of
 from .crops import Cropper
-from .files import Case, class_names, folder_pairs, labelled_cases
+from .files import class_names, folder_pairs, labelled_cases
 from .findings import segmentation_findings
+from .labels import ignored_labels
 from .objective import WHOLE, Overlap
 from .prediction import Segmenter
 from .preprocessing import Preprocessor, window_for
-from .samples import InMemory, Item, Store, example, survey
-from .scans import palette_of
+from .samples import Store, example, survey
+from .scans import InMemory, Item, ScanReader, palette_of, suitable_bands
 from .windows import SlidingWindows
 
 Millimetres = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -43,7 +45,7 @@ class SegmentationKeys(SplitKeys):
     test_path: str | Path | None = None
     images: Any = None
     masks: Any = None
-    ignore: int | None = None
+    ignore: int | list[int] | None = None
     window: list[PositiveInt] | None = None
     overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.25
     spacing: list[Millimetres] | None = None
@@ -54,6 +56,8 @@ class SegmentationKeys(SplitKeys):
     _: KW_ONLY
     distort: Annotated[float, Field(ge=0, le=4)] = 0.0
     slice_axis: str | None = None
+    bands: Bands | None = None
+    colour_bits: Literal[8, 16] = 16
 
     @property
     def in_memory(self) -> bool:
@@ -61,13 +65,16 @@ class SegmentationKeys(SplitKeys):
 
 
 class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
-    """Segment images or NIfTI volumes of mixed sizes: `Segmentation("folder")`.
+    """Segment images or volumes of mixed sizes: `Segmentation("folder")`.
 
     Args:
         path: a folder with `images/` and `masks/`, or `imagesTr/` and `labelsTr/`. None runs an example.
         test_path: the same, to be the test split.
         images, masks: arrays in place of a path, each a list or a stack. Channels come last.
-        ignore: a label that is neither learned nor scored.
+        ignore: labels that are neither learned nor scored. By default, the one that nnU-Net's
+            `dataset.json` calls so. `[]` says that every label is a class.
+        bands: `all` bands and pages; grey or RGB `colour`; or only what is `visible` of more bands.
+        colour_bits: 8 keeps only the high byte of 16-bit colour.
         window: the shape of a training crop and of a sliding window. By default it follows the data.
         overlap: the least share of a sliding window that the next one covers too.
         spacing: what volumes are resampled to, in millimetres. By default, their median.
@@ -85,36 +92,33 @@ class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
     mixed_sizes = True
 
     def read(self) -> dict[Split, Sequence[Item]]:
-        keys = self.keys
-        if keys.in_memory and keys.path is not None:
-            raise UsageError("Give either a path, or images and masks as arrays.")
-        found: dict[Split, Sequence[Item]] = (
-            {"train": _in_memory(keys.images, keys.masks) if keys.in_memory else example()}
-            if keys.path is None
-            else _cases(keys.path, "task.path")
-        )
-        return found | (all_to_test(_cases(keys.test_path, "task.test_path")) if keys.test_path else {})
+        keys, found = self.keys, self._found()
+        self._names = class_names(Path(keys.path).expanduser()) if keys.path else {}
+        bands = keys.bands or suitable_bands(found.get("train", ()))
+        self.reader = ScanReader(keys.rules, bands, keys.colour_bits, ignored_labels(keys.ignore, self._names))
+        return found
 
     def read_to_evaluate(self) -> dict[Split, Sequence[Item]]:
-        keys = self.keys
+        keys, self.reader = self.keys, self._run_reader()
         if keys.test_path:
             return all_to_test(_cases(keys.test_path, "task.test_path"))
-        return {"test": _in_memory(keys.images, keys.masks)} if keys.in_memory else self.read()
+        return {"test": _in_memory(keys.images, keys.masks)} if keys.in_memory else self._found()
 
     def catalog(self, pool: Sequence[Item]) -> Catalog:
-        return catalog_of(pool)
+        return catalog_of(pool, self.reader)
 
     def fit(self) -> Description:
         keys, items = self.keys, self._items("train")
-        preprocessor, shapes, labels = survey(items, keys.spacing, keys.normalize == "dataset", keys.ignore)
+        named = None if keys.ignore == [] else self._names
+        preprocessor, shapes, labels = survey(items, self.reader, keys.spacing, keys.normalize == "dataset", named)
         lattice = _lattice(keys.window or window_for(shapes), len(preprocessor.spacing))
-        names, first = class_names(Path(keys.path).expanduser()) if keys.path else {}, items[0]
         facts = {
             "preprocessor": preprocessor._asdict(),
             "labels": labels,
-            "palette": palette_of(first.mask) if isinstance(first, Case) and first.mask else None,
+            "palette": palette_of(items[0]),
+"ignored": self.reader.ignore,
         }
-        classes = [names.get(label, str(label)) for label in labels]
+        classes = [self._names.get(label, str(label)) for label in labels]
         return Description(
             lattice,
             preprocessor.channels,
@@ -132,13 +136,18 @@ class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
         normalize = "dataset" if preprocessor.intensities else "sample"
         return {"window": list(trained.lattice.shape), "normalize": normalize} | spacing
 
+    def choices(self) -> dict[str, Any]:
+        bands = {} if self.keys.bands else {"bands": self.reader.bands}
+        ignore = {"ignore": self.reader.ignore} if self.keys.ignore is None and self.reader.ignore else {}
+        return super().choices() | bands | ignore
+
     def load(self) -> None:
         keys, lattice, facts = self.keys, self.description.lattice, self.description.facts
         preprocessor, windows = Preprocessor(**facts["preprocessor"]), self._windows()
         if keys.slice_axis is not None:
             require_choice("task.slice_axis", keys.slice_axis, lattice.names)
         store, self.classes = (
-            Store(preprocessor, facts["labels"], keys.ignore),
+            Store(preprocessor, facts["labels"], self.reader),
             self.description.classes or [],
         )
         self.samples = {
@@ -217,6 +226,17 @@ class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
         names = [sample.name for sample in self.samples["test"]]
         return segmentation_findings(predict, self.objective, self.batches("test", 1), names, self.classes)
 
+    def _found(self) -> dict[Split, Sequence[Item]]:
+        keys = self.keys
+        if keys.in_memory and keys.path is not None:
+            raise UsageError("Give either a path, or images and masks as arrays.")
+        found: dict[Split, Sequence[Item]] = (
+            {"train": _in_memory(keys.images, keys.masks) if keys.in_memory else example()}
+            if keys.path is None
+            else _cases(keys.path, "task.path")
+        )
+        return found | (all_to_test(_cases(keys.test_path, "task.test_path")) if keys.test_path else {})
+
     def _items(self, split: Split) -> list[Item]:
         return [self.pools[split][row] for row in self.rows[split]]
 
@@ -228,7 +248,12 @@ class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
         return SlidingWindows(lattice.shape, self.description.d_output, self.keys.overlap, flips)
 
     def _segmenter(self, forward: Forward) -> Segmenter:
-        return Segmenter(self.description, self._windows(), forward)
+        return Segmenter(self.description, self._run_reader(), self._windows(), forward)
+
+    def _run_reader(self) -> ScanReader:
+        keys, facts = self.keys, self.description.facts
+        ignore = facts["ignored"] if keys.ignore is None else ignored_labels(keys.ignore, {})
+        return ScanReader(keys.rules, later_bands(facts["preprocessor"]["bands"], keys.bands), keys.colour_bits, ignore)
 
 
 def _cases(path: str | Path, key: str) -> dict[Split, Sequence[Item]]:
@@ -240,7 +265,7 @@ def _in_memory(images: Any, masks: Any) -> list[Item]:
     if not (isinstance(images, kinds) and isinstance(masks, kinds) and len(images) == len(masks) > 0):
         raise UsageError("images and masks must be equally many arrays, each in a list or a stack.")
     pairs = enumerate(zip(images, masks, strict=True))
-    return [InMemory(f"sample {i}", np.asarray(image), np.asarray(mask)) for i, (image, mask) in pairs]
+    return [InMemory(f"sample {i}", image, mask) for i, (image, mask) in pairs]
 
 
 def _lattice(window: list[int], rank: int) -> Lattice:

@@ -8,11 +8,13 @@ import numpy as np
 from tdtrain.errors import UsageError
 
 from ..arrays.files import ArrayFile
-from .pdebench import AXES
+from ..values import require_real
+from .axes import AXES, by_coordinates, ways_to_read
 from .source import Source, Variable
 
 MOST_CHANNELS = 7  # unless `task.rank` says otherwise, a longer last dimension is an axis
 LONE = "u"
+CLOCKS = ("t", "time", "times")
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -24,30 +26,37 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def array_source(path: Path | None, arrays: Mapping[str, np.ndarray], rank: int | None) -> Source:
     """The largest array gives the shape. The others are fields, constant fields or parameters by theirs."""
-    numeric = {name: array for name, array in arrays.items() if array.dtype.kind in "biuf"}
+    numeric = {name: array for name, array in arrays.items() if array.dtype.kind in "biufcV"}
     main = max(numeric.values(), key=np.size, default=np.empty(0)).shape
-    if rank is None:
-        rank = len(main) - 2 - (len(main) > 3 and (main[-1] <= MOST_CHANNELS or len(main) == 6))
-    if not 1 <= rank <= 3 or len(main) - rank not in (2, 3) or not all(main):
+    lengths = {
+        "t" if name.lower() in CLOCKS else name: len(array)
+        for name, array in numeric.items()
+        if array.ndim == 1 and (name in AXES or name.lower() in CLOCKS)
+    }
+    order = [True, False] if main and main[-1] <= MOST_CHANNELS else [False, True]
+    ways = ways_to_read(main, True, order) + (ways_to_read(main, False, order) if "t" in lengths else [])
+    if not (ways := [way for way in ways if rank in (None, len(way.shape))]) or not all(main):
         raise UsageError(
             f"{path or 'The array'} must hold real numbers as (trajectories, frames, *shape[, channels]), "
             f"with 1 to 3 axes in shape, but the largest such array is {main}. task.rank says how many axes "
             "there are."
         )
-    count, length, *shape = main[: 2 + rank]
-    source = Source(path, count, length, tuple(shape), AXES[:rank], [], arrays=arrays)
+    found = by_coordinates(f"The array of {main} in {path}", ways, lengths, in_order=False)
+    source, count, shape = Source.of(path, found, []), found.count, found.shape
+    source.arrays, lead = arrays, (count,) if found.is_stacked else ()
     for name, array in arrays.items():
         if name not in numeric:
             source.unused.append(name)
-        elif channels := _channels(array, (count, length, *shape)):
-            source.fields.append(Variable(name, (name,), channels))
-        elif channels := _channels(array, (count, *shape)):
+        elif channels := _channels(array, (*lead, found.length, *shape)):
+            source.fields.append(Variable(name, (name,), channels, by_trajectory=found.is_stacked))
+        elif lead and (channels := _channels(array, (count, *shape))):
             source.constants.append(Variable(name, (name,), channels))
-        elif name.lower() in ("t", "time", "times") and array.shape[-1:] == (length,):
+        elif name.lower() in CLOCKS and array.shape[-1:] == (found.length,):
             source.clocks.append(name)
         elif array.shape in ((), (count,), (count, 1)) and name not in AXES:
+            require_real(array.dtype, f"{name} in {path}")
             source.parameters[name] = np.broadcast_to(array.ravel(), count).astype(np.float64)
-        elif array.shape == tuple(shape) and name not in AXES:
+        elif array.shape == shape and name not in AXES:
             source.constants.append(Variable(name, (name,), by_trajectory=False))
         else:
             source.unused.append(name)

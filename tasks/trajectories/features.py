@@ -12,6 +12,7 @@ from tdtrain.data import Description, Scaling
 from tdtrain.errors import UsageError, note
 from tdtrain.lattice.geometry import Lattice
 
+from ..values import needs_double
 from .reading import Trajectory, sources_of
 from .source import Source, Variable
 
@@ -33,12 +34,23 @@ class Features(NamedTuple):
     logarithms: list[str]
     intervals: Sequence[float] = ()
     """The times between frames, in the training files that give them."""
+    precision: str = "float32"
+    """`float64` for data that float32 would blur."""
 
     @classmethod
     def fit(cls, trajectories: Sequence[Trajectory], context: int) -> "Features":
         first = trajectories[0].source
         plain = cls(context, _listed(first.fields), _listed(first.constants), sorted(first.parameters), [])
-        for source in (sources := sources_of(trajectories)):
+        sources = sources_of(trajectories)
+        settings = [
+            np.concatenate([source.parameters.get(name, []) for source in sources])
+            for name in plain.parameters
+        ]
+        if any(source.precision == "float64" for source in sources) or any(
+            needs_double(own[:, None]) for own in settings
+        ):
+            plain = plain._replace(precision="float64")
+        for source in sources:
             plain.align(source, first)
         intervals = sorted({float(f"{each:.3g}") for each in map(Source.interval, sources) if each})
         if intervals and intervals[-1] > (1 + SAME_INTERVAL) * intervals[0]:
@@ -61,6 +73,7 @@ class Features(NamedTuple):
         """Put a file's variables in this order, or say how it differs. A lone field may have any name."""
         if len(source.fields) == len(self.fields) == 1 and (source.arrays is not None or not first):
             source.fields = [source.fields[0]._replace(name=self.fields[0][0])]
+        source.precision = self.precision
         found = _sizes(_listed(source.fields), _listed(source.constants), source.parameters)
         wanted = _sizes(self.fields, self.constants, self.parameters)
         if found != wanted:
@@ -96,7 +109,7 @@ class Features(NamedTuple):
     def read(self, trajectory: Trajectory, start: int, ahead: int, lattice: Lattice) -> tuple[Tensor, Tensor]:
         """The input for predicting frame `start`, and that frame with the next, `(*shape, ahead · C)`."""
         frames, constants = trajectory.source.read(trajectory.number, start - self.context, start + ahead)
-        parameters = np.array(self.parameter_values(trajectory), np.float32)
+        parameters = np.array(self.parameter_values(trajectory), self.precision)
         everywhere = np.broadcast_to(parameters, (*lattice.shape, len(parameters)))
         x = np.concatenate([*frames[: self.context], constants, everywhere], -1)
         y = np.concatenate([x[..., :0], *frames[self.context :]], -1)
@@ -104,8 +117,8 @@ class Features(NamedTuple):
             x[~lattice.mask.numpy()] = y[~lattice.mask.numpy()] = 0
         if not (np.isfinite(x).all() and np.isfinite(y).all()):
             raise UsageError(
-                f"Frames {start - self.context} to {start + ahead - 1} of {trajectory} hold NaN or infinity. "
-                "Only cells that are NaN in all the data can be left out."
+                f"Frames {start - self.context} to {start + ahead - 1} of {trajectory} hold NaN or infinity, "
+                "or a missing code. Only cells that are missing in all the data can be left out."
             )
         if not lattice.is_dense:
             y[~lattice.mask.numpy()] = np.nan
@@ -136,7 +149,7 @@ def describe(features: Features, training: Sequence[Trajectory], lattice: Lattic
         return lattice.gather(torch.cat([y - pair.last_frame(x), x], -1)).numpy()
 
     scaling = Scaling.fit(map(cells, chosen, steps))
-    given = np.array([features.parameter_values(each) for each in training], np.float32)
+    given = np.array([features.parameter_values(each) for each in training], features.precision)
     of_parameters = Scaling.fit([given]) if features.parameters else Scaling([], [])
     constants = slice(2 * channels, len(scaling.mean) - len(features.parameters))
     inputs = Scaling(

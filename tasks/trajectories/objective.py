@@ -37,7 +37,8 @@ class NextFrames(Objective):
     def __init__(self, description: Description) -> None:
         assert description.input_scaling
         self.features = Features(**description.facts["features"])
-        self.floor = FLAT * torch.tensor(description.input_scaling.std[: description.d_output]).square()
+        std = description.input_scaling.std[: description.d_output]
+        self.floor = FLAT * torch.tensor(std, dtype=getattr(torch, self.features.precision)).square()
 
     def output(self, forward: Forward, batch: Batch) -> Tensor:
         x, changes = batch.x, [forward(batch.x, None)]

@@ -16,8 +16,10 @@ from tdtrain.errors import UsageError, note
 from tdtrain.files import replacing
 from tdtrain.lattice.geometry import Lattice
 
+from ..arrays.files import HDF5
+from ..values import SCALE_TAGS
 from .features import Features
-from .reading import ARRAYS, HDF5, every_trajectory
+from .reading import ARRAYS, every_trajectory
 from .rollouts import rolled_out
 from .source import Source, Variable
 
@@ -91,7 +93,8 @@ class Rollout:
                     new.create_dataset(name, shape, np.float32, fillvalue=np.nan)
                 else:
                     old.copy(item, new, name)
-                new[name].attrs.update(item.attrs)
+                unpacked = SCALE_TAGS if name in forms and self.source.rules.mask_and_scale else ()
+                new[name].attrs.update({tag: item.attrs[tag] for tag in item.attrs if tag not in unpacked})
                 if name in forms and "dim_varying" in item.attrs:
                     new[name].attrs.update(sample_varying=True, dim_varying=[True] * self.lattice.rank)
 
@@ -105,8 +108,8 @@ class Rollout:
         for variable in variables:
             for key in {source.key(key, number) for key in variable.keys for number in range(source.count)}:
                 old = store[key]
-                lead = (self.steps,) if source.groups else (source.count, self.steps)
-                dtype = old.dtype if old.dtype.kind == "f" else np.dtype(np.float32)
+                lead = (source.count, self.steps) if source.is_stacked else (self.steps,)
+                dtype = old.dtype if old.dtype.kind == "f" else np.dtype(source.precision)
                 forms[key] = (*lead, *source.shape, *self._channel_shape(variable, old.shape)), dtype
         return forms
 
@@ -122,7 +125,10 @@ class Rollout:
             offset = 0
             for variable in source.fields:
                 for key in variable.keys:
-                    dataset, at = store[source.key(key, number)], (step,) if source.groups else (number, step)
+                    dataset, at = (
+                        store[source.key(key, number)],
+                        (number, step) if source.is_stacked else (step,),
+                    )
                     part = frame[..., offset : (offset := offset + variable.channels // len(variable.keys))]
                     dataset[at] = part.reshape(dataset.shape[len(at) :])
 

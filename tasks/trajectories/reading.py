@@ -10,13 +10,16 @@ import torch
 from tdtrain.data import Split, Task
 from tdtrain.errors import UsageError, note, require_choice
 
+from ..arrays.files import HDF5, open_hdf5
 from ..samples.split_names import SplitNames, split_named
+from ..values import ValueRules, as_array
 from .arrays import LONE, array_source, read_arrays
 from .pdebench import pdebench_source
-from .source import Source, open_hdf5
+from .source import Source
 from .well import is_well, well_source
 
-HDF5, ARRAYS = (".hdf5", ".h5", ".hdf"), (".npy", ".npz")
+ARRAYS = (".npy", ".npz")
+SURVEYED_VALUES = 2**24
 
 
 class Trajectory(NamedTuple):
@@ -31,12 +34,12 @@ class Reader(NamedTuple):
     rank: int | None
     ignore: Sequence[str]
     split_names: SplitNames
+    rules: ValueRules
 
     def source(self, data: Any) -> Source:
         """Of one file, or of an array in memory."""
         if isinstance(data, np.ndarray | torch.Tensor):
-            array = data.detach().cpu().numpy() if isinstance(data, torch.Tensor) else data
-            source = array_source(None, {LONE: array}, self.rank)
+            source = array_source(None, {LONE: as_array(data)}, self.rank)
         elif not isinstance(data, str | Path):
             raise UsageError(
                 f"Trajectories come as a path, an array or a tensor, not a {type(data).__name__}."
@@ -48,6 +51,7 @@ class Reader(NamedTuple):
         else:
             with open_hdf5(path) as file:
                 source = (well_source if is_well(file) else pdebench_source)(path, file)
+        source.rules = self.rules
         return source
 
     def by_split(self, data: Any, key: str) -> dict[Split, Sequence[Trajectory]]:
@@ -70,22 +74,23 @@ class Reader(NamedTuple):
         return {split: every_trajectory(sources) for split, sources in by_split.items()}
 
     def narrow(self, sources: Sequence[Source], check: bool) -> None:
-        """Check the rank, take out what `ignore` names, and say what else is not read."""
-        known = {name for each in sources for name in (*_names(each), *each.unused)}
+        """Take out what `ignore` names, check the rank and the values, and say what else is not read."""
+        known = {name for source in sources for name in (*_names(source), *source.unused)}
         for name in self.ignore if check else ():
             require_choice("name in task.ignore", name, sorted(known))
-        for each in sources:
-            each.constants = [variable for variable in each.constants if variable.name not in self.ignore]
-            each.ignored = [variable for variable in each.fields if variable.name in self.ignore]
-            each.fields = [variable for variable in each.fields if variable.name not in self.ignore]
-            each.parameters = {
-                name: values for name, values in each.parameters.items() if name not in self.ignore
+        for source in sources:
+            source.constants = [variable for variable in source.constants if variable.name not in self.ignore]
+            source.ignored = [variable for variable in source.fields if variable.name in self.ignore]
+            source.fields = [variable for variable in source.fields if variable.name not in self.ignore]
+            source.parameters = {
+                name: values for name, values in source.parameters.items() if name not in self.ignore
             }
-            if self.rank not in (None, len(each.shape)):
-                raise UsageError(f"{each} has {len(each.shape)} axes, and {self.rank} are needed.")
-            if not each.fields:
-                raise UsageError(f"{each} has no field that changes in time, so there is nothing to predict.")
-        if unused := sorted({name for each in sources for name in each.unused} - set(self.ignore)):
+            if self.rank not in (None, len(source.shape)):
+                raise UsageError(f"{source} has {len(source.shape)} axes, and {self.rank} are needed.")
+            if not source.fields:
+                raise UsageError(f"{source} has no field that changes in time, so there is nothing to predict.")
+            source.survey(SURVEYED_VALUES // len(sources))
+        if unused := sorted({name for source in sources for name in source.unused} - set(self.ignore)):
             note(f"Not used, being neither fields nor steady parameters: {', '.join(unused[:12])}.")
 
 
@@ -94,7 +99,7 @@ def every_trajectory(sources: Sequence[Source]) -> list[Trajectory]:
 
 
 def sources_of(trajectories: Sequence[Trajectory]) -> list[Source]:
-    return list({id(each.source): each.source for each in trajectories}.values())
+    return list({id(source): source for source, _ in trajectories}.values())
 
 
 def is_readable(file: Path) -> bool:
@@ -107,4 +112,4 @@ def _split_of(file: Path, root: Path, names: SplitNames) -> Split | None:
 
 
 def _names(source: Source) -> list[str]:
-    return [*(each.name for each in source.fields + source.constants), *source.parameters]
+    return [*(variable.name for variable in source.fields + source.constants), *source.parameters]

@@ -12,6 +12,10 @@ import numpy as np
 
 from tdtrain.errors import UsageError
 
+from ..arrays.files import open_hdf5
+from ..values import ValueRules, needs_double
+from .axes import AXES, Dimensions
+
 
 class Variable(NamedTuple):
     """A named quantity, and where a file keeps it."""
@@ -29,7 +33,7 @@ class Variable(NamedTuple):
 
     def channel_names(self, axes: tuple[str, ...]) -> list[str]:
         if self.order:
-            return [f"{self.name}_{''.join(each)}" for each in itertools.product(axes, repeat=self.order)]
+            return [f"{self.name}_{''.join(along)}" for along in itertools.product(axes, repeat=self.order)]
         return [self.name] if self.channels == 1 else [f"{self.name}_{i}" for i in range(self.channels)]
 
 
@@ -65,16 +69,42 @@ class Source:
     """Fields that vary in time, and that the user has left out."""
     arrays: Mapping[str, Any] | None = None
     """In place of an HDF5 file."""
+    is_stacked: bool = True
+    """Whether a dataset of frames holds several trajectories."""
+    rules: ValueRules = field(default_factory=ValueRules)
+    precision: str = "float32"
+
+    @classmethod
+    def of(cls, path: Path | None, found: Dimensions, fields: list[Variable]) -> "Source":
+        axes = AXES[: len(found.shape)]
+        return cls(path, found.count, found.length, found.shape, axes, fields, is_stacked=found.is_stacked)
 
     def __str__(self) -> str:
         return str(self.path or "the array")
 
     def read(self, trajectory: int, start: int, stop: int) -> Window:
         with self.opened() as store:
-            frames = [self._values(store, each, trajectory, slice(start, stop)) for each in self.fields]
-            constants = [self._values(store, each, trajectory, None)[0] for each in self.constants]
-        nothing = np.empty((*self.shape, 0), np.float32)
+            frames = [
+                self._values(store, variable, trajectory, slice(start, stop)) for variable in self.fields
+            ]
+            constants = [self._values(store, variable, trajectory, None)[0] for variable in self.constants]
+        nothing = np.empty((*self.shape, 0), self.precision)
         return Window(np.concatenate(frames, -1), np.concatenate([nothing, *constants], -1))
+
+    def survey(self, most_values: int) -> None:
+        """Read some trajectories, to refuse an unnamed code and to find the precision that they need."""
+        in_frame = math.prod(self.shape) * sum(variable.channels for variable in self.fields)
+        frames = min(max(most_values // in_frame, 2), self.length)
+        stride = math.ceil(self.count * frames * in_frame / max(most_values, 1))
+        self.precision = "float64"
+        windows = [
+            self.read(number, self.length - frames, self.length) for number in range(0, self.count, stride)
+        ]
+        fields, constants = map(np.stack, zip(*windows, strict=True))
+        for values, kind in ((fields, "field"), (constants, "constant field")):
+            self.rules.refuse_codes([values], values.dtype, f"A {kind} of {self}")
+        is_double = needs_double(fields, np.diff(fields, axis=1)) or needs_double(constants)
+        self.precision = "float64" if is_double else "float32"
 
     def interval(self) -> float | None:
         """The time from one frame to the next, if the file says."""
@@ -98,36 +128,26 @@ class Source:
         index = (*[trajectory] * variable.by_trajectory, *([frames] if frames else []), ...)
         count = frames.stop - frames.start if frames else 1
         stored = (count, *self.stored_shape(variable), variable.channels // len(variable.keys))
-        parts = [np.asarray(store[self.key(key, trajectory)][index], np.float32) for key in variable.keys]
+        parts = [
+            self.rules.numbers(dataset[index], f"{variable.name} in {self}", getattr(dataset, "attrs", {}))
+            for dataset in (store[self.key(key, trajectory)] for key in variable.keys)
+        ]
         if any(part.size != math.prod(stored) for part in parts):
             raise UsageError(
                 f"{variable.name} of trajectory {trajectory} in {self} does not have {self.length} frames "
                 f"on {self.shape}, as the rest of the file has."
             )
-        values = np.concatenate([part.reshape(stored) for part in parts], -1)
+        values = np.concatenate([part.reshape(stored) for part in parts], -1, dtype=self.precision)
         return np.broadcast_to(values, (count, *self.shape, variable.channels))
 
     def stored_shape(self, variable: Variable) -> tuple[int, ...]:
         varies = variable.varies or (True,) * len(self.shape)
-        return tuple(length if each else 1 for length, each in zip(self.shape, varies, strict=True))
-
-
-@contextmanager
-def open_hdf5(path: Path) -> Iterator[Any]:
-    try:
-        import h5py
-    except ImportError:
-        raise UsageError(f"Reading {path} needs h5py: pip install 'tdtrain[hdf5]'.") from None
-    try:
-        with h5py.File(path, "r") as file:
-            yield file
-    except (OSError, KeyError) as error:
-        raise UsageError(f"Cannot read {path}, which may be cut short or lack a part: {error}") from None
+        return tuple(length if own else 1 for length, own in zip(self.shape, varies, strict=True))
 
 
 def texts(values: Any) -> list[str]:
     """An attribute's names. HDF5 keeps them as bytes or as text, and one name may stand alone."""
-    return [each.decode() if isinstance(each, bytes) else str(each) for each in np.atleast_1d(values)]
+    return [name.decode() if isinstance(name, bytes) else str(name) for name in np.atleast_1d(values)]
 
 
 def numbers(attributes: Mapping[str, Any], count: int) -> dict[str, np.ndarray]:

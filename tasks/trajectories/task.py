@@ -55,7 +55,7 @@ class TrajectoryKeys(SplitKeys):
 
     @property
     def reader(self) -> Reader:
-        return Reader(self.rank, self.ignore, self.split_names)
+        return Reader(self.rank, self.ignore, self.split_names, self.rules)
 
 
 class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):

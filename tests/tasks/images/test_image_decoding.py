@@ -132,9 +132,9 @@ def test_images_in_memory_are_labelled_as_their_files_are(tmp_path):
 def test_further_frames_are_counted_and_limits_and_fixed_keys_refused(tmp_path, caplog):
     write(tmp_path, RNG.integers(0, 256, (2, 6, 5), np.uint8))
     frames = [Image.new("L", (5, 6), shade) for shade in (0, 9)]
-    frames[0].save(tmp_path / "train/0/stack.tif", save_all=True, append_images=frames[1:])
-    trained = Images(tmp_path).description
-    assert "1 image(s)" in caplog.text and "several frames" in caplog.text
+    frames[0].save(tmp_path / "train/0/stack.gif", save_all=True, append_images=frames[1:])
+    trained = Images(tmp_path, channels=1).description
+    assert "1 image(s)" in caplog.text and "animations" in caplog.text
     for keys in ({"size": 20_000}, {"crop": 10**6}):
         with pytest.raises(UsageError, match="limit"):
             Images(tmp_path, **keys)
