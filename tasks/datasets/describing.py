@@ -14,6 +14,7 @@ from tdtrain.lattice.geometry import Lattice
 
 from ..arrays.labels import MAX_CLASSES
 from ..samples.catalog import Catalog, array_digests
+from ..values import as_array
 from .entries import GROUP, Entries, Fields
 from .reading import Reader
 
@@ -52,6 +53,13 @@ class SampleForm:
         """Further inputs may or may not tell samples apart, so with those a copy has the same target too."""
         digests = array_digests(self._observed(batch))
         return digests ^ array_digests(batch.y.numpy()) if batch.inputs else digests
+
+    def refuse_codes(self, reader: Reader) -> None:
+        batch, rules = self.batch(reader.survey), self.entries.rules
+        x, y = self._present_inputs(batch).numpy(), batch.y.numpy()
+        rules.refuse_codes([x], as_array(batch.x).dtype, f"x in task.{reader.key}")
+        if not self.has_classes:  # a negative class is not scored in any case
+            rules.refuse_codes([y], y.dtype, f"y in task.{reader.key}")
 
     def catalog(self, reader: Reader) -> Catalog:
         digests, targets, groups = [], [], []

@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from tdtrain.errors import UsageError
 
 from ..samples.catalog import digest
-from ..values import as_array, needs_double
+from ..values import ValueRules, as_array, needs_double
+from .pictures import is_picture, picture_values
 
 Fields = dict[str, Tensor]
 """`x`, `y`, perhaps `present` and `GROUP`, and the further inputs."""
 
 OWN = ("x", "y", "present")
 GROUP = "task.groups"
-MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+AS_STORED = ValueRules(mask_and_scale=False)
 
 
 class Entries(NamedTuple):
@@ -28,28 +28,34 @@ class Entries(NamedTuple):
     columns: dict[str, str]
     """The name in a dict of `x`, of `y`, and perhaps of `GROUP`."""
     shapes: dict[str, list[int]]
+    rules: ValueRules
     narrowed: Sequence[str] = ()
     """Python's own floats become torch's, unless that would blur them."""
+    has_whole_targets: bool = False
+    """Whether `y` is given as integers or booleans, even if missing ones make floats of it."""
 
     @classmethod
-    def of(cls, samples: Sequence[Any], columns: dict[str, str], where: str) -> "Entries":
+    def of(cls, samples: Sequence[Any], columns: dict[str, str], rules: ValueRules, where: str) -> "Entries":
         """From the first few samples. A further entry is an input if it is numbers of one shape in all."""
         named = [_by_name(sample, columns, where) for sample in samples]
         shapes, narrowed = dict[str, list[int]](), []
         for name, first in named[0].items():
-            if isinstance(first, Image.Image) and name not in OWN:
+            if is_picture(first) and name not in OWN:
                 continue
-            arrays = [_numbers(name, sample.get(name)) for sample in named]
+            arrays = [_numbers(name, sample.get(name), rules, where) for sample in named]
             found = [list(array.shape) for array in arrays if array is not None]
             if name in OWN:
-                shapes[name] = max(found, default=[]) if isinstance(first, Image.Image) else [*found, []][0]
+                shapes[name] = max(found, default=[]) if is_picture(first) else [*found, []][0]
             elif found[:1] * len(named) == found != []:
                 shapes[name] = found[0]
             if isinstance(first, float | list | tuple) and [shapes.get(name)] * len(named) == found:
                 values = np.concatenate([np.ravel(array) for array in arrays])[:, None]  # type: ignore[arg-type]
                 if values.dtype.kind == "f" and not needs_double(values):
                     narrowed.append(name)
-        return cls(columns, shapes, narrowed)
+        targets = (_numbers("y", sample.get("y"), AS_STORED, where) for sample in named)
+        return cls(
+            columns, shapes, rules, narrowed, all(y is not None and y.dtype.kind != "f" for y in targets)
+        )
 
     @property
     def inputs(self) -> dict[str, list[int]]:
@@ -65,7 +71,7 @@ class Entries(NamedTuple):
         if "present" in entries and "present" not in self.shapes:
             raise UsageError(f"{where} has present, and the samples that the run was built on have none.")
         for name, shape in self.shapes.items():
-            if (array := _numbers(name, value := entries.get(name), shape)) is None:
+            if (array := _numbers(name, value := entries.get(name), self.rules, where, shape)) is None:
                 raise UsageError(
                     f"{where} has a {type(value).__name__} for {self.columns.get(name, name)}, which is no "
                     "array of numbers. Give an array, a picture or a number, and a class as its index."
@@ -99,25 +105,20 @@ def _by_name(sample: Any, columns: dict[str, str], where: str) -> dict[str, Any]
     return others | {name: sample[column] for name, column in columns.items()}
 
 
-def _numbers(name: str, value: Any, shape: Sequence[int] = ()) -> np.ndarray | None:
-    """None for text, and for anything else that is no array of real numbers."""
+def _numbers(
+    name: str, value: Any, rules: ValueRules, where: str, shape: Sequence[int] = ()
+) -> np.ndarray | None:
+    """None for text, and for anything else that is no array of numbers."""
     if name == GROUP:
         return np.array(digest(str(value).encode()))
-    if isinstance(value, Image.Image):
-        return _pixels(value, shape) if name == "x" else np.asarray(value)
+    what, rules = f"{where} has {name}, which", rules if name in ("x", "y") else rules._replace(missing=None)
+    if is_picture(value):
+        return picture_values(value, rules, where, shape, is_input=name == "x")
     try:
         array = as_array(value)
     except (TypeError, ValueError, RuntimeError):
         return None
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in ("biufc" if name in OWN else "biuf"):
         return None
-    return np.where(array.mask, np.nan, array.data) if np.ma.is_masked(array) else np.ma.getdata(array)  # type: ignore[attr-defined]
-
-
-def _pixels(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
-    """`(height, width, channels)`: 8 bits in [0, 1], and wider values as they are. Grey may become colour."""
-    if image.mode.startswith(("I", "F")):
-        return np.asarray(image, np.float32)[..., None]
-    own = "L" if Image.getmodebase(image.mode) == "L" else "RGBA" if image.mode == "RGBA" else "RGB"
-    mode = MODES.get(shape[-1], own) if shape and shape[-1] > 1 else own
-    return np.atleast_3d(np.asarray(image.convert(mode), np.float32)) / 255
+    array = np.ma.filled(array, False) if name == "present" else array
+    return rules.numbers(array, what, getattr(value, "attrs", {}))

@@ -13,6 +13,7 @@ from tdtrain.data import Description, Forward
 from tdtrain.data.task import PREDICTED_AT_ONCE
 from tdtrain.errors import UsageError
 
+from ..values import ValueRules
 from .describing import unscored
 from .entries import OWN, Entries, Fields, stacked
 from .objectives import logits, shaped
@@ -20,13 +21,14 @@ from .reading import plain
 from .streams import Stream, reader_for
 
 
-def predict_samples(trained: Description, forward: Forward, data: Any, column: str) -> Any:
+def predict_samples(trained: Description, forward: Forward, data: Any, column: str, rules: ValueRules) -> Any:
     """An absent cell is NaN, or the class -1. Tensors give a tensor, and all else an array."""
     shapes, n_classes, pieces = trained.facts["shapes"], len(trained.facts.get("class_counts", ())), []
     data = dict(zip((column, "present"), data, strict=False)) if isinstance(data, tuple) else data
     data = {column: data} if isinstance(data, Tensor | np.ndarray) else data
-    for fields in _batches(_samples(data, column, shapes["x"]), shapes, column):
+    for fields in _batches(_samples(data, column, shapes["x"]), shapes, column, rules):
         x, present = fields.pop("x"), fields.pop("present").bool() if "present" in fields else None
+        _check_inputs(x, present, trained, rules)
         output, shape = forward(x, present, **fields), (len(x), *shapes["y"])
         y = logits(output, shape, n_classes).argmax(-1) if n_classes else shaped(output, shape)
         pieces.append(y if present is None or trained.pooled else unscored(y, ~present))
@@ -34,6 +36,15 @@ def predict_samples(trained: Description, forward: Forward, data: Any, column: s
         raise UsageError("There are no samples to predict from.")
     is_tensor = isinstance(data, Mapping) and isinstance(data[column], Tensor)
     return torch.cat(pieces) if is_tensor else torch.cat(pieces).numpy()
+
+
+def _check_inputs(x: Tensor, present: Tensor | None, trained: Description, rules: ValueRules) -> None:
+    observed = (x if present is None else x[present]).reshape(-1, trained.d_input).numpy()
+    rules.refuse_codes([observed], observed.dtype, "x in the input")
+    if not trained.missing_inputs and np.isnan(observed).any():
+        raise UsageError(
+            "x has missing values, and the run never saw one. Fill them, or train on data with gaps."
+        )
 
 
 def _samples(data: Any, column: str, shape: list[int]) -> Iterator[Any]:
@@ -55,10 +66,12 @@ def _samples(data: Any, column: str, shape: list[int]) -> Iterator[Any]:
     )
 
 
-def _batches(samples: Iterator[Any], shapes: dict[str, list[int]], column: str) -> Iterator[Fields]:
+def _batches(
+    samples: Iterator[Any], shapes: dict[str, list[int]], column: str, rules: ValueRules
+) -> Iterator[Fields]:
     """With those of the run's entries that the samples have."""
     while chunk := list(itertools.islice(samples, PREDICTED_AT_ONCE)):
-        found = Entries.of(chunk, {"x": column}, "The input")
+        found = Entries.of(chunk, {"x": column}, rules, "The input")
         kept = {
             name: shapes.get(name, shape) for name, shape in found.shapes.items() if name in (*shapes, *OWN)
         }

@@ -14,6 +14,7 @@ from tdtrain.data import Draw
 from tdtrain.data.draws import generator, mix_seed
 from tdtrain.errors import UsageError
 
+from ..values import ValueRules
 from .entries import Entries, Fields, stacked
 
 FIRST_SAMPLES = 32  # that show which entries there are
@@ -33,10 +34,10 @@ class Reader:
             raise UsageError(f"task.{key} has more than the limit of {MOST_HELD_OUT:,} samples. Give a part.")
 
     @classmethod
-    def entries_of(cls, key: str, dataset: Any, columns: dict[str, str]) -> Entries:
+    def entries_of(cls, key: str, dataset: Any, columns: dict[str, str], rules: ValueRules) -> Entries:
         if not (samples := cls.first_samples(dataset)):
             raise UsageError(f"task.{key} has no samples.")
-        return Entries.of(samples, columns, f"A sample of task.{key}")
+        return Entries.of(samples, columns, rules, f"A sample of task.{key}")
 
     @staticmethod
     def first_samples(dataset: Any) -> list[Any]:
@@ -94,7 +95,12 @@ def plain(dataset: Any) -> Any:
         dataset, (getattr(datasets, "Dataset", ()), getattr(datasets, "IterableDataset", ()))
     ):
         return dataset
-    return dataset if getattr(dataset, "format", {}).get("type") == "custom" else dataset.with_format(None)
+    if getattr(dataset, "format", {}).get("type") == "custom":
+        return dataset
+    for name, feature in dataset.features.items() if isinstance(dataset, datasets.Dataset) else ():
+        if feature == datasets.Image():  # Pillow would keep 8 bits of colour, and at most four bands
+            dataset = dataset.cast_column(name, datasets.Image(decode=False))
+    return dataset.with_format(None)
 
 
 def seed_generators(seed: int) -> None:

@@ -78,7 +78,8 @@ class Datasets(SampleTask[Reader], keys=DatasetKeys):
             self._require_defaults(["shuffle"], "task.test is given")
         readers = self._readers({"train": keys.train} | held_out)
         form, y = SampleForm(readers["train"].entries, False), readers["train"].survey["y"]
-        is_labels = keys.kind == "auto" and form.has_one_target and not y.is_floating_point()
+        are_whole = form.entries.has_whole_targets and not (y.double().nan_to_num() % 1).any()
+        is_labels = keys.kind == "auto" and form.has_one_target and are_whole
         self.form = SampleForm(
             form.entries, keys.kind == "classification" or bool(keys.n_classes) or is_labels
         )
@@ -91,6 +92,7 @@ class Datasets(SampleTask[Reader], keys=DatasetKeys):
         return readers
 
     def catalog(self, pool: Reader) -> Catalog:
+        self.form.refuse_codes(pool)
         catalog = self.form.catalog(pool)
         if pool.key == "train":
             self._known_digests = catalog.digests
@@ -147,7 +149,7 @@ class Datasets(SampleTask[Reader], keys=DatasetKeys):
 
     def predict(self, forward: Forward, data: Any) -> Any:
         """`y` as in training, for `x`, `(x, present)`, a dict of such arrays, or a data set of dicts."""
-        return predict_samples(self.description, forward, data, self.keys.x)
+        return predict_samples(self.description, forward, data, self.keys.x, self.keys.rules)
 
     def size(self, split: Split) -> int:
         return len(self.rows[split] if self.pools[split].is_known_whole else self.pools[split])
@@ -216,7 +218,7 @@ class Datasets(SampleTask[Reader], keys=DatasetKeys):
             {"x": keys.x, "y": keys.y} | ({GROUP: keys.groups} if keys.groups else {}),
             next(iter(datasets)),
         )
-        entries = kinds[first].entries_of(first, datasets[first], columns)
+        entries = kinds[first].entries_of(first, datasets[first], columns, keys.rules)
         entries = (
             entries._replace(shapes=shapes | ({GROUP: []} if keys.groups else {})) if shapes else entries
         )
