@@ -29,6 +29,7 @@ APART_IN_SERIES = 10
 KEPT = 16  # distinct values, at each end of a variable
 MOST_CODES = 3  # at each end, beside the usual ones
 FEWEST_LEVELS = 6  # fewer distinct values are categories, among which none stands out
+FEWEST_OTHERS = 20
 FEWEST_REPEATS = 3
 REPEATS_IN_SERIES = 10
 LOWEST_POSITIVE_CODE = 77
@@ -172,7 +173,8 @@ def _spikes(ends: Ends, positive: bool) -> list[float]:
         return counts[place] >= FEWEST_REPEATS and is_typed and size > 0 and not is_ordinary
 
     for count in range(min(MOST_CODES, len(values) - FEWEST_LEVELS), 0, -1):
-        if values[count - 1] >= 0 or not all(map(is_repeated_code, range(count))):
+        are_codes = values[count - 1] < 0 and all(map(is_repeated_code, range(count)))
+        if not are_codes or counts[count:].sum() < FEWEST_OTHERS:
             continue
         others = values[count : -1 if is_repeated_code(-1) else None]  # the other end may have a code too
         gap, span = others[0] - values[count - 1], others[-1] - others[0]

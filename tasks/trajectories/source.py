@@ -103,7 +103,9 @@ class Source:
         fields, constants = map(np.stack, zip(*windows, strict=True))
         for values, kind in ((fields, "field"), (constants, "constant field")):
             self.rules.refuse_codes([values], values.dtype, f"A {kind} of {self}")
-        is_double = needs_double(fields, np.diff(fields, axis=1)) or needs_double(constants)
+        is_double = (
+            needs_double(fields) or needs_double(fields, np.diff(fields, axis=1)) or needs_double(constants)
+        )
         self.precision = "float64" if is_double else "float32"
 
     def interval(self) -> float | None:

@@ -83,7 +83,13 @@ class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):
     automatic = ("rank", "periodic")
 
     def read(self) -> Found:
-        return self._narrowed(self._at_path() | self._at_test_path(), check=True)
+        found = self._narrowed(self._at_path() | self._at_test_path(), check=True)
+        if 0 < (count := len(found.get("train", ()))) <= 3 - len(found):
+            raise UsageError(
+                f"Each split needs whole trajectories of its own, and there are only {count} to share out. "
+                "Give more, or cut the frames into stretches."
+            )
+        return found
 
     def read_to_evaluate(self) -> Found:
         found = self._at_test_path() or self._at_path()
