@@ -1,5 +1,5 @@
 # @package _global_
-# Your own x and y, from an .npz file or a folder of .npy files. Python may give arrays instead of a path.
+# Your own x and y, from an .npz or HDF5 file or a folder of .npy files. Python may give arrays instead.
 defaults:
   - override /optim: muon
   - override /scheduler: trapezoid
@@ -11,7 +11,6 @@ task:
   x: x
   y: y
   present: null
-  missing: null
   channels_first: null
   rank: auto
   names: null
@@ -24,6 +23,9 @@ task:
   shuffle: false
   groups: null
   allow_copies: false
+  missing: null
+  not_missing: []
+  mask_and_scale: true
   symmetries: []
   flip: ${auto:false}
   crop: ${auto:0}

@@ -19,6 +19,9 @@ task:
   shuffle: false
   groups: null
   allow_copies: false
+  missing: null
+  not_missing: []
+  mask_and_scale: true
 
 batch_size: ${auto:16}
 model:

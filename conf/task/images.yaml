@@ -10,6 +10,7 @@ task:
   revision: null
   split_names: null
   size: auto
+  bands: auto
   channels: auto
   mean: auto
   std: auto
@@ -21,6 +22,9 @@ task:
   shuffle: false
   groups: null
   allow_copies: false
+  missing: null
+  not_missing: []
+  mask_and_scale: true
   seed: 0
 
 batch_size: ${auto:64}

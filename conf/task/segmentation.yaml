@@ -1,5 +1,5 @@
 # @package _global_
-# A class for each pixel of images, or voxel of NIfTI volumes. With no path, a generated example.
+# A class for each pixel of images, or voxel of volumes. With no path, a generated example.
 defaults:
   - override /optim: muon
   - override /mixer: longconv
@@ -11,7 +11,9 @@ task:
   test_path: null
   images: null
   masks: null
-  ignore: null
+  ignore: auto
+  bands: auto
+  colour_bits: 16
   window: auto
   overlap: 0.25
   spacing: auto
@@ -25,6 +27,9 @@ task:
   shuffle: false
   groups: null
   allow_copies: false
+  missing: null
+  not_missing: []
+  mask_and_scale: true
   seed: 0
 
 batch_size: ${auto:2}

@@ -24,6 +24,9 @@ task:
   shuffle: false
   groups: null
   allow_copies: false
+  missing: null
+  not_missing: []
+  mask_and_scale: true
   n_val: 512
   seed: 0
 

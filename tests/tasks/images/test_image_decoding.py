@@ -13,6 +13,7 @@ from tdtrain.errors import UsageError
 from tdtrain.tasks import Images
 
 RNG = np.random.default_rng(0)
+COPIES = {"allow_copies": True}
 
 
 def save_plain(values, file):
@@ -68,7 +69,7 @@ def brightness(x, _):
 )
 def test_sixteen_bits_keep_the_range_that_they_use(tmp_path, low, high, dtype, channels, suffix, save):
     images = RNG.integers(low, high, (4, 6, 5, *channels)).astype(dtype)
-    task = Images(write(tmp_path, images, suffix, save))
+    task = Images(write(tmp_path, images, suffix, save), **COPIES)
     expected = (images.astype(float) - images.min()) / np.ptp(images)
     x = task.batch("test", torch.arange(4)).x
     np.testing.assert_allclose(x, expected.reshape(x.shape), atol=1e-6)
@@ -82,18 +83,22 @@ def test_sixteen_bit_grey_with_alpha_keeps_its_range(tmp_path):
     images = np.stack([RNG.integers(300, 400, (2, 6, 5)), np.full((2, 6, 5), 65535)], -1)
     images[:, 0, 0, 1] = 0
     grey = (images[..., 0] - images[..., 0].min()) / np.ptp(images[..., 0])
-    x = Images(write(tmp_path, images, save=save_colour_png), channels=1).batch("test", torch.arange(2)).x
+    x = (
+        Images(write(tmp_path, images, save=save_colour_png), channels=1, **COPIES)
+        .batch("test", torch.arange(2))
+        .x
+    )
     np.testing.assert_allclose(x[..., 0], np.where(images[..., 1], grey, 1), atol=1e-5)
 
 
 def test_the_whole_sixteen_bit_range_is_read_as_eight_bits_are(tmp_path, caplog):
     images = RNG.integers(20, 200, (4, 6, 5), np.uint8)
-    wide = Images(write(tmp_path / "wide", images.astype(np.uint16) * 257))
+    wide = Images(write(tmp_path / "wide", images.astype(np.uint16) * 257), **COPIES)
     assert torch.equal(wide.batch("test", torch.arange(4)).x[..., 0], torch.tensor(images) / 255)
     dim = write(tmp_path / "dim", images.astype(np.uint16) * 16)
-    Images.for_evaluation(wide.description, test_path=dim)
+    Images.for_evaluation(wide.description, test_path=dim, **COPIES)
     assert "task.value_range" in caplog.text
-    told = Images.for_evaluation(wide.description, test_path=dim, value_range=[0, 255 * 16])
+    told = Images.for_evaluation(wide.description, test_path=dim, value_range=[0, 255 * 16], **COPIES)
     torch.testing.assert_close(*(task.batch("test", torch.arange(4)).x for task in (told, wide)))
 
 
@@ -111,7 +116,7 @@ def test_a_broken_image_of_any_split_is_named_before_training(tmp_path, split, s
 
 def test_images_in_memory_are_labelled_as_their_files_are(tmp_path):
     images = np.stack([np.full((6, 5, 3), shade, np.uint8) for shade in (10, 90, 160, 250)])
-    trained, labels = Images(write(tmp_path, images), size=4).description, ["0", "0", "1", "1"]
+    trained, labels = Images(write(tmp_path, images), size=4, **COPIES).description, ["0", "0", "1", "1"]
 
     def predict(data):
         return Images.predict_data(trained, {}, brightness, data)
@@ -133,10 +138,10 @@ def test_further_frames_are_counted_and_limits_and_fixed_keys_refused(tmp_path, 
     write(tmp_path, RNG.integers(0, 256, (2, 6, 5), np.uint8))
     frames = [Image.new("L", (5, 6), shade) for shade in (0, 9)]
     frames[0].save(tmp_path / "train/0/stack.gif", save_all=True, append_images=frames[1:])
-    trained = Images(tmp_path, channels=1).description
+    trained = Images(tmp_path, channels=1, **COPIES).description
     assert "1 image(s)" in caplog.text and "animations" in caplog.text
     for keys in ({"size": 20_000}, {"crop": 10**6}):
         with pytest.raises(UsageError, match="limit"):
-            Images(tmp_path, **keys)
+            Images(tmp_path, **keys, **COPIES)
     with pytest.raises(UsageError, match=r"task\.channels=3 cannot change"):
         Images.for_evaluation(trained, path=tmp_path, channels=3)
