@@ -1,7 +1,6 @@
 """A set of labelled images, wherever they are kept, and opening one of them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -101,6 +100,11 @@ def _stored(image: Any, wide: bool) -> Content | Path:
         raise UsageError(f"An image is (height, width[, channels]), not {values.shape}.")
     if values.dtype == bool:
         values = values * np.uint8(255)
-    elif not wide and values.dtype.kind != "f" and values.dtype != np.uint16 and 0 <= values.min() <= values.max() <= 255:
+    elif (
+        not wide
+        and values.dtype.kind != "f"
+        and values.dtype != np.uint16
+        and 0 <= values.min() <= values.max() <= 255
+    ):
         values = values.astype(np.uint8)
     return Raster.of(values, getattr(image, "attrs", None))

@@ -30,7 +30,14 @@ from .inspection import inspect_all
 from .listing import users_files
 from .pictures import Pictures
 from .prediction import predict_images
-from .preprocessing import as_trained, decoder_of, fit_preprocessing, lattice_of, pixels_summary, require_fitting
+from .preprocessing import (
+    as_trained,
+    decoder_of,
+    fit_preprocessing,
+    lattice_of,
+    pixels_summary,
+    require_fitting,
+)
 from .sources import Source, files_of, groups_of
 from .splits import evaluation_splits, training_splits
 
@@ -170,7 +177,11 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         return vars(self) | {"_decoded": {}}
 
     def batch(self, split: Split, samples: Tensor) -> Batch:
-        pictures, decoder, rows = self.pictures[split], decoder_of(self.description, self.keys.rules), samples.numpy()
+        pictures, decoder, rows = (
+            self.pictures[split],
+            decoder_of(self.description, self.keys.rules),
+            samples.numpy(),
+        )
         dtype = np.float32 if decoder.value_range else np.uint8
         shape = (len(pictures), *decoder.shape, decoder.channels)
         if np.prod(shape) * np.dtype(dtype).itemsize > CACHE_BYTES:
@@ -214,7 +225,10 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         )
 
     def _inspected(self, splits: dict[Split, Pictures]) -> dict[Split, Inspected]:
-        return {split: Inspected(pictures, inspect_all(pictures, self.keys.bands, self.keys.rules)) for split, pictures in splits.items()}
+        return {
+            split: Inspected(pictures, inspect_all(pictures, self.keys.bands, self.keys.rules))
+            for split, pictures in splits.items()
+        }
 
     def _part(self, split: Split) -> Inspected:
         pool, rows = self.pools[split], self.rows[split]

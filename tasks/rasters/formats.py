@@ -50,7 +50,9 @@ def decoding(what: object) -> Iterator[None]:
         raise
     except Exception as error:  # the decoders raise dozens of kinds
         reason = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error)
-        raise UsageError(f"Cannot read {what}: {reason.partition(chr(10))[0].rstrip('.')}. Mend or remove it.") from None
+        raise UsageError(
+            f"Cannot read {what}: {reason.partition(chr(10))[0].rstrip('.')}. Mend or remove it."
+        ) from None
 
 
 def _wide_colour(image: Image.Image, data: bytes) -> np.ndarray | None:
@@ -86,7 +88,9 @@ def _from_pillow(image: Image.Image) -> Raster:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     values = np.atleast_3d(np.asarray(image) != 0 if image.mode == "1" else np.asarray(image))
     colours, alpha = 3 if image.mode.startswith("RGB") else 1, image.mode.endswith("A")
-    return Raster(upright(values, orientation), colours, "straight" if alpha else None, palette, {}, is_animated)
+    return Raster(
+        upright(values, orientation), colours, "straight" if alpha else None, palette, {}, is_animated
+    )
 
 
 def _palette(image: Image.Image) -> np.ndarray:

@@ -40,9 +40,13 @@ def read_tiff(data: bytes, rank: int | None, first_page: bool) -> Raster | None:
             values, axes = np.stack([values, *(part.asarray() for part in parts[1:])]), "I" + axes
         values = _bands_last(values, axes, rank)
         if masks and masks[0].shape == values.shape[:-1]:  # as GDAL marks cells without data
-            values = np.ma.array(values, mask=np.broadcast_to(masks[0].asarray()[..., None] == 0, values.shape))
+            values = np.ma.array(
+                values, mask=np.broadcast_to(masks[0].asarray()[..., None] == 0, values.shape)
+            )
         colours = 3 if is_rgb and values.shape[-1] >= 3 else 1
-        alpha: Any = ALPHAS.get(page.extrasamples[0]) if page.extrasamples and values.shape[-1] > colours else None
+        alpha: Any = (
+            ALPHAS.get(page.extrasamples[0]) if page.extrasamples and values.shape[-1] > colours else None
+        )
         nodata = page.tags.valueof(GDAL_NODATA)
         tags = {"nodata": nodata.replace(",", ".")} if nodata else {}
         return Raster(upright(values, page.tags.valueof(ORIENTATION)), colours, alpha, _palette(page), tags)

@@ -95,7 +95,9 @@ class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
         keys, found = self.keys, self._found()
         self._names = class_names(Path(keys.path).expanduser()) if keys.path else {}
         bands = keys.bands or suitable_bands(found.get("train", ()))
-        self.reader = ScanReader(keys.rules, bands, keys.colour_bits, ignored_labels(keys.ignore, self._names))
+        self.reader = ScanReader(
+            keys.rules, bands, keys.colour_bits, ignored_labels(keys.ignore, self._names)
+        )
         return found
 
     def read_to_evaluate(self) -> dict[Split, Sequence[Item]]:
@@ -110,13 +112,15 @@ class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
     def fit(self) -> Description:
         keys, items = self.keys, self._items("train")
         named = None if keys.ignore == [] else self._names
-        preprocessor, shapes, labels = survey(items, self.reader, keys.spacing, keys.normalize == "dataset", named)
+        preprocessor, shapes, labels = survey(
+            items, self.reader, keys.spacing, keys.normalize == "dataset", named
+        )
         lattice = _lattice(keys.window or window_for(shapes), len(preprocessor.spacing))
         facts = {
             "preprocessor": preprocessor._asdict(),
             "labels": labels,
             "palette": palette_of(items[0]),
-"ignored": self.reader.ignore,
+            "ignored": self.reader.ignore,
         }
         classes = [self._names.get(label, str(label)) for label in labels]
         return Description(
@@ -253,7 +257,9 @@ class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
     def _run_reader(self) -> ScanReader:
         keys, facts = self.keys, self.description.facts
         ignore = facts["ignored"] if keys.ignore is None else ignored_labels(keys.ignore, {})
-        return ScanReader(keys.rules, later_bands(facts["preprocessor"]["bands"], keys.bands), keys.colour_bits, ignore)
+        return ScanReader(
+            keys.rules, later_bands(facts["preprocessor"]["bands"], keys.bands), keys.colour_bits, ignore
+        )
 
 
 def _cases(path: str | Path, key: str) -> dict[Split, Sequence[Item]]:

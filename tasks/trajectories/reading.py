@@ -88,7 +88,9 @@ class Reader(NamedTuple):
             if self.rank not in (None, len(source.shape)):
                 raise UsageError(f"{source} has {len(source.shape)} axes, and {self.rank} are needed.")
             if not source.fields:
-                raise UsageError(f"{source} has no field that changes in time, so there is nothing to predict.")
+                raise UsageError(
+                    f"{source} has no field that changes in time, so there is nothing to predict."
+                )
             source.survey(SURVEYED_VALUES // len(sources))
         if unused := sorted({name for source in sources for name in source.unused} - set(self.ignore)):
             note(f"Not used, being neither fields nor steady parameters: {', '.join(unused[:12])}.")
