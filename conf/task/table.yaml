@@ -12,24 +12,24 @@ task:
   covariates: null
   future_covariates: null
   static_covariates: null
-  context: null
+  context: auto
   horizon: 1
   split: [0.7, 0.1, 0.2]
   quantiles: []
+  bounds: auto
   frequency: null
-  season: null
+  season: auto
   calendar_features: true
   time_tokens: 1
   anchor: auto
   mix: auto
-  recency: null
+  recency: auto
   loss: z_mae
-  metric: null
+  metric: auto
   smoothing: true
   fallback: true
   refit: false
-  method: 2
-  max_forecasts: 500000
+  max_forecasts: auto
   max_values: 100000000
   seed: 0
   time_format: null
@@ -38,7 +38,7 @@ task:
   decimal: null
   missing: []
   not_missing: []
-  absent_rows: missing
+  absent_rows: auto
   duplicates: null
   encoding: utf-8
   sheet: null

@@ -31,10 +31,12 @@ class BatchesAhead:
         if repr(draw) not in self._ready:
             draws = [draw._replace(step=first.step + i) for i in range(span)]
             fields = zip(*map(pick, draws), strict=True)
-            joined = make(Picks._make(None if each[0] is None else np.concatenate(each) for each in fields))
+            joined = make(
+                Picks._make(None if parts[0] is None else np.concatenate(parts) for parts in fields)
+            )
             size = joined.size // span
-            for i, each in enumerate(draws):
-                self._ready[repr(each)] = joined.take(slice(i * size, (i + 1) * size))
+            for i, made in enumerate(draws):
+                self._ready[repr(made)] = joined.take(slice(i * size, (i + 1) * size))
         batch = self._ready.pop(repr(draw))
         needs_mask = batch.present is not None and (batch.present != self.lattice.mask).any()
         return batch if needs_mask else batch._replace(present=None)

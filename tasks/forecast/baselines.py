@@ -46,7 +46,9 @@ class Ridges(NamedTuple):
 def simple_forecast(name: str, windows: Windows, ridges: Ridges) -> np.ndarray:
     """`(windows, keys, channels, horizon)`."""
     forecast = windows.filled[..., -1:]
-    if name == "seasonal":
+    if name == "zero":
+        forecast = np.zeros(1)
+    elif name == "seasonal":
         forecast = windows.seasonal
     elif name == "mean":
         seen = ~np.isnan(windows.observed)

@@ -1,5 +1,8 @@
-"""From a panel's windows to the model's batches."""
+"""From a panel's windows to the model's batches: of all the series at once, or of one series at a time."""
 
+import copy
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -10,211 +13,173 @@ import torch
 from tdtrain.data.batch import Batch
 
 from ..panels.attributes import label_codes
-from ..panels.observations import chunks
+from ..panels.bounds import Bounds, BoundsKey
+from ..panels.observations import Observations
 from ..panels.panel import Panel
-from ..panels.time.cycles import cycle_features, weekday_surplus
+from ..panels.scores import Quantities
 from .baselines import simple_forecast
 from .features import correction_scale, token_ends
-from .lone_features import change_scale, history_features, joined, lead_features
 from .preprocessor import Preprocessor
 from .profiles import Profiles
-from .smoothing import smoothed_forecasts, typical
+from .series_features import change_scale, history_features, joined, lead_features
+from .smoothing import SMOOTHERS, smoothed_forecasts, typical
 from .volatility import recent_volatility
-from .windows import Picked, Picks, Scales, Windows, divide
+from .windows import PickedSeries, Picks, Scales, Windows, divide
+
+Source = Observations | PickedSeries
 
 
-class Batcher:
-    """`panel` may have more series than the run that `preprocessor` is from.
+def batcher_for(fitted: Preprocessor, panel: Panel, **options: Any) -> "Batcher":
+    return (JointBatcher if fitted.mix else SeriesBatcher)(fitted, panel, **options)
+
+
+class Batcher(ABC):
+    """`panel` may have more series than the run that `fitted` is from.
 
     Training is on its first `training_steps`.
     """
 
-    def __init__(self, preprocessor: Preprocessor, panel: Panel, training_steps: int = 0) -> None:
-        self.fitted, self.panel, self.index = preprocessor, panel, panel.index
-        self.training_steps = training_steps
-        trained, n_targets = preprocessor.index, len(panel.index.targets)
-        self._keys = trained.keys_in(panel.index)
-        self.known = (self._keys[:, None] * n_targets + np.arange(len(trained.targets))).ravel()
-        """Where the run's own series are among the panel's."""
-        self.scales = Scales(*(self._placed(each, np.nan) for each in preprocessor.scales))
+    n_targets: int
+    """Of one window. Its other channels are the past and then the future covariates."""
 
-    def cut(self, picks: Picks, stop: int | None = None) -> tuple[Windows, np.ndarray]:
+    def __init__(
+        self, fitted: Preprocessor, panel: Panel, training_steps: int = 0, bounds: BoundsKey = "auto"
+    ) -> None:
+        self.fitted, self.panel, self.index, self.training_steps = fitted, panel, panel.index, training_steps
+        self._keys, n_targets = fitted.index.keys_in(panel.index), len(panel.index.targets)
+        self.known = (self._keys[:, None] * n_targets + np.arange(len(fitted.index.targets))).ravel()
+        """Where the run's own series are among the panel's."""
+        self.scales = Scales(*(self._placed(scale, np.nan) for scale in fitted.scales))
+        self.target_scales = Scales(*(scale[:, :n_targets] for scale in self.scales))
+        self.quantities = Quantities.of(self.index, fitted.schema.conventions.wide, *self.target_scales[:2])
+        self.bounds = (
+            Bounds(*map(self._placed, fitted.bounds, fitted.bounds.of_new_series))
+            if bounds == "auto"
+            else Bounds.given(bounds, self.index.exists.shape)
+        )
+
+    @property
+    def values_per_window(self) -> int:
+        _, keys, channels = self.panel.values.shape
+        series = keys * channels if self.fitted.mix else 1 + channels - len(self.index.targets)
+        return series * (self.fitted.spec.context + self.fitted.spec.horizon)
+
+    def cut(self, picks: Picks, stop: int) -> tuple[Windows, np.ndarray]:
         """The windows of the targets alone, and what follows them up to `stop`."""
-        source, everything = self._windows(picks)
-        windows = everything.channels(slice(self._n_targets(picks)))
-        return windows, self._targets(source, windows, picks, stop)
+        source, everything = self._read(picks)
+        windows = everything.channels(slice(self.n_targets))
+        return windows, windows.targets(source, picks.origins, stop)
 
     def scale(self, windows: Windows, picks: Picks) -> np.ndarray:
         """The unit of the model's correction. It is 0 for a constant series."""
-        if not (added := self.fitted.added):
-            return correction_scale(windows)
-        usual = self._of(self.scales.naive_error[:, : len(self.index.targets)], picks, np.nan)[..., None]
-        own = (
-            correction_scale(windows)
-            if self.fitted.mixes
-            else change_scale(windows, self.fitted.spec.season, usual)
-        )
-        return np.hypot(own, added.typical.guess(windows))
+        return np.hypot(self._own_scale(windows, picks), self.fitted.typical.guess(windows))
 
-    def batch(
-        self,
-        picks: Picks,
-        baselines: Iterable[str] = (),
-        stop: int | None = None,
-        members: np.ndarray | None = None,
-    ) -> Batch:
+    def series(self, picks: Picks) -> np.ndarray:
+        """`(windows or 1, keys, targets, 1)`: the number of the series whose past each window shows."""
+        return self._of(np.arange(self.index.exists.size).reshape(*self.index.exists.shape, 1), picks)
+
+    def batch(self, picks: Picks, stop: int, baselines: Iterable[str] = ()) -> Batch:
         """Only `x` and `present` span the lattice; the rest is `(B, series, horizon or 1, 1)`.
 
-        Targets from `stop` on are hidden. Where series mix, `members` take the places of the run's own.
+        Targets from `stop` on are hidden.
         """
-        fitted, size = self.fitted, len(picks.origins)
-        source, everything = self._windows(picks)
-        windows = everything.channels(slice(self._n_targets(picks)))
-        scale = self.scale(windows, picks)
-        extra = self._forecasts(
-            windows, picks, {*baselines, fitted.anchor, *filter(None, [fitted.choice.baseline])}
-        )
-        features = self._features(source, everything, picks, scale, extra[fitted.anchor])
-        series = self._of(np.arange(self.index.exists.size).reshape(self.index.exists.shape), picks)
-        extra |= {
-            "scale": scale,
-            "std": windows.std,
-            "series": series[..., None],
-            "origin": picks.origins[:, None, None, None],
-        }
-        if fitted.added:
-            usual = self._of(self.scales.naive_error[:, : len(self.index.targets)], picks)
-            extra |= {"floor": self._floor(picks), "naive_error": usual[..., None]}
-            if fitted.quantiles:
-                extra["volatility"] = recent_volatility(windows, fitted.spec.season, scale)
-        chosen: Any = slice(None)
-        if fitted.mixes and (members is not None or len(self.known) < self.index.exists.size):
-            chosen = self.known if members is None else members
+        fitted, (source, everything) = self.fitted, self._read(picks)
+        windows = everything.channels(slice(self.n_targets))
+        scale, (floor, ceiling) = self.scale(windows, picks), self._limits(picks)
+        names = {*baselines, fitted.anchor, fitted.choice.baseline or fitted.anchor}
+        extra = {name: simple_forecast(name, windows, fitted.ridges) for name in sorted(names - {*SMOOTHERS})}
+        if smoothers := [name for name in SMOOTHERS if name in names]:
+            found = smoothed_forecasts(
+                windows, self._of(self._constants, picks), fitted.spec.season, smoothers
+            )
+            extra |= {name: forecast.clip(floor, ceiling) for name, forecast in found.items()}
+        extra |= {"scale": scale, "std": windows.std, "level": windows.level, "spread": windows.spread}
+        extra |= {"floor": floor, "ceiling": ceiling, "series": self.series(picks)}
+        extra["origin"] = picks.origins[:, None, None, None]
+        if fitted.quantiles:
+            extra["volatility"] = recent_volatility(windows, fitted.spec.season, scale)
 
         def by_series(array: np.ndarray) -> torch.Tensor:
             whole = np.broadcast_to(array, (*scale.shape[:-1], array.shape[-1]))
-            return torch.tensor(whole.reshape(size, -1, array.shape[-1], 1)[:, chosen])
+            return torch.tensor(whole.reshape(len(whole), -1, array.shape[-1], 1)[:, self._members])
 
-        present = self._present(windows, chosen) if fitted.mixes else None
-        y = by_series(self._targets(source, windows, picks, stop))
+        features = self._features(source, everything, picks, scale, extra[fitted.anchor])
         return Batch(
-            self._on_lattice(features[:, :, chosen]), y, present, {k: by_series(v) for k, v in extra.items()}
+            self._on_lattice(features[:, :, self._members]),
+            by_series(windows.targets(source, picks.origins, stop)),
+            self._present(windows),
+            {name: by_series(array) for name, array in extra.items()},
         )
 
-    def _present(self, windows: Windows, chosen: Any) -> torch.Tensor | None:
-        """The series that have a value in their window. None if those are the run's own in every window."""
-        spec = self.fitted.spec
-        active = ~np.isnan(windows.observed).all(-1).reshape(len(windows.observed), 1, -1)[..., chosen]
-        if (active == self.fitted.index.exists.ravel()).all():
-            return None
-        active = active.repeat(spec.time_tokens, 1)
-        return self._on_lattice(active[..., None].repeat(spec.horizon, -1) if self.index.future else active)
+    @abstractmethod
+    def _read(self, picks: Picks) -> tuple[Source, Windows]:
+        """The windows of every channel, and where to read what follows them."""
 
-    def _windows(self, picks: Picks) -> tuple[Any, Windows]:
-        observations, spec = self.panel.observations, self.fitted.spec
-        if picks.series is None:
-            return observations, Windows.cut(observations, picks.origins, spec, self.scales)
-        source = Picked(self.panel, picks)
-        return source, Windows.cut(source, picks.origins, spec, source.scales(self.scales))
+    @abstractmethod
+    def _of(self, array: np.ndarray, picks: Picks) -> np.ndarray:
+        """`(keys, targets, ...)` to `(windows or 1, keys, targets, ...)`, for the series of the windows."""
 
-    def _targets(self, source: Any, windows: Windows, picks: Picks, stop: int | None) -> np.ndarray:
-        y = windows.targets(source, picks.origins)
-        if stop is not None:
-            y = np.where(picks.origins[:, None, None, None] + np.arange(y.shape[-1]) < stop, y, np.nan)
-        return y
+    @abstractmethod
+    def _own_scale(self, windows: Windows, picks: Picks) -> np.ndarray:
+        """How much each window moves."""
 
-    def _forecasts(self, windows: Windows, picks: Picks, names: set[str]) -> dict[str, np.ndarray]:
-        added, smoothed = self.fitted.added, {}
-        if added and (smoothers := [name for name in added.smoothers if name in names]):
-            found = smoothed_forecasts(
-                windows, self._of(self._constants, picks), self.fitted.spec.season, smoothers
-            )
-            smoothed = {name: np.maximum(each, self._floor(picks)) for name, each in found.items()}
-        return {
-            name: simple_forecast(name, windows, self.fitted.ridges) for name in sorted(names - {*smoothed})
-        } | smoothed
+    @abstractmethod
+    def _history(self, windows: Windows, scale: np.ndarray) -> np.ndarray:
+        """`(windows, tokens, keys, targets, features)` of the targets' past."""
+
+    @abstractmethod
+    def _identity(self, picks: Picks, scale: np.ndarray) -> list[np.ndarray]:
+        """Features that tell the model which series it forecasts."""
+
+    @cached_property
+    def _members(self) -> Any:
+        """Those of a window's series that the model is shown."""
+        return slice(None)
+
+    def _present(self, windows: Windows) -> torch.Tensor | None:
+        return None
+
+    def _on_lattice(self, series: np.ndarray) -> torch.Tensor:
+        """`(B, tokens, series, [horizon,] ...)` to `(B, [T,] *shape, ...)`."""
+        lattice, features = self.fitted.lattice, series.shape[4 if self.index.future else 3 :]
+        return torch.from_numpy(series.reshape(*series.shape[: 1 + lattice.time], *lattice.shape, *features))
 
     def _features(
-        self, source: Any, everything: Windows, picks: Picks, scale: np.ndarray, anchor: np.ndarray
+        self, source: Source, everything: Windows, picks: Picks, scale: np.ndarray, anchor: np.ndarray
     ) -> np.ndarray:
         """`(windows, tokens, series, [horizon,] features)`."""
-        fitted, index, calendar = self.fitted, self.index, self.panel.calendar
-        spec, inputs, n_targets = fitted.spec, fitted.inputs, self._n_targets(picks)
-        channels = {name: n_targets + i for i, name in enumerate((*index.covariates, *index.future))}
-        numeric = [channels[name] for name in index.covariates if name not in index.categories]
-        targets, ends = everything.channels(slice(n_targets)), token_ends(picks.origins, spec)
+        index, calendar, covariates = self.index, self.panel.calendar, self.fitted.covariates
+        spec, inputs, first_future = (
+            self.fitted.spec,
+            self.fitted.inputs,
+            self.n_targets + len(index.covariates),
+        )
+        targets, past = map(everything.channels, (slice(self.n_targets), slice(self.n_targets, first_future)))
         parts = [
-            inputs.tokens(targets, spec.time_tokens, inputs.levels)
-            if fitted.mixes
-            else history_features(targets, scale, spec, inputs.levels),
-            *inputs.surroundings(everything.channels(numeric), calendar, ends),
+            self._history(targets, scale),
+            inputs.dates(calendar, token_ends(picks.origins, spec))[:, :, None, None],
+            *covariates.of_past(past, index, inputs, spec.time_tokens),
+            *self._identity(picks, scale),
         ]
-        for name in (name for name in index.covariates if name in index.categories):
-            flags = (
-                everything.filled[:, :, channels[name], None]
-                == np.arange(len(index.categories[name]))[:, None]
-            )
-            parts += [each[:, None, :, None] for each in (flags[..., -1], flags.mean(-1))]
-        if fitted.added:
-            parts.append(self._of(self._attributes, picks, own=True)[:, None])
-        if not fitted.mixes:
-            codes = self._of(self._labels, picks, own=True)
-            is_cut = picks.since is not None and (picks.since > 0)[:, None, None, None, None]
-            # A window that is cut short stands for a new series, whose rarest label is unknown.
-            parts.append(np.where(is_cut & self._is_rarest, 0, codes).sum(-2)[:, None])
-        if inputs.profile:
-            parts.append(np.arcsinh(divide(self._profiles.at(picks), scale))[:, None])
         features = joined(parts, parts[0].shape[:-1])
         if index.future:
-            steps = picks.origins[:, None] + np.arange(spec.horizon)
-            dates = [cycle_features(calendar, inputs.cycles, steps)]
-            dates += [weekday_surplus(calendar, steps)] if inputs.weekdays else []
-            leads = lead_features(targets, scale, anchor, *self._known_ahead(source, everything, picks), spec)
-            parts = [features[..., None, :], leads[:, None], *(each[:, None, None, None] for each in dates)]
+            plans = source.observed(picks.origins, spec.horizon)[:, :, first_future:]
+            known = covariates.of_future(everything.channels(slice(first_future, None)), plans, index)
+            parts = [
+                features[..., None, :],
+                lead_features(targets, scale, anchor, *known, spec)[:, None],
+                inputs.dates(calendar, picks.origins[:, None] + np.arange(spec.horizon))[:, None, None, None],
+            ]
             features = joined(parts, (*features.shape[:-1], spec.horizon))
         return features.reshape(*features.shape[:2], -1, *features.shape[4:])
 
-    def _known_ahead(self, source: Any, everything: Windows, picks: Picks) -> tuple[np.ndarray, np.ndarray]:
-        """The future covariates over the context and the horizon. A blank ahead takes the context's mean."""
-        assert self.fitted.added
-        index, (context, horizon, *_) = self.index, self.fitted.spec
-        own = slice(-len(index.future), None)
-        past = np.where(everything.started[:, :, own], everything.filled[:, :, own], np.nan)
-        values = np.concatenate([past, source.observed(picks.origins, horizon)[:, :, own]], -1)
-        parts = []
-        for i, (name, (mean, std)) in enumerate(
-            zip(index.future, self.fitted.added.pooled.T[own], strict=True)
-        ):
-            column = values[:, :, i, None]
-            if name in index.categories:
-                parts.append(
-                    np.where(
-                        np.isnan(column), np.nan, column == np.arange(len(index.categories[name]))[:, None]
-                    )
-                )
-            else:
-                parts.append((column - mean) / std)
-        past, ahead = np.split(np.concatenate(parts, 2), [context], -1)
-        past = np.nan_to_num(past)
-        return past, np.where(np.isnan(ahead), past.mean(-1, keepdims=True), ahead)
-
-    def _floor(self, picks: Picks) -> np.ndarray:
-        negative = self._of(self._first_negative, picks) < picks.origins[:, None, None]
-        return np.where(negative, -np.inf, 0)[..., None]
-
-    def _n_targets(self, picks: Picks) -> int:
-        return len(self.index.targets) if picks.series is None else 1
-
-    def _of(
-        self, array: np.ndarray, picks: Picks, if_cut: float | None = None, own: bool = False
-    ) -> np.ndarray:
-        """`(keys, targets, ...)` to `(windows or 1, keys, targets, ...)`, for the series of the windows."""
-        if picks.series is None:
-            return array[None]
-        found = array[np.divmod(picks.series if own else picks.histories, len(self.index.targets))]
-        if if_cut is not None and picks.since is not None:
-            found = np.where(picks.since > 0, if_cut, found)
-        return found[:, None, None]
+    def _limits(self, picks: Picks) -> tuple[np.ndarray, np.ndarray]:
+        """Each window's tightest floor and ceiling that no value before its origin has disproved."""
+        floors, ceilings = (
+            np.where(self._of(step, picks) < picks.origins[:, None, None, None], none, self._of(bound, picks))
+            for bound, step, none in zip(self.bounds[:2], self._disproved_at, (-np.inf, np.inf), strict=True)
+        )
+        return floors.max(-1, keepdims=True), ceilings.min(-1, keepdims=True)
 
     def _placed(self, array: np.ndarray, blank: Any) -> np.ndarray:
         """The run's `(keys, channels or targets, ...)` for the panel's keys and targets."""
@@ -224,52 +189,113 @@ class Batcher:
         placed[np.ix_(self._keys, channels + added * (channels >= trained))] = array
         return placed
 
-    def _on_lattice(self, series: np.ndarray) -> torch.Tensor:
-        """`(B, tokens, series, [horizon,] ...)` to `(B, [T,] *shape, ...)`."""
-        lattice, by_lead = self.fitted.lattice, bool(self.index.future)
-        n_cells = lattice.n_cells // (self.fitted.spec.horizon if by_lead else 1)
-        if self.fitted.mixes and (series.shape[2] < n_cells or self.index.nested):
-            # np.zeros maps its pages only when they are written, so absent cells take no memory.
-            cells = np.zeros((*series.shape[:2], n_cells, *series.shape[3:]), series.dtype)
-            cells[:, :, self.fitted.cells] = series
-            series = cells
-        shape = (*series.shape[: 1 + lattice.time], *lattice.shape, *series.shape[3 + by_lead :])
-        return torch.from_numpy(series.reshape(shape))
+    @cached_property
+    def _disproved_at(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.bounds.disproved_at(self.panel.values)
 
     @cached_property
     def _constants(self) -> np.ndarray:
-        assert self.fitted.added
-        return self._placed(self.fitted.added.constants, typical(self.fitted.added.constants))
-
-    @cached_property
-    def _profiles(self) -> Profiles:
-        assert self.fitted.added
-        learned = self._placed(self.fitted.added.profile, 0)
-        return Profiles(learned, self.panel, self.fitted.spec, self.training_steps)
+        return self._placed(self.fitted.constants, typical(self.fitted.constants))
 
     @cached_property
     def _attributes(self) -> np.ndarray:
-        assert self.fitted.added
-        features = self.fitted.added.attributes.of_statics(self.panel)
-        return np.broadcast_to(features[:, None], (*self.index.exists.shape, features.shape[-1]))
+        """`(keys, features)`."""
+        return self.fitted.attributes.of_statics(self.fitted.covariates.with_known_statics(self.panel))
+
+
+class JointBatcher(Batcher):
+    """A sample is all the series at one origin, each in its cell of the lattice."""
+
+    @cached_property
+    def n_targets(self) -> int:  # type: ignore[override]
+        return len(self.index.targets)
+
+    def with_members(self, members: np.ndarray) -> "JointBatcher":
+        """A copy in which these of the panel's series take the places of the run's own."""
+        batcher = copy.copy(self)
+        batcher._members = members
+        return batcher
+
+    def _read(self, picks: Picks) -> tuple[Source, Windows]:
+        source = self.panel.observations
+        return source, Windows.cut(source, picks.origins, self.fitted.spec, self.scales)
+
+    def _of(self, array: np.ndarray, picks: Picks) -> np.ndarray:
+        return array[None]
+
+    def _own_scale(self, windows: Windows, picks: Picks) -> np.ndarray:
+        return correction_scale(windows)
+
+    def _history(self, windows: Windows, scale: np.ndarray) -> np.ndarray:
+        return self.fitted.inputs.tokens(windows, self.fitted.spec.time_tokens, self.fitted.inputs.levels)
+
+    def _identity(self, picks: Picks, scale: np.ndarray) -> list[np.ndarray]:
+        return [self._attributes[None, None, :, None]]
+
+    @cached_property
+    def _members(self) -> Any:
+        return self.known if len(self.known) < self.index.exists.size else slice(None)
+
+    def _present(self, windows: Windows) -> torch.Tensor | None:
+        """The series that have a value in their window. None if those are the run's own in every window."""
+        spec = self.fitted.spec
+        active = ~np.isnan(windows.observed).all(-1).reshape(len(windows.observed), 1, -1)[..., self._members]
+        if (active == self.fitted.index.exists.ravel()).all():
+            return None
+        active = active.repeat(spec.time_tokens, 1)
+        return self._on_lattice(active[..., None].repeat(spec.horizon, -1) if self.index.future else active)
+
+    def _on_lattice(self, series: np.ndarray) -> torch.Tensor:
+        n_cells = math.prod(self.fitted.index.lattice_sizes.values())
+        if series.shape[2] == n_cells and not self.fitted.index.nested:
+            return super()._on_lattice(series)
+        # np.zeros maps its pages only when they are written, so absent cells take no memory.
+        cells = np.zeros((*series.shape[:2], n_cells, *series.shape[3:]), series.dtype)
+        cells[:, :, self.fitted.cells] = series
+        return super()._on_lattice(cells)
+
+
+class SeriesBatcher(Batcher):
+    """A sample is one series at one origin. A window that is cut short stands for a new series."""
+
+    n_targets = 1
+
+    def _read(self, picks: Picks) -> tuple[Source, Windows]:
+        source = PickedSeries(self.panel, picks)
+        return source, Windows.cut(source, picks.origins, self.fitted.spec, source.scales(self.scales))
+
+    def _of(self, array: np.ndarray, picks: Picks) -> np.ndarray:
+        return array[np.divmod(picks.histories, len(self.index.targets))][:, None, None]
+
+    def _own_scale(self, windows: Windows, picks: Picks) -> np.ndarray:
+        usual = self._of(self.target_scales.naive_error[..., None], picks)
+        usual[picks.is_cut] = np.nan
+        return change_scale(windows, self.fitted.spec.season, usual)
+
+    def _history(self, windows: Windows, scale: np.ndarray) -> np.ndarray:
+        return history_features(windows, scale, self.fitted.spec, self.fitted.inputs.levels)
+
+    def _identity(self, picks: Picks, scale: np.ndarray) -> list[np.ndarray]:
+        assert picks.series is not None
+        # The rarest label of a new series is unknown.
+        codes = np.where(picks.is_cut[:, None, None] & self._is_rarest, 0, self._labels[picks.series])
+        own = self._attributes[picks.series // len(self.index.targets)], codes.sum(1)
+        parts = [part[:, None, None, None] for part in own]
+        if self.fitted.inputs.profile:
+            parts.append(np.arcsinh(divide(self._profiles.at(picks), scale))[:, None])
+        return parts
+
+    @cached_property
+    def _profiles(self) -> Profiles:
+        return Profiles(
+            self._placed(self.fitted.profile, 0), self.panel, self.fitted.spec, self.training_steps
+        )
 
     @cached_property
     def _labels(self) -> np.ndarray:
-        codes = label_codes(self.index, self.fitted.index)
-        return codes.reshape(*self.index.exists.shape, *codes.shape[1:])
+        return label_codes(self.index, self.fitted.index)
 
     @cached_property
     def _is_rarest(self) -> np.ndarray:
-        sizes = np.array([len(each) for each in self.fitted.index.labels.values()])
+        sizes = np.array([len(labels) for labels in self.fitted.index.labels.values()])
         return (sizes == sizes.max())[:, None]
-
-    @cached_property
-    def _first_negative(self) -> np.ndarray:
-        """The step of each series' first value below 0; -1 if training saw one."""
-        assert self.fitted.added
-        values, never = self.panel.values, np.iinfo(int).max
-        first = np.where(self._placed(self.fitted.added.negative, False), -1, never)
-        for steps in chunks(values, 0, values.shape[0]):
-            below = values[steps][..., : first.shape[1]] < 0
-            first = np.minimum(first, np.where(below.any(0), steps.start + below.argmax(0), never))
-        return first

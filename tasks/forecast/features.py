@@ -22,18 +22,13 @@ class Inputs(NamedTuple):
     """Only if training has missing inputs: without them a model cannot learn what their flags mean."""
     levels: bool
     """Where targets lie in their training range. It misleads a model once they leave that range."""
-    profile: bool = False
+    profile: bool
     """The series' usual shape over a season."""
 
-    def surroundings(self, covariates: Windows, calendar: Calendar, ends: np.ndarray) -> list[np.ndarray]:
-        """Each is `(windows, tokens, keys or 1, 1, features)`: what all the targets of a key are shown."""
-        parts = [cycle_features(calendar, self.cycles, ends)[:, :, None, None]]
-        if self.weekdays:
-            parts.append(weekday_surplus(calendar, ends)[:, :, None, None])
-        if covariates.filled.size:
-            tokens = self.tokens(covariates, ends.shape[1], levels=True)
-            parts.append(tokens.reshape(*tokens.shape[:3], 1, -1))
-        return parts
+    def dates(self, calendar: Calendar, steps: np.ndarray) -> np.ndarray:
+        """`(*steps.shape, features)`."""
+        cycles = cycle_features(calendar, self.cycles, steps)
+        return np.concatenate([cycles, weekday_surplus(calendar, steps)], -1) if self.weekdays else cycles
 
     def tokens(self, windows: Windows, n_tokens: int, levels: bool) -> np.ndarray:
         """`(windows, tokens, keys, channels, features)`. Ratios without a bound go through arcsinh."""
@@ -50,8 +45,8 @@ class Inputs(NamedTuple):
             shape,
             np.arcsinh(2 * np.diff(shape[..., -RECENT_CHANGES - 1 :])),
             squashed(windows.spread[..., None], windows.std).repeat(n_tokens, -2),
-            squashed(level, scale).repeat(n_tokens, -2)
-            / 2,  # how far off 0 is, for series that move in proportion
+            # How far off 0 is, for series that move in proportion.
+            squashed(level, scale).repeat(n_tokens, -2) / 2,
         ]
         if self.gaps:
             missing = pieces(np.isnan(windows.observed))

@@ -14,6 +14,7 @@ from ..panels.time.calendars import Calendar
 
 MOST_LABELS = 20
 MOST_LETTERS = 40
+TITLES = {"mae": "test MAE", "scaled_mae": "test MAE over each target's standard deviation"}
 
 
 def forecast_figure(
@@ -44,49 +45,54 @@ def forecast_figure(
     return figure
 
 
-def horizon_figure(table: pd.DataFrame, forecasters: Sequence[str]) -> Figure:
+def horizon_figure(table: pd.DataFrame, error: str, forecasters: Sequence[str]) -> Figure:
     figure = new_figure(6, 3.5)
     plot = figure.subplots()
     if len(table) == 1:
         plot.bar(
             forecasters,
-            [table[f"mae_{name}"].item() for name in forecasters],
+            [table[f"{error}_{name}"].item() for name in forecasters],
             color=["C0"] + ["0.6"] * (len(forecasters) - 1),
         )
         plot.set_xlabel("1 step ahead")
     else:
         for name in forecasters:
             plot.plot(
-                table["horizon"], table[f"mae_{name}"], linewidth=2.5 if name == "model" else 1, label=name
+                table["horizon"],
+                table[f"{error}_{name}"],
+                linewidth=2.5 if name == "model" else 1,
+                label=name,
             )
         plot.xaxis.set_major_locator(MaxNLocator(integer=True))
         plot.set_xlabel("steps ahead")
         figure.legend(loc="outside right upper", frameon=False)
-    plot.set_ylabel("test MAE")
+    plot.set_ylabel(TITLES[error])
     plot.set_ylim(bottom=0)
     return figure
 
 
-def label_figure(table: pd.DataFrame, baseline: str) -> Figure:
+def label_figure(table: pd.DataFrame, error: str, baseline: str) -> Figure:
     """For each axis, the labels with the largest errors."""
     groups = dict(list(table.groupby("axis", sort=False)))
     heights = [min(len(rows), MOST_LABELS) + 3 for rows in groups.values()]
     figure = new_figure(8, 0.8 + 0.22 * sum(heights))
     plots = figure.subplots(len(groups), height_ratios=heights, squeeze=False)[:, 0]
     for plot, (axis, rows) in zip(plots, groups.items(), strict=True):
-        worst = rows.nlargest(MOST_LABELS, "mae_model")[::-1]
+        worst = rows.nlargest(MOST_LABELS, f"{error}_model")[::-1]
         places = np.arange(len(worst))
-        plot.barh(places, worst["mae_model"], color="C0", label="model")
-        plot.plot(worst[f"mae_{baseline}"], places, "|", color="0.1", markersize=10, label=baseline)
+        plot.barh(places, worst[f"{error}_model"], color="C0", label="model")
+        plot.plot(worst[f"{error}_{baseline}"], places, "|", color="0.1", markersize=10, label=baseline)
         plot.set_yticks(places, [_short(label) for label in worst["label"]], fontsize="small")
         part = f": the worst {len(worst)} of {len(rows):,}" if len(worst) < len(rows) else ""
         plot.set_title(_short(axis) + part, loc="left", fontsize="medium")
-    plots[-1].set_xlabel("test MAE")
+    plots[-1].set_xlabel(TITLES[error])
     figure.legend(*plots[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
     return figure
 
 
-def error_map(index: SeriesIndex, axes: list[str], totals: np.ndarray, counts: np.ndarray) -> Figure:
+def error_map(
+    index: SeriesIndex, axes: list[str], error: str, totals: np.ndarray, counts: np.ndarray
+) -> Figure:
     """The MAE over two axes, from each series' total error and number of targets."""
     down, across = axes
     places = index.places()
@@ -97,7 +103,7 @@ def error_map(index: SeriesIndex, axes: list[str], totals: np.ndarray, counts: n
     plot = figure.subplots()
     errors = sums[0] / np.where(sums[1] > 0, sums[1], np.nan)
     figure.colorbar(
-        plot.imshow(errors, origin="lower", aspect="auto", interpolation="nearest"), label="test MAE"
+        plot.imshow(errors, origin="lower", aspect="auto", interpolation="nearest"), label=TITLES[error]
     )
     for axis, name in ((plot.yaxis, down), (plot.xaxis, across)):
         labels = index.axes[name]

@@ -13,6 +13,7 @@ from ..panels.observations import chunks
 from ..panels.panel import Panel
 from ..panels.series import SeriesIndex
 from .figures import error_map, forecast_figure, horizon_figure, label_figure
+from .objective import ForecastObjective
 from .preprocessor import Preprocessor
 
 SHOWN_STEPS = 48
@@ -42,9 +43,17 @@ class Errors:
 
 
 def forecast_findings(
-    panel: Panel, fitted: Preprocessor, origins: np.ndarray, batches: Iterable[Batch], predict: Predict
+    panel: Panel,
+    objective: ForecastObjective,
+    origins: np.ndarray,
+    batches: Iterable[Batch],
+    predict: Predict,
 ) -> Findings:
-    (context, horizon, *_), index, quantiles = fitted.spec, panel.index, fitted.quantiles
+    fitted, index, quantiles = objective.fitted, panel.index, objective.quantiles
+    context, horizon, *_ = fitted.spec
+    mae, units = "mae", np.ones(index.exists.size)
+    if not objective.scores.pools_units:
+        mae, units = "scaled_mae", objective.quantity_std.numpy()
     errors, below = Errors((index.exists.size, horizon)), np.zeros(len(quantiles))
     # The figure has the last test windows, end to end.
     ends = np.intersect1d(origins[-1] - np.arange(0, SHOWN_STEPS, horizon), origins)
@@ -58,7 +67,7 @@ def forecast_findings(
         errors.add("count", series, ~np.isnan(y[..., 0]))
         for name in ("model", *fitted.baselines):
             point = forecast if name == "model" else batch.extra[name].numpy()
-            errors.add(f"mae_{name}", series, np.abs(y - point[..., :1])[..., 0])
+            errors.add(f"{mae}_{name}", series, np.abs(y - point[..., :1])[..., 0] / units[series, None])
         if len(quantiles) > 1:
             errors.add("coverage", series, (forecast[..., 1] <= y[..., 0]) & (y[..., 0] <= forecast[..., -1]))
         below += (y <= forecast[..., 1:]).sum((0, 1, 2))
@@ -68,15 +77,15 @@ def forecast_findings(
     by_horizon = errors.table(0, np.arange(1, horizon + 1)).reset_index(names="horizon")
     by_label = _by_label(errors, index)
     counts = errors.sums["count"].sum(1)
-    best = min(fitted.baselines, key=lambda name: errors.sums[f"mae_{name}"].sum())
+    best = min(fitted.baselines, key=lambda name: errors.sums[f"{mae}_{name}"].sum())
     findings = Findings(
         figures={
             "forecast": _latest_figure(panel, fitted, steps, shown, latest),
-            "errors_by_horizon": horizon_figure(by_horizon, ("model", *fitted.baselines)),
-            "errors_by_label": label_figure(by_label, best),
+            "errors_by_horizon": horizon_figure(by_horizon, mae, ("model", *fitted.baselines)),
+            "errors_by_label": label_figure(by_label, mae, best),
         },
         tables={"errors_by_horizon": by_horizon, "errors_by_label": by_label},
-        facts={"forecaster": str(fitted.choice)} if fitted.added else {},
+        facts={"forecaster": str(fitted.choice)},
     )
     if quantiles:
         findings.tables["quantiles"] = pd.DataFrame(
@@ -84,7 +93,9 @@ def forecast_findings(
         )
     mapped = [axis for axis in index.axes if axis not in index.nested][-2:]
     if len(mapped) == 2 and index.sizes[mapped[0]] * index.sizes[mapped[1]] <= MAPPED_CELLS:
-        findings.figures["error_map"] = error_map(index, mapped, errors.sums["mae_model"].sum(1), counts)
+        findings.figures["error_map"] = error_map(
+            index, mapped, mae, errors.sums[f"{mae}_model"].sum(1), counts
+        )
     return findings
 
 
@@ -101,10 +112,10 @@ def _by_label(errors: Errors, index: SeriesIndex) -> pd.DataFrame:
 def _well_observed(panel: Panel, steps: np.ndarray) -> np.ndarray:
     """A few such series, spread over the lattice."""
     parts = (
-        panel.values[each][..., : len(panel.index.targets)]
-        for each in chunks(panel.values, steps[0], steps[-1] + 1)
+        panel.values[part][..., : len(panel.index.targets)]
+        for part in chunks(panel.values, steps[0], steps[-1] + 1)
     )
-    counts = np.sum([(~np.isnan(each)).sum(0).ravel() for each in parts], 0)
+    counts = np.sum([(~np.isnan(part)).sum(0).ravel() for part in parts], 0)
     observed = np.flatnonzero(counts >= 0.9 * counts.max())
     return np.unique(observed[np.linspace(0, len(observed) - 1, SHOWN_SERIES).astype(int)])
 

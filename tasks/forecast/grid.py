@@ -85,7 +85,9 @@ def _as_dataset(chosen: Selection, reading: Reading, forecast: Forecast) -> "xr.
                 f"A backtest has the dimension {name!r}, and so has {panel.source}. Rename that."
             )
     lasting = {
-        name: each.variable.compute() for name, each in first.coords.items() if time not in (name, *each.dims)
+        name: coord.variable.compute()
+        for name, coord in first.coords.items()
+        if time not in (name, *coord.dims)
     }
     result = xr.Dataset(
         coords=lasting | coords | {time: (dimensions, times(steps), first[time].attrs)},
@@ -94,9 +96,11 @@ def _as_dataset(chosen: Selection, reading: Reading, forecast: Forecast) -> "xr.
     shape = [first.sizes[axis] for axis in axes]
     for i, name in enumerate(targets):
         attributes = {key: value for key, value in variables[name].attrs.items() if key in KEPT_ATTRIBUTES}
-        for each, values in forecast.of_target(i, name):
+        for column, values in forecast.of_target(i, name):
             frames = np.full((len(values), len(leads), math.prod(shape)), np.nan)
             frames[..., cells[cells >= 0]] = values[:, cells >= 0].swapaxes(1, 2)
-            result[each] = ([*dimensions, *axes], frames.reshape(*steps.shape, *shape), attributes)
-            result[each] = result[each].transpose(..., *(d for d in variables[name].dims if d in result.dims))
+            result[column] = ([*dimensions, *axes], frames.reshape(*steps.shape, *shape), attributes)
+            result[column] = result[column].transpose(
+                ..., *(d for d in variables[name].dims if d in result.dims)
+            )
     return result

@@ -32,13 +32,10 @@ def gain_from_others(panel: Panel, steps: dict[Split, range], horizon: int, seas
     if len(train) < 10 or (len(val) - 1) * panel.index.exists.sum() < LEAST_ERRORS:
         return 0.0
     scales = Scales.fit(panel.values, stop, season)
-    cuts = [
-        Windows.cut(panel.observations, each, spec, scales).channels(slice(n_targets))
-        for each in (train, val)
-    ]
-    examples = [
-        (cut, cut.targets(panel.observations, each)) for cut, each in zip(cuts, (train, val), strict=True)
-    ]
+    examples = []
+    for origins in (train, val):
+        cut = Windows.cut(panel.observations, origins, spec, scales).channels(slice(n_targets))
+        examples.append((cut, cut.targets(panel.observations, origins, steps["val"].stop)))
     ridges = Ridges.fit(examples[:1], spec)
     errors = [
         np.nan_to_num(divide(targets - simple_forecast("local", cut, ridges), correction_scale(cut))).reshape(
@@ -48,19 +45,11 @@ def gain_from_others(panel: Panel, steps: dict[Split, range], horizon: int, seas
     ]
     usual = np.sqrt((errors[0] ** 2).mean((0, 2), keepdims=True))
     (x, y), (val_x, val_y) = (
-        (z[:-1, :, 0], z[1:]) for z in (divide(each, usual).clip(-OUTLIER, OUTLIER) for each in errors)
+        (z[:-1, :, 0], z[1:]) for z in (divide(part, usual).clip(-OUTLIER, OUTLIER) for part in errors)
     )
     own = divide(np.einsum("ns,nsh->sh", x, y), (x**2).sum(0)[:, None])
     y, val_y = y - x[..., None] * own, val_y - val_x[..., None] * own
     gram, products = x.T @ x, x.T @ y.reshape(len(y), -1)
-    left = [
-        (
-            (
-                val_y.reshape(len(val_y), -1)
-                - val_x @ np.linalg.solve(gram + penalty * len(x) * np.eye(len(gram)), products)
-            )
-            ** 2
-        ).sum()
-        for penalty in PENALTIES
-    ]
+    fits = (np.linalg.solve(gram + penalty * len(x) * np.eye(len(gram)), products) for penalty in PENALTIES)
+    left = [((val_y.reshape(len(val_y), -1) - val_x @ weights) ** 2).sum() for weights in fits]
     return float(1 - min(left) / total) if (total := (val_y**2).sum()) else 0.0

@@ -12,7 +12,9 @@ PEERS = 24
 MOST_CANDIDATES = 4096
 
 
-def seatings(panel: Panel, known: np.ndarray, usable: np.ndarray, new: np.ndarray) -> Iterator[np.ndarray]:
+def substitutions(
+    panel: Panel, known: np.ndarray, usable: np.ndarray, new: np.ndarray
+) -> Iterator[np.ndarray]:
     """Copies of `known` in which new series take the `usable` places whose labels are most like theirs."""
     labels = np.stack(list(panel.index.places().values()), 1)
     for start in range(0, len(new), size := max(int(usable.sum()) // 8, 1)):  # most keep their neighbours
@@ -65,11 +67,13 @@ def _design(panel: Panel, series: np.ndarray) -> np.ndarray:
     """A column for each label and each static category, and for each static number."""
     index = panel.index
     statics = pd.DataFrame(panel.statics[series // len(index.targets)], columns=index.static)
-    labels = [(1, pd.Series(each[series])) for each in index.places().values()]
+    labels = [(1, pd.Series(places[series])) for places in index.places().values()]
     # A category counts for more than the ids within it, which a new series does not share.
     labels += [(3, statics.pop(name)) for name in index.static if name in index.categories]
     parts = [
-        size * pd.get_dummies(each).to_numpy(float) for size, each in labels if each.nunique() <= MOST_CODED
+        size * pd.get_dummies(codes).to_numpy(float)
+        for size, codes in labels
+        if codes.nunique() <= MOST_CODED
     ]
     sizes = np.log(statics.where(statics > 0)).where(
         np.broadcast_to(~(statics <= 0).any(), statics.shape), statics

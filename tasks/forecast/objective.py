@@ -2,57 +2,61 @@
 
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tdtrain.data.batch import Batch
-from tdtrain.data.description import Scaling
-from tdtrain.data.objectives import Regression, Tally
+from tdtrain.data.objectives import Objective, Tally
 
-from ..panels.bands import band_tallies, pinball, stretched
-from .preprocessor import Choice, Preprocessor
-from .windows import Scales
+from ..panels.bands import pinball, stretched
+from ..panels.scores import IN_UNITS, Scores, has_strayed
+from .batches import Batcher
+from .preprocessor import Choice
 
 Error = Literal["mae", "mse", "z_mae", "z_mse"]
+SCALED = ("mase", "z_mse", "z_mae")
 
 
-class Constants(NamedTuple):
+class LossConstants(NamedTuple):
     cells: Tensor
     band: Tensor
     levels: Tensor
-    typical_std: Tensor
+    usual_std: Tensor
+    naive_error: Tensor
 
 
-class ForecastObjective(Regression):
+class ForecastObjective(Objective):
     """Forecasts are `(B, series, horizon, 1 + quantiles)`: the point forecast, then each quantile."""
 
-    def __init__(self, fitted: Preprocessor, scales: Scales, loss: str, metric: str) -> None:
-        """`scales` are those of the targets of the panel that is scored."""
-        mean, std, naive = (torch.tensor(each).ravel() for each in scales)
-        super().__init__(Scaling([mean.nanmean().nan_to_num().item()], [1.0]))
-        self.names += ("mase", "z_mse", "z_mae") + ("pinball", "coverage") * bool(fitted.quantiles)
-        has_unit = not (naive if metric == "mase" else std).isnan().all()
-        self.metric = metric if has_unit else metric.removeprefix("z_").replace("mase", "mae")
-        self.error, self.fitted, self.quantiles = loss, fitted, fitted.quantiles
-        self.series_std, self.naive_error = std, naive
-        self.on_cpu = Constants(
-            torch.tensor(fitted.cells),
-            torch.tensor(fitted.band),
-            torch.tensor(self.quantiles, dtype=torch.float64),
-            std.nanmean().nan_to_num(1.0).float(),
+    def __init__(self, batcher: Batcher, loss: str, metric: str) -> None:
+        fitted, quantities, (_, std, naive_error) = batcher.fitted, batcher.quantities, batcher.target_scales
+        self.error, self.metric, self.fitted, self.quantiles = loss, metric, fitted, fitted.quantiles
+        self.scores = Scores(quantities, self.quantiles, SCALED, metric)
+        self.names = self.scores.names
+        # By series.
+        self.std, self.naive_error = torch.tensor(std).ravel(), torch.tensor(naive_error).ravel()
+        self.quantity = torch.tensor(np.resize(quantities.of_target, std.size))
+        self.quantity_std = torch.tensor(quantities.spread)[self.quantity]
+        common = self.std.nanmean().nan_to_num(1.0).expand_as(self.std)
+        self.usual_std = common if metric in IN_UNITS else self.quantity_std
+        """The unit in which errors of different targets are added up."""
+        levels = torch.tensor(self.quantiles, dtype=torch.float64)
+        self.on_cpu = LossConstants(
+            torch.tensor(fitted.cells), torch.tensor(fitted.band), levels, self.usual_std, self.naive_error
         )
-        self.on_device: dict[torch.device, Constants] = {}
+        self.on_device: dict[tuple[torch.device, torch.dtype], LossConstants] = {}
 
     def predict(self, output: Tensor, batch: Batch) -> Tensor:
         assert batch.extra
         forecast = self.of_model(output, batch)
-        if not (added := self.fitted.added):
-            return forecast
-        forecast = self.blended(forecast, batch, added.choice)
-        if self.quantiles:
-            forecast = added.following.applied(forecast, batch.extra["volatility"])
-            forecast = stretched(forecast, torch.tensor(added.stretch), batch.extra["scale"], self.quantiles)
-        return forecast.maximum(batch.extra["floor"])
+        if self.fitted.calibration:
+            choice, volatility, stretch = self.fitted.calibration
+            forecast = self.blended(forecast, batch, choice)
+            if self.quantiles:
+                forecast = volatility.applied(forecast, batch.extra["volatility"])
+                forecast = stretched(forecast, torch.tensor(stretch), batch.extra["scale"], self.quantiles)
+        return bounded(forecast, batch)
 
     def of_model(self, output: Tensor, batch: Batch) -> Tensor:
         forecast = self._unsorted(output, batch)
@@ -67,64 +71,72 @@ class ForecastObjective(Regression):
         return (forecast - point) + point.lerp(batch.extra[choice.baseline], choice.weight)
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
-        assert batch.extra
-        constants, unit = self._constants(output.device), self._unit(batch)
+        constants, unit = self._constants(batch), self._loss_unit(batch)
         scored, forecast = ~batch.y.isnan() & (unit > 0), self._unsorted(output, batch)
-        if self.fitted.added:  # below the floor, a forecast of a 0 is right
-            floor = batch.extra["floor"]
-            forecast = torch.where((batch.y == floor) & (forecast < floor), floor, forecast)
+        within = bounded(forecast, batch)  # beyond a bound, the forecast of a value at it is right
+        forecast = torch.where((batch.y == within) & (forecast != within), within, forecast)
         error = torch.where(scored, batch.y - forecast, 0) / torch.where(unit > 0, unit, 1)
-        point = error[..., :1]
-        losses = point.abs() if self.error.endswith("mae") else point.square()
+        losses = error_size(error[..., :1], self.error)
         if self.quantiles:
             losses = losses + 2 * pinball(error[..., 1:], constants.levels)
         return Tally.per_sample(losses.float(), scored)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
         assert batch.extra
-        point, scored = batch.y - prediction[..., :1], ~batch.y.isnan()
-        std, naive = (each[batch.extra["series"]] for each in (self.series_std, self.naive_error))
-        scaled = {
-            "mase": Tally.per_sample((point / naive).abs(), scored & ~naive.isnan()),
-            "z_mse": Tally.per_sample((point / std).square(), scored & ~std.isnan()),
-            "z_mae": Tally.per_sample((point / std).abs(), scored & ~std.isnan()),
-        }
-        return (
-            super().tally(prediction[..., :1], batch)
-            | scaled
-            | band_tallies(prediction, batch.y, self.quantiles)
-        )
+        error, units = batch.y - prediction[..., :1], self.units(batch)
+        scaled = {metric: error_size(error / units[metric], metric) for metric in SCALED}
+        return self.scores.tally(prediction, batch.y, self.quantity[batch.extra["series"]], scaled)
 
     def summarise(self, means: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
-        scaled = {name: means[name] if counts[name] else float("nan") for name in ("mase", "z_mse", "z_mae")}
-        of_band = {name: means[name] for name in ("pinball", "coverage") if counts.get(name)}
-        return super().summarise(means, counts) | scaled | of_band
+        return self.scores.summarise(means, counts)
 
-    def _unit(self, batch: Batch) -> Tensor:
+    def units(self, batch: Batch) -> dict[str, Tensor]:
+        """What each metric divides a window's errors by. NaN for a series that the metric leaves out."""
+        assert batch.extra
+        series, level, spread = (batch.extra[name] for name in ("series", "level", "spread"))
+        reach = (batch.y - level).abs().nan_to_num().amax(-2, keepdim=True).maximum(spread)
+        strayed = has_strayed(self.std[series], self.quantity_std[series], reach)
+        std, naive_error = (
+            torch.where(strayed, reach, unit[series]) for unit in (self.std, self.naive_error)
+        )
+        one = torch.ones_like(std)
+        return {"mae": one, "mse": one, "z_mae": std, "z_mse": std, "mase": naive_error}
+
+    def _loss_unit(self, batch: Batch) -> Tensor:
         """Series that are drawn alone get their weight from how often they are drawn."""
         assert batch.extra
-        scale = batch.extra["scale"]
-        if self.fitted.mixes:
-            return (
-                batch.extra["std"]
-                if self.error.startswith("z_")
-                else self._constants(scale.device).typical_std
-            )
+        scale, series, constants = batch.extra["scale"], batch.extra["series"], self._constants(batch)
+        if self.fitted.mix:
+            return batch.extra["std"] if self.error.startswith("z_") else constants.usual_std[series]
         # The square of a jump after a calm window would swamp the batch.
-        return scale.hypot(batch.extra["naive_error"].nan_to_num()) if self.error.endswith("mse") else scale
+        return (
+            scale.hypot(constants.naive_error[series].nan_to_num()) if self.error.endswith("mse") else scale
+        )
 
-    def _constants(self, device: torch.device) -> Constants:
+    def _constants(self, batch: Batch) -> LossConstants:
         """Copied once: a copy at each step would make the host wait for the device."""
-        if device not in self.on_device:
+        kind = device, dtype = batch.y.device, batch.y.dtype
+        if kind not in self.on_device:
+            cells, *numbers = self.on_cpu
             with torch.inference_mode(False):  # or a first use in validation would spoil them for training
-                self.on_device[device] = Constants(*(each.to(device, copy=True) for each in self.on_cpu))
-        return self.on_device[device]
+                numbers = [part.to(dtype).to(device, copy=True) for part in numbers]
+                self.on_device[kind] = LossConstants(cells.to(device, copy=True), *numbers)
+        return self.on_device[kind]
 
     def _unsorted(self, output: Tensor, batch: Batch) -> Tensor:
         assert batch.extra
-        constants, spec = self._constants(output.device), self.fitted.spec
+        constants, spec = self._constants(batch), self.fitted.spec
         last = output[:, -1] if spec.time_tokens > 1 else output
         steps = last.reshape(len(last), -1, spec.horizon, 1 + len(self.quantiles))[:, constants.cells]
         scale = batch.extra["scale"]
         point = batch.extra[self.fitted.anchor] + scale * steps[..., :1]
         return torch.cat([point, point.detach() + scale * (constants.band + steps[..., 1:])], -1)
+
+
+def bounded(forecast: Tensor, batch: Batch) -> Tensor:
+    assert batch.extra
+    return forecast.clamp(batch.extra["floor"], batch.extra["ceiling"])
+
+
+def error_size(error: Tensor, metric: str) -> Tensor:
+    return error.square() if metric.endswith("mse") else error.abs()

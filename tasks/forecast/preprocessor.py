@@ -1,26 +1,35 @@
 """What a forecasting run learns beside its weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tdtrain.data.description import Description
-from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
 from ..panels.attributes import Attributes
+from ..panels.bounds import Bounds
 from ..panels.panel import Schema
+from ..panels.periods import Period, restore_periods, stored_periods
 from ..panels.series import SeriesIndex, unused_name
-from .baselines import BASELINES, Ridges
+from .baselines import Ridges
+from .covariates import Covariates
 from .features import Inputs
-from .lone_features import Typical
-from .volatility import Following
+from .series_features import TypicalChange
+from .volatility import VolatilityScaling
 from .windows import Scales, WindowSpec
 
-METHOD = 2
-"""The format of the facts and arrays. The first release's have no number."""
+# The fields that are stored as they are.
+FACTS = ("mix", "training_keys", "baselines", "anchor", "metric", "splits_blank_end")
+ARRAYS = ("profile", "constants", "band")
+ARRAY_GROUPS: dict[str, Any] = {
+    "scales": Scales,
+    "bounds": Bounds,
+    "attributes": Attributes,
+    "ridges": Ridges,
+}
 
 
 class Choice(NamedTuple):
@@ -35,25 +44,13 @@ class Choice(NamedTuple):
         return self.baseline if self.weight == 1 else f"mean of model and {self.baseline}"
 
 
-@dataclass(frozen=True)
-class Additions:
-    """What the second method adds. The names are a stored format."""
+class Calibration(NamedTuple):
+    """What validation made of the trained weights."""
 
-    attributes: Attributes
-    typical: Typical
-    smoothers: list[str]
-    constants: np.ndarray
-    """`(keys, targets, 4)` for the smoothers."""
-    negative: np.ndarray
-    """`(keys, targets)`: whether a series was ever below 0."""
-    pooled: np.ndarray
-    """`(2, channels)`: the mean and standard deviation over all series."""
+    choice: Choice
+    volatility: VolatilityScaling
     stretch: np.ndarray
-    """`(horizon, quantiles)`: the band's calibration."""
-    profile: np.ndarray
-    """`(keys, targets, season or 0)`: the usual shape over a season."""
-    choice: Choice = field(default_factory=Choice)
-    following: Following = field(default_factory=Following)
+    """`(horizon, quantiles)`: how far each quantile moves, in widths of the band."""
 
 
 @dataclass(frozen=True)
@@ -62,73 +59,72 @@ class Preprocessor:
 
     schema: Schema
     spec: WindowSpec
-    scales: Scales
-    ridges: Ridges
-    anchor: str
-    """The simple forecast that the model corrects."""
+    mix: bool
+    """A sample is all the series at one origin, and not one of them."""
     quantiles: tuple[float, ...]
+    training_keys: dict[str, Any]
+    """The keys that have had their effect once the run is trained."""
+    seen: list[Period]
+    """What the weights were trained and validated on, in this run and in those that it started from."""
+    inputs: Inputs
+    scales: Scales
+    typical: TypicalChange
+    bounds: Bounds
+    attributes: Attributes
+    covariates: Covariates
+    profile: np.ndarray
+    """`(keys, targets, season or 0)`: the usual shape over a season."""
+    baselines: list[str]
+    constants: np.ndarray
+    """`(keys, targets, 4)` for exponential smoothing."""
+    ridges: Ridges
     band: np.ndarray
     """`(horizon, quantiles)` of the anchor's scaled errors: the untrained model's band."""
-    inputs: Inputs
-    first_unseen: int
-    """The first step after validation, in the frequency's ticks since 1970."""
-    mixes: bool = True
-    """A sample is all the series at one origin, and not one of them."""
-    added: Additions | None = None
+    anchor: str = "persistence"
+    """The simple forecast that the model corrects."""
+    metric: str = "mae"
     d_input: int = 0
+    splits_blank_end: bool = False
+    """The shares of the split count the steps after the last target too."""
+    calibration: Calibration | None = None
 
     @classmethod
     def restore(cls, description: Description) -> Self:
-        facts, arrays, added = description.facts, description.arrays, None
-        if (method := facts.get("method", 1)) > METHOD:
-            raise UsageError(
-                f"The run has task.method={method}, and this tdtrain knows {METHOD}. Upgrade it."
-            )
-        if method > 1:
-            added = Additions(
-                Attributes(*(arrays[name] for name in Attributes._fields)),
-                Typical(**facts["typical"]),
-                facts["smoothers"],
-                **{name: arrays[name] for name in ("constants", "negative", "pooled", "stretch")},
-                profile=arrays.get("profile", np.zeros((*arrays["negative"].shape, 0))),
-                choice=Choice(**facts["choice"]),
-                following=Following(**facts.get("following", {})),
-            )
+        facts, arrays, calibration = description.facts, description.arrays, None
+        if "choice" in facts:
+            volatility = VolatilityScaling(**facts["volatility"])
+            calibration = Calibration(Choice(**facts["choice"]), volatility, arrays["stretch"])
         return cls(
-            Schema.restore(description),
-            WindowSpec(**facts["framing"]),
-            Scales(*(arrays[name] for name in Scales._fields)),
-            Ridges(*(arrays[name] for name in Ridges._fields)),
-            facts["anchor"],
-            tuple(facts["quantiles"]),
-            arrays["band"],
-            Inputs(**facts["inputs"]),
-            facts["first_unseen"],
-            facts["chosen"]["mix"] if added else True,
-            added,
-            description.d_input,
+            schema=Schema.restore(description),
+            spec=WindowSpec(**facts["framing"]),
+            quantiles=tuple(facts["quantiles"]),
+            seen=restore_periods(description),
+            inputs=Inputs(**facts["inputs"]),
+            typical=TypicalChange(**facts["typical"]),
+            covariates=Covariates(**facts["of_covariates"]),
+            d_input=description.d_input,
+            calibration=calibration,
+            **{name: facts[name] for name in FACTS},
+            **{name: arrays[name] for name in ARRAYS},
+            **{name: kind(*(arrays[part] for part in kind._fields)) for name, kind in ARRAY_GROUPS.items()},
         )
 
     def describe(self) -> Description:
-        facts = self.schema.facts() | {
+        facts, arrays = stored_periods(self.seen)
+        facts |= self.schema.facts() | {name: getattr(self, name) for name in FACTS}
+        facts |= {
             "framing": self.spec._asdict(),
-            "anchor": self.anchor,
             "quantiles": list(self.quantiles),
             "inputs": self.inputs._asdict(),
-            "first_unseen": self.first_unseen,
+            "typical": self.typical._asdict(),
+            "of_covariates": self.covariates._asdict(),
         }
-        arrays = self.scales._asdict() | self.ridges._asdict() | {"band": self.band}
-        if added := self.added:
-            facts |= {
-                "method": METHOD,
-                "chosen": {"mix": self.mixes},
-                "typical": added.typical._asdict(),
-                "smoothers": added.smoothers,
-                "choice": added.choice._asdict(),
-                "following": added.following._asdict(),
-            }
-            arrays |= self.index.arrays() | added.attributes._asdict()
-            arrays |= {name: each for name, each in vars(added).items() if isinstance(each, np.ndarray)}
+        arrays |= self.index.arrays() | {name: getattr(self, name) for name in ARRAYS}
+        for name in ARRAY_GROUPS:
+            arrays |= getattr(self, name)._asdict()
+        if self.calibration:
+            choice, volatility, arrays["stretch"] = self.calibration
+            facts |= {"choice": choice._asdict(), "volatility": volatility._asdict()}
         return Description(
             self.lattice,
             d_input=self.d_input,
@@ -144,28 +140,21 @@ class Preprocessor:
         return self.schema.series
 
     @property
-    def baselines(self) -> tuple[str, ...]:
-        return (*BASELINES, *(self.added.smoothers if self.added else ()))
-
-    @property
     def choice(self) -> Choice:
-        return self.added.choice if self.added else Choice()
+        return self.calibration.choice if self.calibration else Choice()
 
     @cached_property
     def cells(self) -> np.ndarray:
         """Where a sample's series lie in its flattened lattice, leaving aside any axis of leads."""
-        return self.index.cells if self.mixes else np.zeros(1, int)
+        return self.index.cells if self.mix else np.zeros(1, int)
 
     @cached_property
     def lattice(self) -> Lattice:
         """With covariates known ahead, each step of the horizon is a cell, and all share their effects."""
         timed, horizon = self.spec.time_tokens > 1, self.spec.horizon
-        if not self.mixes:
-            return (
-                Lattice([horizon], ["lead"], time=timed)
-                if self.index.future
-                else Lattice([1], ["series"], time=timed)
-            )
+        if not self.mix:
+            size, name = (horizon, "lead") if self.index.future else (1, "series")
+            return Lattice([size], [name], time=timed)
         series = self.index.lattice(timed)
         if not self.index.future:
             return series

@@ -34,9 +34,7 @@ class Profiles:
         ]
         if (early := steps < self.stop).any():
             found = np.where(early, self._by_step[steps * early, series], found)
-        if picks.since is not None:
-            found = np.where(picks.since[:, None] > 0, 0, found)
-        return found[:, None, None]
+        return np.where(picks.is_cut[:, None], 0, found)[:, None, None]
 
     @cached_property
     def _by_step(self) -> np.ndarray:
@@ -59,8 +57,8 @@ def _running(panel: Panel, stop: int, season: int) -> Iterator[np.ndarray]:
         yield total / (weight + 1)  # few seasons are believed less
         values = panel.values[start : min(start + season, stop)][..., : shape[1]]
         n, both = len(values), np.concatenate([before, values])
-        earlier = (each.cumsum(0) - each for each in (np.nan_to_num(both), ~np.isnan(both)))
-        sums, counts = (each[season:] - each[:n] for each in earlier)
+        earlier = (part.cumsum(0) - part for part in (np.nan_to_num(both), ~np.isnan(both)))
+        sums, counts = (part[season:] - part[:n] for part in earlier)
         known = ~np.isnan(values) & (counts > season / 2)
         total[:n] = np.where(known, MEMORY * total[:n] + values - divide(sums, counts), total[:n])
         weight[:n] = np.where(known, MEMORY * weight[:n] + 1, weight[:n])

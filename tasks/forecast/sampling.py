@@ -1,10 +1,12 @@
-"""Which series, from which origins, make the samples of a run that forecasts each series alone."""
+"""Which origins, and of which series, make a run's samples."""
 
 import numpy as np
+import pandas as pd
 
 from tdtrain.data.draws import Draw
 
 from ..panels.panel import Panel
+from ..panels.scores import IN_UNITS
 from .splits import observed_spans
 from .windows import Picks
 
@@ -12,8 +14,26 @@ CUT_SHORT = 0.08  # of the training windows, which teach the model what to do wi
 CUT_SHORT_WITH_PLANS = 0.2  # a few values must then tell the level from a future covariate's effect
 
 
+class TrainingOrigins:
+    """For series that are forecast together."""
+
+    def __init__(self, origins: np.ndarray, recency: float) -> None:
+        self.origins, self.recency = origins, recency
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    def take(self, samples: np.ndarray) -> Picks:
+        return Picks(self.origins[samples])
+
+    def draw(self, draw: Draw) -> Picks:
+        if not self.recency:
+            return self.take(draw.samples(len(self)).numpy())
+        return self.take(_recent(len(self), draw.uniform(1)[:, 0].double().numpy(), self.recency))
+
+
 class TrainingWindows:
-    """Every origin between a series' first value and its last one before `stop`."""
+    """For series that are forecast alone: each origin from its first value to its last before `stop`."""
 
     def __init__(self, panel: Panel, stop: int, context: int, weights: np.ndarray, recency: float) -> None:
         first, last = (each.ravel() for each in observed_spans(panel, stop))
@@ -25,7 +45,7 @@ class TrainingWindows:
     def __len__(self) -> int:
         return int(self.ends[-1])
 
-    def __getitem__(self, samples: np.ndarray) -> Picks:
+    def take(self, samples: np.ndarray) -> Picks:
         series = np.searchsorted(self.ends, samples, "right")
         return Picks(self.first[series] + samples - (self.ends - self.spans)[series], series)
 
@@ -33,9 +53,15 @@ class TrainingWindows:
         """A series and then an origin, so that the work does not depend on how many there are."""
         which, when, cut, length = draw.uniform(4).double().numpy().T
         series = np.searchsorted(self.chances, which * self.chances[-1], "right")
-        origins = self.first[series] + (self.spans[series] * when ** (1 / (1 + self.recency))).astype(int)
+        origins = self.first[series] + _recent(self.spans[series], when, self.recency)
         kept = ((2 * self.context) ** length).astype(int)
         return Picks(origins, series, since=np.where(cut < self.cut_short, np.maximum(origins - kept, 1), 0))
+
+
+def series_weights(sizes: np.ndarray, loss: str, metric: str) -> np.ndarray:
+    """For an error in the user's units, a series is drawn the more often the more it moves."""
+    power = ((loss in IN_UNITS) + (metric in IN_UNITS)) / 2
+    return np.nan_to_num(sizes / pd.Series(sizes).median(), nan=1) ** power
 
 
 def scorable_picks(panel: Panel, origins: np.ndarray, horizon: int) -> Picks:
@@ -60,3 +86,8 @@ def thinned(origins: np.ndarray, most: int) -> np.ndarray:
 
 def some_of(picks: Picks, most: int) -> Picks:
     return picks.take(np.sort(np.random.default_rng(0).permutation(len(picks.origins))[:most]))
+
+
+def _recent(count: np.ndarray | int, uniform: np.ndarray, recency: float) -> np.ndarray:
+    """A place below `count`, which a higher `recency` makes a later one."""
+    return (count * uniform ** (1 / (1 + recency))).astype(int)

@@ -5,7 +5,7 @@ all windows at once: the library takes milliseconds for each, and a backtest may
 """
 
 import warnings
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from ..panels.observations import chunks
 from ..panels.panel import Panel
 from .windows import Windows, divide
 
-Smoother = Literal["ets", "theta"]
+SMOOTHERS = ("ets", "theta")
 MOST_FITTED, SAMPLED = 2000, 200  # series
 FITTED_STEPS, LEAST_STEPS = 128, 10
 MOST_STEPS, MOST_SEASONS = 1024, 3  # a longer window is cut to whichever is more
@@ -77,7 +77,7 @@ def smoothed_forecasts(
         level, count = _last_states(adjusted, simple, 0 * beta, 0 * phi)[0], (~np.isnan(values)).sum(1)
         lag = (1 - (1 - simple) ** count) / simple
         forecasts["theta"] = level[:, None] + _slope(adjusted)[:, None] / 2 * (leads - 1 + lag[:, None])
-    return {name: cycle.restored(each).reshape(shape) for name, each in forecasts.items()}
+    return {name: cycle.restored(forecast).reshape(shape) for name, forecast in forecasts.items()}
 
 
 def fit_constants(panel: Panel, stop: int, context: int, season: int, most: int) -> np.ndarray:
@@ -91,13 +91,13 @@ def fit_constants(panel: Panel, stop: int, context: int, season: int, most: int)
         series = np.sort(np.random.default_rng(0).choice(series, SAMPLED, replace=False))
     keys, targets = np.divmod(series, exists.shape[1])
     steps = chunks(panel.values, max(stop - max(min(context, _steps_read(season)), FITTED_STEPS), 0), stop)
-    values = pd.DataFrame(np.concatenate([panel.values[each][:, keys, targets] for each in steps]))
+    values = pd.DataFrame(np.concatenate([panel.values[part][:, keys, targets] for part in steps]))
     usable = ((values.count() >= LEAST_STEPS) & (values.min() < values.max())).to_numpy()
     constants = np.full((exists.size, 4), np.nan)
     if usable.any():
         filled = values.ffill().to_numpy().T[usable]
         adjusted = Season.find(filled, season).removed(filled)
-        constants[series[usable]] = [_estimate(each[~np.isnan(each)]) for each in adjusted]
+        constants[series[usable]] = [_estimate(row[~np.isnan(row)]) for row in adjusted]
     usual = typical(constants)
     return np.where(np.isnan(constants) | shared, usual, constants).reshape(*exists.shape, 4)
 

@@ -21,18 +21,21 @@ from .windows import WindowSpec
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
-def split_steps(split: Sequence[Any], length: int, least: int = 0) -> dict[Split, range]:
-    """From three shares that add up to 1, or three step counts. A held-out share gets `least` steps."""
+def split_steps(split: Sequence[Any], length: int, horizon: int = 0) -> dict[Split, range]:
+    """From three shares that add up to 1, or three step counts.
+
+    A held-out share gets at least a `horizon`. Where that would leave training less, validation gets a third
+    of what the test leaves.
+    """
     is_numeric = len(split) == 3 and all(isinstance(size, int | float) and size >= 0 for size in split)
     # As written: in floats, 0.7 + 0.1 is less than 0.8.
     sizes = [Fraction(str(size)) for size in split] if is_numeric else []
     if sizes and math.isclose(sum(sizes), 1, abs_tol=1e-6):
         val, test = (math.floor(share * length) for share in accumulate(sizes[:2]))
-        if all(sizes) and length > 2 * least:
-            val, test = (
-                min(val, min(test, length - least) - max(least, test - val)),
-                min(test, length - least),
-            )
+        if all(sizes) and length > horizon:
+            least = horizon if length > 3 * horizon else max((length - horizon) // 3, 1)
+            shared, test = test - val, min(test, length - horizon)
+            val = min(val, test - max(least, shared))
         ends = [max(val, 0), test, length]
     elif sizes and all(size.denominator == 1 for size in sizes):
         ends = [int(end) for end in accumulate(sizes)]
@@ -55,10 +58,10 @@ def split_at_dates(dates: Sequence[Any], calendar: Calendar, length: int) -> dic
         return float(time) if is_counted else str(time)[:19].zfill(19)
 
     try:
-        times = [each if is_counted else pd.Timestamp(str(each).removesuffix(".0")) for each in dates]
+        times = [date if is_counted else pd.Timestamp(str(date).removesuffix(".0")) for date in dates]
         starts = [
-            bisect_left(range(length), ordered(each), key=lambda step: ordered(calendar.time(step)))
-            for each in times
+            bisect_left(range(length), ordered(time), key=lambda step: ordered(calendar.time(step)))
+            for time in times
         ]
     except ValueError:
         kind = "step numbers" if is_counted else "dates, such as [2023-01-01,2023-07-01]"
@@ -95,21 +98,35 @@ def scorable_steps(panel: Panel) -> np.ndarray:
 
 
 def split_origins(
-    panel: Panel, spec: WindowSpec, split: Split, steps: range, scorable: np.ndarray
+    panel: Panel,
+    spec: WindowSpec,
+    split: Split,
+    steps: range,
+    scorable: np.ndarray,
+    given_context: int | None,
 ) -> np.ndarray:
-    """The first target step of each window whose targets all lie in `steps`, and that has one to score."""
-    origins = np.arange(max(steps.start, spec.context), steps.stop - spec.horizon + 1)
+    """The first target step of each window whose targets all lie in `steps`, and that has one to score.
+
+    If training or validation is too short for any, its windows are scored as far as it goes.
+    """
+    first, horizon = max(steps.start, spec.context), spec.horizon
+    whole_needs = horizon + (max(len(steps) // 3, 1) if split == "train" else 0)
+    least = {"train": horizon / 2, "val": 1, "test": horizon}[split]
+    if first + horizon > steps.stop and least <= len(steps) < whole_needs:
+        horizon = 1
+    origins = np.arange(first, steps.stop - horizon + 1)
     calendar = f"{panel.source} spans {panel.calendar.length:,} steps of {panel.calendar.frequency}"
     if not len(origins):
-        needed = spec.horizon + max(spec.context - steps.start, 0)
+        needed = first - steps.start + spec.horizon
+        keys = f"task.context={given_context} or " if given_context else ""
         raise UsageError(
             f"The {split} split has {len(steps):,} steps, but a window needs {needed:,} of them. {calendar}. "
-            f"Lower task.context={spec.context} or task.horizon={spec.horizon}, or change task.split."
+            f"Lower {keys}task.horizon={spec.horizon}, or change task.split."
         )
     if not scorable.any():
         raise UsageError(f"No series of {panel.source} has two values. Is one of task.axes an id of rows?")
     before = np.concatenate([[0], scorable.cumsum()])
-    origins = origins[before[origins + spec.horizon] > before[origins]]
+    origins = origins[before[np.minimum(origins + spec.horizon, steps.stop)] > before[origins]]
     if not len(origins):
         raise UsageError(
             f"The {split} split, {panel.calendar.span(steps)}, has no value to forecast. {calendar}, with "

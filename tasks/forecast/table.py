@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from ..panels.examples import shop_sales
 from ..panels.tables.task import Reading, TableTask
 from ..panels.writers import as_dataset, grid_writer, table_writer
 from .future import CUTOFF, Forecast
+from .leaks import refuse_list_of_sales, refuse_plans_from_sales
 from .task import Forecasting
 
 
@@ -24,7 +25,23 @@ class Table(TableTask, Forecasting):
 
     `Table(frame, time="month", axes=["store"], target="units", horizon=12)`.
     The keywords are the `task.*` keys.
+
+    Args:
+        absent_rows: what a step without a row is: `missing`, or `zero` for a table that lists only what was
+            sold. `auto` is `missing`, but refuses a table that looks like such a list.
     """
+
+    absent_rows: Literal["auto", "missing", "zero"] = "auto"  # type: ignore[assignment]
+
+    def refuse_leaks(self) -> None:
+        if self.absent_rows == "auto":
+            refuse_list_of_sales(self.panel)
+        elif self.absent_rows == "zero":
+            refuse_plans_from_sales(self.panel)
+        super().refuse_leaks()
+
+    def choices(self) -> dict[str, Any]:
+        return super().choices() | ({"absent_rows": "missing"} if self.absent_rows == "auto" else {})
 
     def findings(self, predict: Predict, batch_size: int) -> Findings:
         findings = super().findings(predict, batch_size)
@@ -75,9 +92,10 @@ def _as_table(reading: Reading, forecast: Forecast, date_cells: bool) -> pd.Data
     targets = list(enumerate(index.targets))
     if panel.conventions.wide:  # those that the input has, in its order
         order = {name: place for place, name in enumerate(table.headers)}
-        targets = sorted((each for each in targets if each[1] in order), key=lambda each: order[each[1]])
+        targets = sorted(((i, name) for i, name in targets if name in order), key=lambda pair: order[pair[1]])
     for i, name in targets:
-        columns += [(each, v[windows, keys, leads]) for each, v in forecast.of_target(i, table.headers[name])]
+        for column, values in forecast.of_target(i, table.headers[name]):
+            columns.append((column, values[windows, keys, leads]))
     if len(names := dict(columns)) < len(columns):
         twice = next(name for name, values in columns if names[name] is not values)
         raise UsageError(f"The result would have two columns named {twice!r}. Rename that of {table.name}.")

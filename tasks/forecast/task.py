@@ -1,12 +1,12 @@
 """The task that a table and a grid share: windows of a panel, split in time."""
 
+import copy
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from torch import Tensor
 
 from tdtrain.data.batch import Batch
@@ -15,20 +15,22 @@ from tdtrain.data.draws import Draw
 from tdtrain.data.task import Findings, Forward, Predict, Split
 from tdtrain.errors import UsageError, note
 
-from ..panels.panel import Panel
+from ..panels.panel import Panel, Schema
+from ..panels.periods import Period, restore_periods
 from ..panels.time.cycles import cycle_lengths, has_weekday_effects
 from .ahead import BatchesAhead
-from .batches import Batcher
+from .batches import Batcher, batcher_for
 from .calibration import calibrate
 from .features import Inputs
-from .fitting import best_anchor, fit_additions, fit_ridges, unfitted, with_anchor
-from .future import Forecast, forecast_future, note_doubtful_inputs
+from .fitting import best_anchor, fit_statistics, with_anchor, with_ridges
+from .future import Forecast, backtest, forecast_future, note_doubtful_inputs
+from .leaks import refuse_telling_blanks
 from .objective import ForecastObjective
 from .preprocessor import Preprocessor
-from .sampling import TrainingWindows, scorable_picks, some_of, thinned
+from .sampling import TrainingOrigins, TrainingWindows, scorable_picks, series_weights, some_of, thinned
 from .settings import ForecastSettings
-from .splits import SPLITS, scorable_steps, split_origins
-from .windows import Picks, Scales
+from .splits import scorable_steps, split_origins
+from .windows import Picks
 
 SCORED_TOKENS, SCORED_VALUES = 2**12, 2**20
 VALIDATED_TOKENS = 2**15
@@ -41,54 +43,27 @@ class Forecasting(ForecastSettings):
     """Forecast the next `horizon` steps of every series from the `context` steps before them."""
 
     @cached_property
-    def origins(self) -> dict[Split, np.ndarray]:
-        """Each window's first target step. A finished run needs the test windows alone."""
-        scorable, found = scorable_steps(self.panel), dict.fromkeys(SPLITS, np.arange(0))
-        for name in SPLITS[-1:] if self.trained else self.steps:
-            # A series that is forecast alone may have less than a whole context to train on.
-            shortest = self.spec.context if self.mixes or name != "train" else len(self.steps[name]) // 3 or 1
-            spec = self.spec._replace(context=min(self.spec.context, shortest))
-            found[name] = split_origins(self.panel, spec, name, self.steps[name], scorable)
-        if self.trained:
-            self._note_overlap(found["test"], self.trained.first_unseen)
-            note_doubtful_inputs(self.batcher, range(found["test"][0], self.steps["test"].stop))
-        return found
-
-    @cached_property
-    def picks(self) -> dict[Split, Picks]:
-        """The windows that are scored, and for `train` those that the regressions are fitted to."""
-        if self.mixes:
-            return {name: Picks(origins) for name, origins in self.origins.items()}
-        n_series, horizon = int(self.panel.index.exists.sum()), self.spec.horizon
-        tokens = self.spec.time_tokens * (horizon if self.panel.index.future else 1)
-        most = {"train": FITTED_WINDOWS, "val": self.max_forecasts, "test": self.max_forecasts}
-        picks = {name: Picks(origins) for name, origins in self.origins.items()}
-        for name, origins in self.origins.items():
-            if len(kept := thinned(origins, most[name] // n_series)):
-                picks[name] = scorable_picks(self.panel, kept, horizon)
-            if name == "test" and len(kept) < len(origins):
-                note(
-                    f"The test is scored at {len(kept):,} of its {len(origins):,} cutoffs, spread evenly, to "
-                    f"keep within task.max_forecasts={self.max_forecasts}."
-                )
-        return picks | {"val": some_of(picks["val"], max(VALIDATED_TOKENS // tokens, 2**12))}
-
-    @cached_property
     def preprocessor(self) -> Preprocessor:
-        if self.trained:
-            return self.trained
+        if self.stored:
+            return self.stored
+        for split in self.steps:  # one that is too short is refused before any work
+            self.picks(split)
+        self.refuse_leaks()
         calendar, stop, dated = self.panel.calendar, self.steps["train"].stop, self.calendar_features
         cycles = cycle_lengths(calendar, self.spec.season, stop) if dated else []
         weekdays = dated and has_weekday_effects(calendar, stop)
         inputs = Inputs(cycles, weekdays, gaps=False, levels=False, profile=self.needs_profile)
-        fitted = self._fit(inputs, self.anchor, self.smoothers if self.method > 1 else [])
-        return replace(
-            fitted, first_unseen=calendar.first + self.steps["val"].stop * calendar.frequency.every
-        )
+        seen = [*self.seen_before, Period.first_steps(self.panel, self.steps["val"].stop)]
+        fitted = self._fit(self._schema(), seen, inputs, self.anchor, self.smoothers)
+        for name in fitted.covariates.constant:
+            note(f"The covariate {name!r} never varies in training, so the forecasts cannot use it.")
+        return fitted
 
     @cached_property
     def batcher(self) -> Batcher:
-        return Batcher(self.preprocessor, self.panel, 0 if self.trained else self.steps["train"].stop)
+        fitted, _ = self.preprocessor, self.mixes  # which may load the panel into memory
+        training_steps = 0 if self.schema else self.steps["train"].stop
+        return batcher_for(fitted, self.panel, training_steps=training_steps, bounds=self.bounds)
 
     @cached_property
     def description(self) -> Description:  # type: ignore[override]
@@ -96,39 +71,31 @@ class Forecasting(ForecastSettings):
 
     @cached_property
     def objective(self) -> ForecastObjective:  # type: ignore[override]
-        scales = Scales(*(each[:, : len(self.panel.index.targets)] for each in self.batcher.scales))
-        return ForecastObjective(self.preprocessor, scales, self.loss, self.main_metric)
+        return ForecastObjective(self.batcher, self.loss, self.main_metric(self.batcher))
 
     @cached_property
     def block(self) -> int:  # type: ignore[override]
         """Windows share targets for a horizon; beyond it, the usual cube root allows for lingering errors."""
-        origins = len(self.origins["test"])
+        origins = len(self._origins("test"))
         return -(-max(self.spec.horizon, round(origins ** (1 / 3))) * self.size("test") // origins)
 
+    def picks(self, split: Split) -> Picks:
+        """The windows that are scored, and for `train` those that the regressions are fitted to."""
+        if split not in self._picks:
+            self._picks[split] = self._pick(split)
+        return self._picks[split]
+
     def size(self, split: Split) -> int:
-        return len(self._training if split == "train" and not self.mixes else self.picks[split].origins)
+        return len(self._training if split == "train" else self.picks(split).origins)
 
     def batch(self, split: Split, samples: Tensor) -> Batch:
-        if split == "train" and not self.mixes:
-            return self.batcher.batch(
-                self._training[samples.numpy()], self.preprocessor.baselines, self.steps[split].stop
-            )
-        return self.batcher.batch(self.picks[split].take(samples.numpy()), self.preprocessor.baselines)
+        windows = self._training if split == "train" else self.picks(split)
+        picks = windows.take(samples.numpy())
+        return self.batcher.batch(picks, self.steps[split].stop, self.preprocessor.baselines)
 
     def train_batch(self, draw: Draw) -> Batch:
-        stop = None if self.mixes else self.steps["train"].stop
-        return self._ahead.batch(draw, self._training_picks, partial(self.batcher.batch, stop=stop))
-
-    def _training_picks(self, draw: Draw) -> Picks:
-        if self.mixes:
-            return self.picks["train"].take(draw.samples(self.size("train")).numpy())
-        return self._training.draw(draw)
-
-    @cached_property
-    def _ahead(self) -> BatchesAhead:
-        _, keys, channels = self.panel.values.shape
-        series = keys * channels if self.mixes else 1 + channels - len(self.panel.index.targets)
-        return BatchesAhead(self.description.lattice, series * (self.spec.context + self.spec.horizon))
+        make = partial(self.batcher.batch, stop=self.steps["train"].stop)
+        return self._ahead.batch(draw, self._training.draw, make)
 
     def defaults(self) -> dict[str, Any]:
         """The presets' sizes suit samples that hold every series."""
@@ -145,6 +112,22 @@ class Forecasting(ForecastSettings):
             "optim": {"name": "muon"},
             "trainer": {"max_steps": 800, "val_check_interval": 50},
         }
+
+    def choices(self) -> dict[str, Any]:
+        chosen = {
+            "context": self.spec.context,
+            "season": self.spec.season,
+            "bounds": self.batcher.bounds.widest(self.panel.index.exists),
+            "anchor": self.preprocessor.anchor,
+            "mix": self.mixes,
+            "recency": self.chosen_recency,
+            "metric": self.objective.metric,
+            "max_forecasts": self.most_forecasts,
+        }
+        is_open = {key: getattr(self, key) in ("auto", None) for key in chosen} | {
+            "bounds": self.bounds == "auto"
+        }
+        return super().choices() | {key: value for key, value in chosen.items() if is_open[key]}
 
     def scoring_batch_size(self, batch_size: int) -> int:
         if self.mixes:
@@ -164,45 +147,53 @@ class Forecasting(ForecastSettings):
         lines["windows"] = f"context {context}, horizon {horizon}; the model corrects the {anchor} forecast"
         lines["mixing"] = "each series sees the others" if self.mixes else "each series is forecast alone"
         for name, steps in self.steps.items():
-            if windows := self.size(name):
-                lines[name] = f"{self.panel.calendar.span(steps)}: {len(steps):,} steps, {windows:,} windows"
+            lines[name] = (
+                f"{self.panel.calendar.span(steps)}: {len(steps):,} steps, {self.size(name):,} windows"
+            )
         return {name: text for name, text in lines.items() if text}
 
     def findings(self, predict: Predict, batch_size: int) -> Findings:
         from .findings import forecast_findings
 
         batches = self.batches("test", self.scoring_batch_size(batch_size))
-        return forecast_findings(
-            self.panel, self.preprocessor, np.unique(self.picks["test"].origins), batches, predict
-        )
+        return forecast_findings(self.panel, self.objective, self._cutoffs, batches, predict)
 
     def calibrated(self, forward: Forward, batch_size: int) -> Self:
-        if not self.preprocessor.added or not (self.fallback or self.quantiles):
+        if not (self.fallback or self.quantiles):
             return self
         batches = self.batches("val", self.scoring_batch_size(batch_size))
         size = self.size("val") * len(self.preprocessor.cells) * self.spec.horizon
-        fitted = calibrate(self.preprocessor, self.objective, batches, forward, self.fallback, size)
-        if fitted.choice.baseline:
+        calibration = calibrate(self.objective, batches, forward, self.fallback, size)
+        if calibration.choice.baseline:
             note(
-                f"The {fitted.choice} forecast did best on validation, so it is tested and `predict` uses it."
+                f"The {calibration.choice} forecast did best on validation, so it is tested and `predict` "
+                "uses it."
             )
-        return self._with(fitted)
+        fitted = replace(self.preprocessor, calibration=calibration)
+        return self.changed(("steps", "mixes", "_picks"), stored=fitted)
 
     def as_trained(self, trained: Description) -> Self:
-        return self._with(Preprocessor.restore(trained))
+        fitted = Preprocessor.restore(trained)
+        copy.copy(self).obey(fitted)  # for its refusals: the data is the run's own, and is read already
+        return self.changed((), stored=fitted)
+
+    def resuming(self, stored: Description) -> Self:
+        return self.changed((), stored=replace(Preprocessor.restore(stored), calibration=None))
+
+    def starting_from(self, source: Description) -> Self:
+        fitted = Preprocessor.restore(source) if "framing" in source.facts else None
+        return self.changed((), source=fitted, seen_before=restore_periods(source))
 
     def for_refit(self) -> Self | None:
         """Validation's choices stay. The scales and regressions are fitted anew."""
         if not self.refit:
             return None
         tested = self.preprocessor
-        task = self.changed(("mixes", "spec"), steps={"train": range(self.length)})
+        task = self.changed(("mixes",), stored=tested, trains_on_all=True)
+        seen = [*tested.seen, Period.first_steps(self.panel, self.length)]
         used = [name for name in self.smoothers if name == tested.choice.baseline]
-        fitted = task._fit(tested.inputs, tested.anchor, used)
-        if fitted.added and tested.added:
-            kept = {name: getattr(tested.added, name) for name in ("choice", "following", "stretch")}
-            fitted = replace(fitted, added=replace(fitted.added, **kept))
-        task.preprocessor = fitted
+        fitted = task._fit(tested.schema, seen, tested.inputs, tested.anchor, used)
+        task.stored = replace(fitted, calibration=tested.calibration)
         return task
 
     @classmethod
@@ -227,58 +218,83 @@ class Forecasting(ForecastSettings):
         return forecast_future(self.batcher, self.objective, forward)
 
     def backtest(self, predict: Predict, batch_size: int) -> Forecast:
-        """Every test forecast that has a value to be scored against."""
-        origins, exists, fitted = (
-            np.unique(self.picks["test"].origins),
-            self.panel.index.exists,
-            self.preprocessor,
-        )
-        shape = (len(origins), exists.size, fitted.spec.horizon, 2 + len(fitted.quantiles))
-        if np.prod(shape) > self.max_values:
-            raise UsageError(
-                f"The backtest has {np.prod(shape):,} values, and the limit is "
-                f"task.max_values={self.max_values}. Raise it, or shorten the test with task.split."
+        batches = self.batches("test", self.scoring_batch_size(batch_size))
+        return backtest(self.batcher, self._cutoffs, batches, predict, self.max_values)
+
+    def refuse_leaks(self) -> None:
+        refuse_telling_blanks(self.panel, self.steps["train"].stop)
+
+    def _fit(
+        self, schema: Schema, seen: list[Period], inputs: Inputs, anchor: str, smoothers: list[str]
+    ) -> Preprocessor:
+        spec, train, stop = self.spec, self.picks("train"), self.steps["train"].stop
+        settings = {"schema": schema, "seen": seen, "mix": self.mixes, "training_keys": self.training_keys}
+        settings["quantiles"] = tuple(sorted(set(self.quantiles)))
+        fitted = fit_statistics(self.panel, stop, spec, inputs, smoothers, **settings)
+        batcher = batcher_for(with_ridges(batcher_for(fitted, self.panel), train, stop), self.panel)
+        metric = self.main_metric(batcher)
+        if anchor in ("auto", "best"):
+            split: Split = "val" if anchor == "auto" else "train"
+            anchor = best_anchor(batcher, self.picks(split), self.steps[split].stop, metric)
+        return replace(with_anchor(batcher, train, stop, anchor), metric=metric)
+
+    def _schema(self) -> Schema:
+        """Weights from another run need its lattice, so an axis that it kept apart stays so."""
+        index, source = self.panel.index, self.source and self.source.index
+        if source and list(source.axes) == list(index.axes):
+            index = replace(index, nested=[axis for axis in index.nested if axis in source.nested])
+        return self.panel.schema._replace(series=index)
+
+    def _origins(self, split: Split) -> np.ndarray:
+        steps, context = self.steps[split], self.spec.context
+        # A series that is forecast alone may have less than a whole context to train on.
+        needed = min(context, len(steps) // 3 or 1) if split == "train" and not self.mixes else context
+        spec, key = self.spec._replace(context=needed), None if self.stored else self.context
+        return split_origins(self.panel, spec, split, steps, self._scorable, key)
+
+    def _pick(self, split: Split) -> Picks:
+        origins, index, (_, horizon, _, time_tokens) = self._origins(split), self.panel.index, self.spec
+        most = self.most_forecasts if split != "train" else None if self.mixes else FITTED_WINDOWS
+        kept = thinned(origins, most // int(index.exists.sum())) if most else origins
+        if split == "test" and len(kept) < len(origins):
+            note(
+                f"The test is scored at {len(kept):,} of its {len(origins):,} cutoffs, spread evenly, to "
+                f"keep within task.max_forecasts={most}."
             )
-        values = np.full(shape, np.nan)
-        for batch in self.batches("test", self.scoring_batch_size(batch_size)):
-            assert batch.extra
-            scored = ~batch.y.isnan().all(2)[..., 0].numpy()
-            at, series = (batch.extra[name][..., 0, 0].numpy()[scored] for name in ("origin", "series"))
-            values[np.searchsorted(origins, at), series] = np.concatenate([predict(batch), batch.y], -1)[
-                scored
-            ]
-        values = values.reshape(len(origins), *exists.shape, *shape[2:])
-        return Forecast(origins, values[..., :-1], fitted.quantiles, values[..., -1])
+        if split == "test" and self.schema:
+            note_doubtful_inputs(self.batcher, range(origins[0], self.steps["test"].stop))
+        if self.mixes:
+            return Picks(kept)
+        picks, tokens = (
+            scorable_picks(self.panel, kept, horizon),
+            time_tokens * (horizon if index.future else 1),
+        )
+        return some_of(picks, max(VALIDATED_TOKENS // tokens, 2**12)) if split == "val" else picks
+
+    @property
+    def _cutoffs(self) -> np.ndarray:
+        return np.unique(self.picks("test").origins)
 
     @cached_property
-    def _training(self) -> TrainingWindows:
-        """For an error in the user's units, a series is drawn the more often the more it moves."""
-        sizes = pd.Series(self.batcher.scales.naive_error[:, : len(self.panel.index.targets)].ravel())
-        power = (not self.loss.startswith("z_")) / 2 + (self.main_metric in ("mae", "mse")) / 2
-        weights = (sizes / sizes.median()).fillna(1).to_numpy() ** power
-        recency = self.usual_recency if self.recency is None else self.recency
-        return TrainingWindows(self.panel, self.steps["train"].stop, self.spec.context, weights, recency)
+    def _picks(self) -> dict[Split, Picks]:
+        return {}
 
-    def _fit(self, inputs: Inputs, anchor: str, smoothers: list[str]) -> Preprocessor:
-        panel, stop, train = self.panel, self.steps["train"].stop, self.picks["train"]
-        fitted = unfitted(panel, self.spec, stop, tuple(sorted(set(self.quantiles))), inputs, self.mixes)
-        if self.method > 1:
-            fitted = replace(fitted, added=fit_additions(panel, fitted, stop, smoothers))
-        batcher = Batcher(replace(fitted, ridges=fit_ridges(Batcher(fitted, panel), train)), panel)
-        if anchor in ("auto", "best"):
-            anchor = best_anchor(batcher, self.picks["val"] if anchor == "auto" else train, self.main_metric)
-        return with_anchor(batcher, train, anchor)
+    @cached_property
+    def _scorable(self) -> np.ndarray:
+        return scorable_steps(self.panel)
 
-    def _with(self, fitted: Preprocessor) -> Self:
-        return self.changed(("steps", "mixes", "spec", "origins", "picks"), preprocessor=fitted)
+    @cached_property
+    def _training(self) -> TrainingOrigins | TrainingWindows:
+        if self.mixes:
+            return TrainingOrigins(self.picks("train").origins, self.chosen_recency)
+        objective, stop = self.objective, self.steps["train"].stop
+        sizes = (objective.naive_error / objective.usual_std).numpy()
+        weights = series_weights(sizes, self.loss, objective.metric)
+        return TrainingWindows(self.panel, stop, self.spec.context, weights, self.chosen_recency)
 
-    def _note_overlap(self, origins: np.ndarray, first_unseen: int) -> None:
-        calendar = self.panel.calendar
-        if len(seen := origins[calendar.first + origins * calendar.frequency.every < first_unseen]):
-            note(
-                f"The test holds {calendar.span(range(seen[0], seen[-1] + 1))}, which is no later than what "
-                "the run was trained and validated on. These scores may flatter it."
-            )
+    @cached_property
+    def _ahead(self) -> BatchesAhead:
+        return BatchesAhead(self.description.lattice, self.batcher.values_per_window)
 
 
 def _ready_made(name: str, batch: Batch) -> Tensor:

@@ -26,7 +26,7 @@ def recent_volatility(windows: Windows, season: int, scale: np.ndarray) -> np.nd
     return (changes.sum(-1, keepdims=True) + scale) / (known.sum(-1, keepdims=True) + 1)
 
 
-class Following(NamedTuple):
+class VolatilityScaling(NamedTuple):
     """A band's width is a geometric mean of the model's and one in proportion to the recent volatility."""
 
     weight: float = 0.0

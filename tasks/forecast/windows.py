@@ -94,11 +94,15 @@ class Picks(NamedTuple):
     def histories(self) -> Any:
         return self.series if self.peers is None else self.peers
 
+    @property
+    def is_cut(self) -> np.ndarray:
+        return np.zeros(len(self.origins), bool) if self.since is None else self.since > 0
+
     def take(self, which: np.ndarray | slice) -> "Picks":
-        return Picks._make(None if each is None else each[which] for each in self)
+        return Picks._make(None if field is None else field[which] for field in self)
 
 
-class Picked:
+class PickedSeries:
     """Reads as `Observations` do, but one series for each window: its target, then its covariates."""
 
     def __init__(self, panel: Panel, picks: Picks) -> None:
@@ -114,9 +118,8 @@ class Picked:
         return observed, self._gather(self.observations.filled, self.picks.histories, starts, length)
 
     def scales(self, scales: Scales) -> Scales:
-        is_cut = self.picks.since is not None and (self.picks.since > 0)[:, None]
-        places = self._places(self.picks.histories)
-        return Scales(*(np.where(is_cut, np.nan, each.ravel()[places])[:, None] for each in scales))
+        is_cut, places = self.picks.is_cut[:, None], self._places(self.picks.histories)
+        return Scales(*(np.where(is_cut, np.nan, scale.ravel()[places])[:, None] for scale in scales))
 
     def _places(self, series: Any) -> np.ndarray:
         """`(windows, channels)` within one step's flattened values."""
@@ -156,13 +159,14 @@ class Windows:
 
     @classmethod
     def cut(
-        cls, observations: Observations | Picked, origins: np.ndarray, spec: WindowSpec, scales: Scales
+        cls, observations: Observations | PickedSeries, origins: np.ndarray, spec: WindowSpec, scales: Scales
     ) -> "Windows":
         observed, filled = observations.read(origins - spec.context, spec.context)
         seasonal = _last_season(observations, origins, spec, filled)
         if (leading := np.isnan(filled)).any():
-            # Series that are forecast together keep the first release's fill, the first value.
-            filled = _extended_back(filled, leading, spec.season if isinstance(observations, Picked) else 1)
+            filled = _extended_back(
+                filled, leading, spec.season if isinstance(observations, PickedSeries) else 1
+            )
         last = filled[..., -1:]
         offsets = filled - last  # exactly 0 in a flat window, where a mean would round
         shift = totals(offsets) / spec.context
@@ -185,10 +189,14 @@ class Windows:
     def channels(self, which: slice | list[int]) -> "Windows":
         return Windows(*(array[:, :, which] for array in vars(self).values()))
 
-    def targets(self, observations: Observations | Picked, origins: np.ndarray) -> np.ndarray:
-        """The observed horizon of these channels, NaN where it is missing or its series has no past."""
-        future = observations.observed(origins, self.seasonal.shape[-1])
-        return np.where(self.started, future[:, :, : self.filled.shape[2]], np.nan)
+    def targets(
+        self, observations: Observations | PickedSeries, origins: np.ndarray, stop: int
+    ) -> np.ndarray:
+        """The horizon of these channels up to `stop`, NaN where it is missing or its series has no past."""
+        horizon = self.seasonal.shape[-1]
+        future = observations.observed(origins, horizon)[:, :, : self.filled.shape[2]]
+        is_inside = origins[:, None, None, None] + np.arange(horizon) < stop
+        return np.where(self.started & is_inside, future, np.nan)
 
 
 def _extended_back(filled: np.ndarray, leading: np.ndarray, steps: int) -> np.ndarray:
@@ -204,7 +212,7 @@ def _extended_back(filled: np.ndarray, leading: np.ndarray, steps: int) -> np.nd
 
 
 def _last_season(
-    observations: Observations | Picked, origins: np.ndarray, spec: WindowSpec, filled: np.ndarray
+    observations: Observations | PickedSeries, origins: np.ndarray, spec: WindowSpec, filled: np.ndarray
 ) -> np.ndarray:
     context, horizon, season, _ = spec
     phases = np.arange(horizon) % season

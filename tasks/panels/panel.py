@@ -61,6 +61,8 @@ class Panel:
     conventions: Conventions
     statics: np.ndarray
     """`(keys, static covariates)`."""
+    listed: np.ndarray | None = None
+    """`(steps, keys)`: where a table has a row."""
 
     @property
     def schema(self) -> Schema:

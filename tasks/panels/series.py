@@ -10,7 +10,7 @@ from tdtrain.data.description import Description
 from tdtrain.lattice.geometry import TIME, Lattice
 
 TARGET_AXIS = "target"
-ADDED_FACTS = ("future", "static", "categories", "nested")  # the first release stored none of these
+OPTIONAL_FACTS = ("future", "static", "categories", "nested")
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,8 @@ class SeriesIndex:
     @classmethod
     def restore(cls, description: Description) -> Self:
         facts, arrays = description.facts, description.arrays
-        if "keys" in arrays:
-            keys, exists = arrays["keys"], arrays["exists"]
-        else:
-            mask = description.lattice.mask.numpy().reshape(-1, len(facts["targets"]))
-            keys, exists = np.flatnonzero(mask.any(1)), mask[mask.any(1)]
-        added = {name: facts[name] for name in ADDED_FACTS if name in facts}
+        keys, exists = arrays["keys"], arrays["exists"]
+        added = {name: facts[name] for name in OPTIONAL_FACTS if name in facts}
         return cls(
             dict(facts["axes"]), facts["targets"], facts["covariates"], keys, exists, facts["units"], **added
         )
@@ -51,7 +47,7 @@ class SeriesIndex:
     def facts(self) -> dict[str, Any]:
         axes = [[name, labels] for name, labels in self.axes.items()]  # a list: their order matters
         facts = {"axes": axes, "targets": self.targets, "covariates": self.covariates, "units": self.units}
-        return facts | {name: getattr(self, name) for name in ADDED_FACTS if getattr(self, name)}
+        return facts | {name: getattr(self, name) for name in OPTIONAL_FACTS if getattr(self, name)}
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {"keys": self.keys, "exists": self.exists}
@@ -93,6 +89,12 @@ class SeriesIndex:
             [*sizes.values()],
         )
         return Lattice(shape, names, None if valid.all() else valid.reshape(shape), time)
+
+    def labels_on(self, lattice: Lattice) -> dict[str, list[Any]]:
+        """For a `Description`: the labels of each axis that lies whole on `lattice`, as a tile's may not."""
+        labels = [self.labels[axis] for axis in self.lattice_sizes]
+        axes = zip(lattice.names, lattice.shape, labels, strict=False)  # an axis of leads may follow
+        return {name: own for name, size, own in axes if len(own) == size}
 
     def places(self) -> dict[str, np.ndarray]:
         """For each axis, each series' place along it."""

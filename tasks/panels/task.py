@@ -32,8 +32,6 @@ class Layout(NamedTuple):
 
     lattice: bool = True
     """The series will lie on a lattice, which must fit in memory."""
-    nests: bool = True
-    """An axis that another implies is left out of that lattice."""
     new_series: bool = False
     """Series that a finished run does not know are added to its own."""
     other_columns: bool = False

@@ -42,7 +42,7 @@ OTHER = {
     **{"quantiles": [0.1, 0.9], "frequency": "30min", "calendar_features": False, "time_tokens": 2},
     **{"anchor": "last", "metric": "mse", "max_values": 10, "time_format": "%H", "timezone": "Asia/Tokyo"},
     **{"encoding": "utf-16", "sheet": "a", "header": False, "decimal": "comma"},
-    **{"future_covariates": ["price"], "static_covariates": ["price"], "method": 1, "smoothing": False},
+    **{"future_covariates": ["price"], "static_covariates": ["price"], "bounds": [2, 3], "smoothing": False},
     **{"recency": 5, "max_forecasts": 4, "fallback": False, "refit": True, "mark": True},
 }
 WITH_OTHER_KEYS = {
@@ -135,6 +135,9 @@ def digest(name, task):
     if name in PANELS:
         after = task.calibrated(lambda x, present: torch.zeros(*x.shape[:-1], values["d_output"]), 8)
         findings = after is task, task.for_refit() is None, getattr(task, "mark", None)
+        tensors += [
+            batches[-1].extra[key].numpy() for key in ("floor", "ceiling") if key in batches[-1].extra
+        ]
     text = repr([values, objective, sizes, findings, task.summary(), sorted(task.baselines())])
     return hashlib.sha256(pickle.dumps([text, [each.tobytes() for each in tensors]])).digest()
 

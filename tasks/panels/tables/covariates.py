@@ -1,5 +1,7 @@
 """A table's covariates as numbers: text becomes categories, and attributes one value for each key."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 
@@ -39,6 +41,8 @@ def category_codes(table: RawTable, name: str, known: list[str], hints: NumberHi
     """A blank is a category too, as in a column that names holidays. A text new to the run is missing."""
     codes, texts = _texts(table.rows[name], hints)
     places = pd.Index(known).get_indexer(texts)
+    meanings = {_meaning(text): place for place, text in enumerate(known)}
+    places[places < 0] = [meanings.get(_meaning(text), -1) for text in texts[places < 0]]
     if unknown := texts[places < 0].tolist():
         note(
             f"Covariate {name!r} of {table.name} has {some(unknown)}, new to the run and so taken as unknown."
@@ -61,6 +65,13 @@ def static_values(rows: LongTable, index: SeriesIndex, values: np.ndarray) -> np
             "task.covariates, or in task.future_covariates if it is known in advance."
         )
     return low
+
+
+def _meaning(text: str) -> float | str:
+    """What stays of a category through a spreadsheet or a column of floats: 01 is 1.0, and TRUE is True."""
+    with suppress(ValueError):
+        return float(text.replace(",", "."))
+    return text.strip().casefold()
 
 
 def _texts(column: pd.Series, hints: NumberHints) -> tuple[np.ndarray, pd.Index]:

@@ -22,7 +22,7 @@ from .numbers import Decimal, NumberHints, read_numbers
 from .pivot import Duplicates, LongTable
 from .sources import TableSource
 from .wide import TIME, series_columns, unpivot
-from .zero_rows import fill_absent_rows, note_likely_zeros
+from .zero_rows import fill_absent_rows, listed_steps
 
 VALUE = "value"
 KEYS_OF_KINDS = {
@@ -107,10 +107,9 @@ class TableTask(PanelTask):
             long.drop_part_periods(stamp_of)
         index = self._index(long, targets, categories)
         observations = long.observations(index, self.duplicates)
+        has_row = listed_steps(long, index)
         if self.absent_rows == "zero":
-            fill_absent_rows(observations.values[:], long, index, self.schema and self.schema.series)
-        elif not self.schema:
-            note_likely_zeros(observations.values[:], long, index)
+            fill_absent_rows(observations.values[:], has_row, index, self.schema and self.schema.series)
         attributes = _read_values(table, index.static, categories, hints._replace(usual_decimal=decimal))[0]
         found = Conventions(
             time_format.dayfirst,
@@ -120,7 +119,7 @@ class TableTask(PanelTask):
             table.revision,
         )
         statics = static_values(long, index, attributes[rows])
-        panel = Panel(table.name, index, calendar, observations, found, statics)
+        panel = Panel(table.name, index, calendar, observations, found, statics, has_row)
         steps = {name: int(calendar.steps[stamp]) for name, stamp in timed_columns.items()}
         return Reading(panel, long, time_format, times, steps)
 
@@ -137,7 +136,7 @@ class TableTask(PanelTask):
                 future=listed(self.future_covariates),
                 static=listed(self.static_covariates),
                 categories=categories,
-                nested=long.nested_axes() if layout.nests else [],
+                nested=long.nested_axes(),
             )
         sizes = {axis: size for axis, size in index.sizes.items() if axis not in index.nested}
         per_step = len(index.keys) * len(index.channels)

@@ -28,8 +28,8 @@ def test_a_band_follows_volatility_unless_validation_shows_harm(telling, weight)
     y = torch.randn(4000, 1, 2, 1).double() * (volatility if telling else 1)
     forecast = torch.tensor([0, -1.28, 1.28]).double().expand(4000, 1, 2, 3)
     batch = Batch(forecast, y, None, {"scale": torch.ones_like(volatility), "volatility": volatility})
-    following, _ = fit_band(forecast, batch, LEVELS)
-    assert following.weight == weight
+    scaling, _ = fit_band(forecast, batch, LEVELS)
+    assert scaling.weight == weight
 
 
 def test_volatility_is_the_mean_of_the_latest_seasonal_changes():
@@ -44,7 +44,7 @@ def test_volatility_is_the_mean_of_the_latest_seasonal_changes():
 
 @pytest.mark.parametrize("weights", [(0.5,), (0.0,)])
 def test_a_band_widens_soon_after_a_storm_begins(monkeypatch, weights):
-    monkeypatch.setattr("tdtrain.tasks.forecast.calibration.FOLLOWING_WEIGHTS", weights)
+    monkeypatch.setattr("tdtrain.tasks.forecast.calibration.VOLATILITY_WEIGHTS", weights)
     table = sales([f"s{i}" for i in range(20)], 200)
     task = Table(table, **COLUMNS, context=70, quantiles=LEVELS, smoothing=False, mix=False)
 

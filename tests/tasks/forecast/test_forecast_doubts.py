@@ -10,6 +10,7 @@ from forecast_samples import COLUMNS, baseline_scores, random_network, sales, wh
 from tdtrain.errors import UsageError
 from tdtrain.tasks import Grid, Table
 
+LEVELS = [0.1, 0.25, 0.75, 0.9]
 PRICED = sales().assign(price=lambda rows: rows["sales"] % 3)
 
 
@@ -57,12 +58,10 @@ def test_steps_that_a_counted_split_leaves_out_are_noted(caplog):
     assert "newest 7 of the data frame are left out: 2021-03-05 to 2021-03-11" in caplog.text
 
 
-def test_a_shortened_file_is_tested_on_steps_that_the_run_has_seen(caplog):
-    later(Table(sales(), **COLUMNS), sales(steps=50)).size("test")
-    assert "holds 2021-02-13 to 2021-02-20, which is no later than what the run was trained" in caplog.text
-
-
-@pytest.mark.parametrize("change", [{"frequency": "week"}, {"calendar_features": False}])
+@pytest.mark.parametrize(
+    "change",
+    [{"frequency": "week"}, {"calendar_features": False}, {"recency": 5}, {"refit": True}, {"loss": "mse"}],
+)
 def test_a_key_that_a_finished_run_cannot_obey_is_refused(change):
     with pytest.raises(UsageError, match=f"trained with task.{next(iter(change))}"):
         later(Table(sales(), **COLUMNS), sales(), **change)
@@ -92,15 +91,15 @@ def test_a_long_context_needs_no_square_matrix():
         (Table(sales(), **COLUMNS, horizon=10**12), r"task\.horizon"),
         (
             Table(
-                sales(steps=900).assign(twin=lambda rows: rows["shop"]),
-                time="date",
-                axes=["shop", "twin"],
-                target="sales",
-                context=500,
-                method=1,
+                sales(steps=900),
+                **COLUMNS,
+                context=600,
+                horizon=99,
+                quantiles=LEVELS,
+                mix=True,
                 max_values=3000,
             ),
-            "One window of 9 cells",
+            "One window of 3 cells",
         ),
         (Grid(xr.DataArray(np.broadcast_to(1.0, (50, 10**5, 10**5)), dims=["time", "y", "x"])), "max_values"),
         (Grid(xr.DataArray(np.broadcast_to(1.0, (10**10, 2)), dims=["time", "x"])), "limit for a grid"),

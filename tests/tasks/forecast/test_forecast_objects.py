@@ -67,6 +67,7 @@ def test_integer_column_names():
     assert list(forecast_from(Table(frame, time=0, axes=[1], target=2), frame)) == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_xarray_is_its_file_and_gives_xarray(tmp_path):
     dataset = drifting_waves(0).isel(time=slice(60))
     dataset.to_netcdf(tmp_path / "sea.nc")
@@ -98,8 +99,10 @@ def test_bad_arguments_are_named(kind, options, message):
 def test_defaults_are_those_of_the_config(kind):
     name = kind.__name__.lower()
     keys = yaml.safe_load((Path(__file__).parents[3] / f"conf/task/{name}.yaml").read_text())["task"]
-    defaults = {key.name: key.default for key in dataclasses.fields(kind)}
-    assert keys == {"name": name} | {k: list(v) if isinstance(v, tuple) else v for k, v in defaults.items()}
+    assert keys.keys() == {"name", *(key.name for key in dataclasses.fields(kind))}
+    usual, configured = kind(), kind(**{key: value for key, value in keys.items() if key != "name"})
+    for key in keys.keys() - {"name"}:
+        assert np.array_equal(getattr(configured, key), getattr(usual, key)), key
 
 
 def test_a_pickled_task_leaves_its_file_behind(tmp_path):

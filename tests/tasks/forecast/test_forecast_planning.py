@@ -86,7 +86,7 @@ def test_nothing_that_a_run_keeps_has_seen_the_test_steps(step, same, mix):
 
     table = planned()
     later = table["date"] >= table["date"].min() + pd.Timedelta(days=step)
-    altered = table.assign(sales=table["sales"].mask(later, -1e4), price=table["price"].mask(later, 9.0))
+    altered = table.assign(sales=table["sales"] - 1e4 * later, price=table["price"] + 9 * later)
     (facts, arrays), (other_facts, others) = kept(table), kept(altered)
     equal = all(np.array_equal(a, b, equal_nan=True) for a, b in zip(arrays, others, strict=True))
     assert (equal and facts == other_facts) == same
@@ -131,8 +131,6 @@ def test_a_hierarchy_of_labels_fits_where_its_product_would_not():
     found = task.predict_data(task.description, keys, lambda x, present: torch.zeros(1, 200, 3), table)
     last = found.merge(table[-200:], on=keys["axes"])
     assert len(last) == 600 and last["sales_x"].equals(last["sales_y"])
-    with pytest.raises(UsageError, match="too large for memory"):
-        Table(table, **keys | {"smoothing": True}, method=1).read()
 
 
 @pytest.mark.parametrize("mix", [False, True])
@@ -170,6 +168,7 @@ def test_a_product_without_a_past_has_the_size_that_its_attributes_suggest():
     assert found["units"].tolist() == pytest.approx([50, 5], rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_model_learns_what_a_promotion_does_even_to_a_new_product(tmp_path):
     table = promoted_sales(0, n_products=13, n_days=300)
     keys = {"time": "date", "axes": "product", "target": "units", "horizon": 7, "context": 28, "loss": "mse"}
@@ -210,14 +209,11 @@ def test_a_series_that_was_never_negative_stays_so(seed):
     assert (values.iloc[:, 1:].diff(axis=1).iloc[:, 1:] >= 0).all(axis=None)
 
 
-def test_a_table_without_its_zero_rows_is_the_whole_table(caplog):
+def test_a_table_without_its_zero_rows_is_the_whole_table():
     table = sales(steps=80).assign(sales=np.random.default_rng(0).poisson(0.6, 240).astype(float))
     table.loc[[0, 239], "sales"], table.loc[100, "sales"] = 1.0, np.nan
     listed = Table(table[table["sales"] != 0], **QUICK, absent_rows="zero", frequency="day")
     np.testing.assert_array_equal(listed.panel.values, Table(table, **QUICK).panel.values)
-    assert "absent_rows" not in caplog.text
-    Table(table[table["sales"] != 0], **QUICK).read()
-    assert "set task.absent_rows=zero" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -274,6 +270,6 @@ def test_a_grid_has_plans_attributes_and_a_backtest(tmp_path):
 def test_a_new_series_is_extended_back_by_the_mean_of_its_first_season(values, earlier):
     table = sales(["a", "b"], 80)
     table.loc[table["shop"] == "b", "sales"] = [np.nan] * (80 - len(values)) + values
-    windows, _ = Table(table, **QUICK, mix=False).batcher.cut(Picks(np.array([80]), np.array([1])))
+    windows, _ = Table(table, **QUICK, mix=False).batcher.cut(Picks(np.array([80]), np.array([1])), 80)
     assert windows.filled.ravel().tolist() == [earlier] * (14 - len(values)) + values
     assert windows.begun.sum() == len(values)

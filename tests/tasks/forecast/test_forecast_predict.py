@@ -91,22 +91,6 @@ def test_refusals_leave_an_earlier_forecast_alone(tmp_path, predict, rows, outpu
     assert (tmp_path / output).read_text() == "earlier"
 
 
-TOWNS = sales().assign(town=lambda rows: np.where(rows["shop"] == "a", "x", "y"))
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        (TOWNS.assign(town="x"), "for town 'x', shop 'b', a series that the run was not trained on"),
-        (TOWNS.replace({"shop": {"b": "z"}}), "shop 'z', which the run was not trained on"),
-        (TOWNS[-21:], "too short: it has 7 steps.*context of 8.*from 2021-02-25"),
-    ],
-)
-def test_the_first_method_refuses_new_series_and_short_histories(predict, rows, message):
-    with pytest.raises(UsageError, match=message):
-        predict(rows, TOWNS, axes=["town", "shop"], method=1, smoothing=True)
-
-
 def test_a_formula_stays_text(predict):
     table = sales(shops=("=1+1", "@x", "-5"))
     assert set(predict(table, table)["shop"]) == {"'=1+1", "'@x", "-5"}
@@ -129,7 +113,6 @@ def test_evaluation_keeps_the_scaling_of_training(tmp_path):
     assert baseline_scores(Table.for_evaluation(trained, **options), "persistence")["z_mse"] == pytest.approx(
         4 * before["z_mse"]
     )
-    assert Table.for_evaluation(trained, **options, split=[0, 0, 1]).size("test") == 60 - 8 - 1
     with pytest.raises(UsageError, match=r"trained with task\.horizon=2"):
         Table.for_evaluation(trained, **options | {"horizon": 3})
 
@@ -143,10 +126,3 @@ def test_labels_that_are_floats_match_between_csv_and_parquet(predict):
 def test_a_series_that_lags_the_others_is_named(predict, caplog):
     predict(sales()[-30:-1])
     assert "no value at 2021-03-04, so their forecasts rest on older ones: c." in caplog.text
-
-
-@pytest.mark.parametrize(("split", "noted"), [([0.7, 0.1, 0.2], False), ([0.7, 0.05, 0.25], True)])
-def test_scoring_steps_that_the_run_has_seen_is_noted(tmp_path, caplog, split, noted):
-    task = task_of(tmp_path, sales(), **OPTIONS)
-    Table.for_evaluation(task.description, path=task.path, split=split, **COLUMNS | OPTIONS).size("test")
-    assert ("2021-02-18 to 2021-02-20" in caplog.text) == noted

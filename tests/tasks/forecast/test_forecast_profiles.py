@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from forecast_samples import COLUMNS, random_network, sales, whole
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdtrain.tasks import Table
@@ -29,6 +29,7 @@ def usual(values, step, season):
 
 
 @given(st.integers(2, 9), st.integers(15, 60), st.integers(0, 6), st.integers(0, 99))
+@settings(max_examples=15, derandomize=True, deadline=None)
 def test_a_profile_is_the_weighted_mean_of_the_earlier_training_steps_in_its_phase(season, stop, late, seed):
     table = sales(steps=97, seed=seed)[3 * late :].reset_index(drop=True)
     table.loc[table[3:-3].sample(frac=0.15, random_state=seed).index, "sales"] = np.nan

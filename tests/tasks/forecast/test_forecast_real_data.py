@@ -9,7 +9,7 @@ from tdtrain.tasks.forecast.grid import Grid
 from tdtrain.tasks.forecast.table import Table
 
 DATA = Path(__file__).parents[4] / "shared" / "data"
-pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="needs ../shared/data")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not DATA.is_dir(), reason="needs ../shared/data")]
 
 
 def test_retail():

@@ -18,6 +18,7 @@ def result_of(run):
     return json.loads((run / "result.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_example_learns_what_no_baseline_can(tmp_path):
     run = tmp_path / "run"
     succeed(
@@ -66,6 +67,7 @@ def test_train_evaluate_and_predict_on_a_ragged_table(tmp_path, capsys):
     assert pd.read_csv(tmp_path / "forecast.csv")["sales"].notna().sum() == 9
 
 
+@pytest.mark.slow
 def test_a_grid_from_example_to_netcdf(tmp_path):
     run = tmp_path / "run"
     succeed("train", "task=grid", *QUICK, "model=kernel", "task.split=[100,10,10]", f"out={run}")
@@ -77,7 +79,8 @@ def test_a_grid_from_example_to_netcdf(tmp_path):
     assert forecast.notnull().sum() == 90
 
 
-@pytest.mark.parametrize("positions", ["factorized", "full"])
+@pytest.mark.parametrize("positions", ["factorized", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("no_figures")
 def test_fine_tuning_matches_series_by_label(tmp_path, positions):
     def positions_of(name, shops, *keys):
         sales(shops=shops).to_csv(tmp_path / f"{name}.csv", index=False)
@@ -108,6 +111,7 @@ def test_a_forecasting_run_of_format_1_still_gives_its_forecast(tmp_path):
     ("n_shops", "steps", "batch_size", "rate"),
     [(3, 12_000, 32, 0.004), (3, 600, None, 0.002), (170, 6_000, None, 0.002)],
 )
+@pytest.mark.slow
 def test_a_long_panel_of_few_series_gets_larger_batches(n_shops, steps, batch_size, rate):
     table = sales([f"shop {i}" for i in range(n_shops)], steps)
     defaults = Table(table, **COLUMNS, context=2, mix=True, smoothing=False, anchor="persistence").defaults()

@@ -68,7 +68,7 @@ def test_linear_is_a_ridge_regression_on_standardised_series(tmp_path):
 
 def altered_from(table, step):
     later = table["date"] >= table["date"].min() + pd.Timedelta(days=step)
-    return table.assign(sales=table["sales"].mask(later, 1e4), price=table["price"].mask(later, -5.0))
+    return table.assign(sales=table["sales"] + 1e4 * later, price=table["price"] - 5 * later)
 
 
 @pytest.mark.parametrize(("step", "same"), [(70, True), (69, False)])
@@ -109,7 +109,9 @@ def test_a_series_a_thousand_times_larger_looks_the_same(tmp_path):
 @pytest.mark.parametrize("level", [0.0, 0.1, 1e9])
 def test_a_constant_series_is_forecast_as_itself(tmp_path, level):
     task = task_of(
-        tmp_path, sales().assign(sales=lambda rows: rows["sales"].mask(rows["shop"] == "b", level))
+        tmp_path,
+        sales().assign(sales=lambda rows: rows["sales"].mask(rows["shop"] == "b", level)),
+        not_missing=level,
     )
     batch = whole(task, "test")
     assert (forecasts(task)[:, 1] == level).all()

@@ -161,6 +161,7 @@ def refitted(out, table, refit=True, steps=8):
     return tdtrain.train(task, **TINY | keys, out=out)
 
 
+@pytest.mark.slow
 def test_a_refit_changes_the_forecast_and_no_score(tmp_path):
     table = weekly()
     plain, run = refitted(tmp_path / "plain", table, refit=False), refitted(tmp_path / "run", table)
@@ -175,6 +176,7 @@ def test_a_refit_changes_the_forecast_and_no_score(tmp_path):
     assert (run.path / "earlier/steps_8/refit/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_refit_that_is_stopped_resumes_to_the_same_bits(tmp_path, monkeypatch, stop_at):
     whole, original = refitted(tmp_path / "whole", weekly()), Table.for_refit
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="Saved at step 3"):
@@ -186,6 +188,7 @@ def test_a_refit_that_is_stopped_resumes_to_the_same_bits(tmp_path, monkeypatch,
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_command_line_and_python_agree_and_a_backtest_gives_the_score(tmp_path, refused):
     weekly().to_csv(data := tmp_path / "data.csv", index=False)
     run = tdtrain.train(Table(data, **KEYS), trainer={"max_steps": 4}, out=tmp_path / "python")

@@ -3,24 +3,32 @@
 Arrays are `(windows, keys, channels, ...)`. Ratios without a bound go through arcsinh.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from .features import RECENT_CHANGES, RECENT_STEPS
-from .windows import Windows, WindowSpec, divide, totals
+from .windows import Scales, Windows, WindowSpec, divide, totals
 
 FLOOR = 0.5  # of the usual change in training: a calm window may still be followed by a jump
 FEW_VALUES = 6
 FEW_COVARIATES = 2
 
 
-class Typical(NamedTuple):
+class TypicalChange(NamedTuple):
     """How much the training series move in a season. It stands in where a series is too short to tell."""
 
     change: float
     share: float
     """Of a series' own size."""
+
+    @classmethod
+    def fit(cls, scales: Scales, n_targets: int) -> Self:
+        mean, std, change = (scale[:, :n_targets].ravel() for scale in scales)
+        changes = np.where(np.isnan(change), std, change)
+        medians = pd.DataFrame({"change": changes, "share": changes / np.hypot(mean, std)}).median()
+        return cls(*medians.fillna(0).tolist())
 
     def guess(self, windows: Windows) -> np.ndarray:
         """It fades to 0 as values arrive."""
@@ -64,7 +72,7 @@ def history_features(windows: Windows, scale: np.ndarray, spec: WindowSpec, leve
     if levels:
         overall.append(np.arcsinh(divide(lately - windows.mean, windows.std)))
     parts = [np.arcsinh(pieces(shape) / 2), missing[..., -RECENT_STEPS:], missing.mean(-1, keepdims=True)]
-    parts += [each[..., None, :].repeat(spec.time_tokens, -2) for each in overall]
+    parts += [part[..., None, :].repeat(spec.time_tokens, -2) for part in overall]
     return np.moveaxis(np.concatenate(parts, -1, dtype=np.float32), -2, 1)
 
 
@@ -88,16 +96,21 @@ def lead_features(
     def phase_means(values: np.ndarray, known: np.ndarray) -> np.ndarray:
         """Over the context's whole seasons; the mean of all where a phase has no value."""
         total, n = (
-            each[..., -count * season :].reshape(*each.shape[:-1], count, season).sum(-2)
-            for each in (values * known, known)
+            part[..., -count * season :].reshape(*part.shape[:-1], count, season).sum(-2)
+            for part in (values * known, known)
         )
         overall = divide(total.sum(-1, keepdims=True), n.sum(-1, keepdims=True))
         return np.where(n > 0, divide(total, n), overall)[..., leads % season]
 
     begun, lately = targets.begun, targets.filled[..., -season:].mean(-1, keepdims=True)
     mean = divide((targets.filled * begun).sum(-1, keepdims=True), begun.sum(-1, keepdims=True))
-    own = [*(targets.filled[..., each] for each in earlier), phase_means(targets.filled, begun), mean, lately]
-    parts = [np.arcsinh(divide(each - anchor, scale))[..., None] for each in own]
+    own = [
+        *(targets.filled[..., steps] for steps in earlier),
+        phase_means(targets.filled, begun),
+        mean,
+        lately,
+    ]
+    parts = [np.arcsinh(divide(guess - anchor, scale))[..., None] for guess in own]
     parts += [
         np.arcsinh(divide(anchor, scale))[..., None] / 2,
         np.stack([leads / horizon, 1 / (1 + leads)], -1),
@@ -121,16 +134,16 @@ def lead_features(
         ahead - past[..., -1:],
         ahead - past[..., -season:].mean(-1, keepdims=True),
         ahead - phase_means(past, begun),
-        *(ahead - past[..., each] for each in earlier),
+        *(ahead - past[..., steps] for steps in earlier),
     ]
     # Many covariates weigh no more than a few, or the model would learn the dates by them.
     weight = min(FEW_COVARIATES / ahead.shape[-2], 1)
-    parts += [weight * np.arcsinh(each.astype(np.float32)).swapaxes(-1, -2) for each in covariates]
+    parts += [weight * np.arcsinh(part.astype(np.float32)).swapaxes(-1, -2) for part in covariates]
     return joined(parts, anchor.shape)
 
 
 def joined(parts: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     """Features that broadcast to `shape`, side by side."""
     return np.concatenate(
-        [np.broadcast_to(each, (*shape, each.shape[-1])) for each in parts], -1, dtype=np.float32
+        [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts], -1, dtype=np.float32
     )
