@@ -46,7 +46,7 @@ def test_the_folder_holds_what_is_promised(run):
     ):
         assert (run / name).stat().st_size
     record = json.loads((run / "run.json").read_text())
-    assert (record["format"], record["packages"]["torch"]) == (2, metadata.version("torch"))
+    assert (record["format"], record["packages"]["torch"]) == (3, metadata.version("torch"))
     assert record["cpu_kernels"] == instruction_set()
     assert set(record["git_commit"]) == {"tdtrain", "working_folder"}
     assert result(run)["parameters"] == sum(
