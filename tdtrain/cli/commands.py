@@ -49,11 +49,11 @@ def compare(arguments: list[str]) -> None:
     found = api.compare(**keywords_of("compare", arguments))
 
     from tdtrain.comparison import tables
-    from tdtrain.comparison.study_report import Study, label
+    from tdtrain.comparison.study_report import Study
 
     if isinstance(found, Study):
         for setting, comparison in zip(found.settings, found.comparisons, strict=True):
-            say(f"\n{label(setting)}")
+            say(f"\n{tables.label(setting)}")
             _say_comparison(comparison)
         say("\n".join(found.lead_changes) or "The lead does not change hands.")
     else:

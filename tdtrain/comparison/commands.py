@@ -16,23 +16,18 @@ from tdtrain.runs.folder import RunFolder
 from tdtrain.runs.resume import FREE
 
 
-def command_for(config: Config, folder: RunFolder, task: Task) -> str | None:
+def command_for(config: Config, folder: RunFolder, task: Task | None) -> str | None:
     """Trains a finished run again, in a new folder. On a CPU, the threads decide how sums round."""
-    values = config.values() | {"out": None}
-    if is_object({key: each for key, each in values.items() if key not in FREE}):
+    values = {key: value for key, value in config.values().items() if key not in FREE}
+    if is_object(values):
         return None
-    parts = {key: identity(key, values[key]) for key in ("model", "mixer", "task", "optim", "scheduler")}
-    parts = {
-        key: each
-        for key, each in parts.items()
-        if key in ("model", "task") or each != presets.usual(key, parts["task"])
-    }
-    usual = flatten(with_task_defaults(Request(parts).config(allow_missing=True), task).values())
-    keys = {
-        key: each
-        for key, each in flatten(values).items()
-        if key.partition(".")[0] not in FREE and each != usual.get(key)
-    }
+    parts = {key: part for key in (*presets.PARTS, *presets.OWN_CODE) if (part := identity(key, values[key]))}
+    for key in ("mixer", "optim", "scheduler"):
+        if parts.get(key) == presets.usual(key, parts.get("task")):
+            del parts[key]
+    usual = Request(parts).config(allow_missing=True)
+    defaults = flatten((with_task_defaults(usual, task) if task else usual).values())
+    keys = {key: value for key, value in flatten(values).items() if value != defaults.get(key)}
     on_cpu = folder.config()["trainer"]["accelerator"] == "cpu" and (folder.path / THREADS).exists()
     threads = [f"OMP_NUM_THREADS={int((folder.path / THREADS).read_text())}"] if on_cpu else []
     program = ["tdtrain"] if shutil.which("tdtrain") else [sys.executable, "-m", "tdtrain"]
@@ -41,6 +36,6 @@ def command_for(config: Config, folder: RunFolder, task: Task) -> str | None:
             *threads,
             *program,
             "train",
-            *(f"{key}={as_argument(each)}" for key, each in (parts | keys).items()),
+            *(f"{key}={as_argument(value)}" for key, value in (parts | keys).items()),
         ]
     )

@@ -32,7 +32,7 @@ class Backlog:
 
     @property
     def runs(self) -> int:
-        return len(self.sizings) * (len(self.schedule.search("")) + self.schedule.n_seeds)
+        return sum(len(self.schedule.search(name)) + self.schedule.n_seeds for name in self.sizings)
 
     @property
     def runs_left(self) -> int:
@@ -40,7 +40,9 @@ class Backlog:
 
     @property
     def seconds_left(self) -> float:
-        return sum(self.schedule.runs_left(name) * each.run_seconds for name, each in self.sizings.items())
+        return sum(
+            self.schedule.runs_left(name) * sizing.run_seconds for name, sizing in self.sizings.items()
+        )
 
     def seconds_done(self, run: Trial) -> float:
         logged = self.schedule.folder.curve(run, "step")
@@ -57,7 +59,7 @@ Job = tuple[Backlog, Trial]
 class Dispatcher:
     def __init__(self, backlogs: Sequence[Backlog], executor: Executor, out: Path) -> None:
         self.backlogs, self.executor, self.out = backlogs, executor, out
-        self.total = sum(each.runs for each in backlogs)
+        self.total = sum(backlog.runs for backlog in backlogs)
         self.started: dict[Job, tuple[float, float]] = {}
         """For each live run, when it was started, and how much of it had been done by then."""
         self.expected = self.taken = 0.0
@@ -65,12 +67,14 @@ class Dispatcher:
 
     @property
     def runs_left(self) -> int:
-        return sum(each.runs_left for each in self.backlogs)
+        return sum(backlog.runs_left for backlog in self.backlogs)
 
     def run(self) -> None:
         work = self._work_left()
         done = f" ({self.total - self.runs_left} more are done)" if self.runs_left < self.total else ""
-        say(f"{self.runs_left} runs{done}, {self._lanes} at a time: about {self._time_left()}.")
+        is_estimated = any(sizing.flops for backlog in self.backlogs for sizing in backlog.sizings.values())
+        estimate = f": about {self._time_left()}" if is_estimated else ""
+        say(f"{self.runs_left} runs{done}, {self._lanes} at a time{estimate}.")
         columns = BarColumn(30), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
         terminal = console()
         shown = terminal.is_terminal or terminal.is_jupyter
@@ -99,7 +103,7 @@ class Dispatcher:
 
     def _due(self) -> list[Job]:
         """Comparisons take turns, so that each soon has work, which binds it to its settings."""
-        lists = ([(each, run) for run in each.schedule.due()] for each in self.backlogs)
+        lists = ([(backlog, run) for run in backlog.schedule.due()] for backlog in self.backlogs)
         return list(filter(None, chain.from_iterable(zip_longest(*lists))))
 
     def _ended(self, job: Job, error: BaseException | None) -> str:
@@ -112,13 +116,13 @@ class Dispatcher:
             self.taken += time.monotonic() - since
             text = f"val {backlog.metric} {number(outcome.val)}"
         stage = "search" if run.seed == schedule.search_seed else f"seed {run.seed}"
-        name = ", ".join(filter(None, [backlog.label, run.candidate, stage]))
+        name = ", ".join(filter(None, [backlog.label, run.candidate, stage, run.lr and f"lr {run.lr:g}"]))
         left = f"  (about {self._time_left()} left)" if self.runs_left else ""
-        return f"[{self.total - self.runs_left}/{self.total}] {name}, lr {run.lr:g}: {text}{left}"
+        return f"[{self.total - self.runs_left}/{self.total}] {name}: {text}{left}"
 
     def _work_left(self) -> float:
         """In estimated seconds."""
-        whole = sum(each.seconds_left for each in self.backlogs)
+        whole = sum(backlog.seconds_left for backlog in self.backlogs)
         return whole - sum(backlog.seconds_done(run) for backlog, run in self.started)
 
     def _time_left(self) -> str:

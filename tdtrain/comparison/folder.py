@@ -13,26 +13,29 @@ import numpy as np
 from tdtrain.errors import Diverged, UsageError
 from tdtrain.files import write_json, write_text
 from tdtrain.runs.folder import RunFolder, read_arrays, read_versioned, reading
+from tdtrain.runs.migrate.comparison import PLAN_FORMAT, upgraded_plan
 
-FORMAT, PLAN_FORMAT = 1, 2
 LOG, DIVERGED, THREADS = "log.txt", "diverged.txt", "threads.txt"  # added to each run folder
+LONGEST_NAME = 60
 
 
 class Trial(NamedTuple):
     candidate: str
-    lr: float
+    lr: float | None
+    """None for a module that configures its own optimisers."""
     seed: int
 
     @property
-    def place(self) -> Path:
+    def subfolder(self) -> Path:
         """Within the comparison folder."""
-        return _place_of(self.candidate) / f"lr{self.lr}_seed{self.seed}"
+        rate = "" if self.lr is None else f"lr{self.lr}_"
+        return folder_of(self.candidate) / f"{rate}seed{self.seed}"
 
 
-def _place_of(candidate: str) -> Path:
-    name = re.sub(r"\W+", "_", candidate, flags=re.ASCII).strip("_")[-60:]
-    if not re.fullmatch("[a-z0-9]+/[a-z0-9]+", candidate):  # two paths may reduce to one name
-        name += "_" + hashlib.blake2b(candidate.encode(), digest_size=3).hexdigest()
+def folder_of(candidate: str) -> Path:
+    name = re.sub(r"\W+", "_", candidate, flags=re.ASCII).strip("_")[-LONGEST_NAME:]
+    if not re.fullmatch("[a-z0-9]+/[a-z0-9]+", candidate) or len(candidate) > LONGEST_NAME:
+        name += "_" + hashlib.blake2b(candidate.encode(), digest_size=3).hexdigest()  # two may reduce to one
     return Path("runs", name)
 
 
@@ -52,7 +55,8 @@ class Sizing:
     mlp_ratio: float | None
     matched: float | None
     """Its size over the target, or None if sizes are not matched."""
-    parameters: int
+    parameters: int | None
+    """None, as the sizes are, if the model is not built for a task."""
     flops: float | None = None
     """None, with no memory or seconds, if the trial step failed."""
     memory: float = 0
@@ -64,10 +68,14 @@ class Sizing:
 @dataclass
 class Plan:
     settings: dict[str, Any]
-    """`match`, `budget`, `seeds`, `lrs`, `candidates`, `seed` and `optim.lr`. Format 1 kept only `match`."""
+    """`match`, `budget`, `seeds`, `lrs`, `seed` and `optim.lr`."""
+    candidates: dict[str, Any] = field(default_factory=dict)
+    """Each one's own keys."""
+    shared: dict[str, Any] = field(default_factory=dict)
+    """The keys of `model`, `mixer` and `module` that were given for all."""
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     target: float | None = None
-    entrants: dict[str, Sizing] = field(default_factory=dict)
+    sizings: dict[str, Sizing] = field(default_factory=dict)
 
 
 class ComparisonFolder:
@@ -93,35 +101,37 @@ class ComparisonFolder:
             return None
         stored = read_versioned(self.plan_file, PLAN_FORMAT)
         with reading(self.plan_file):
-            sizings = {
-                name: Sizing(**each) for name, each in stored["entrants"].items() if self.work_of(name)
-            }
+            stored = upgraded_plan(stored, self._configs_of)
+            sizings = {name: Sizing(**keys) for name, keys in stored["sizings"].items() if self.work_of(name)}
             plan = Plan(
-                {"candidates": list(stored["entrants"])} | stored["settings"],
-                stored["id"],
-                stored["target"],
-                sizings,
+                *(stored[key] for key in ("settings", "candidates", "shared", "id", "target")), sizings
             )
-        return plan if plan.entrants else None
+        return plan if plan.sizings else None
 
     def write_plan(self, plan: Plan) -> None:
         write_json(self.plan_file, {"format": PLAN_FORMAT} | asdict(plan))
 
     def work_of(self, candidate: str) -> list[RunFolder]:
         """The runs that have left a checkpoint, a result or a divergence."""
-        runs = map(RunFolder, sorted((self.path / _place_of(candidate)).glob("lr*_seed*")))
-        return [each for each in runs if each.has_work or (each.path / DIVERGED).exists()]
+        runs = map(RunFolder, sorted((self.path / folder_of(candidate)).glob("*seed*")))
+        return [run for run in runs if run.has_work or (run.path / DIVERGED).exists()]
+
+    def _configs_of(self, candidate: str) -> list[dict[str, Any]]:
+        return [run.config() for run in self.work_of(candidate) if run.config_file.exists()]
 
     def run_folder(self, run: Trial) -> RunFolder:
-        return RunFolder(self.path / run.place)
+        return RunFolder(self.path / run.subfolder)
 
     def outcome(self, run: Trial) -> Outcome | None:
         """None if the run is still to do. A failure is not stored, so the next attempt tries again."""
         folder = self.run_folder(run)
         if folder.result_file.exists():
             result = folder.result()
-            if result["test"][result["metric"]] is None:
-                return Outcome("diverged", reason=f"Its test {result['metric']} is not a finite number.")
+            for split in ("val", "test"):
+                if result[split].get(result["metric"], 0) is None:
+                    return Outcome(
+                        "diverged", reason=f"Its {split} {result['metric']} is not a finite number."
+                    )
             return Outcome("finished", result["val"][result["metric"]])
         if (folder.path / DIVERGED).exists():
             return Outcome("diverged", reason=(folder.path / DIVERGED).read_text(encoding="utf-8"))
@@ -133,9 +143,19 @@ class ComparisonFolder:
             write_text(self.run_folder(run).path / DIVERGED, reason)
         return self.outcome(run) or Outcome("failed", reason=reason)
 
-    def scores(self, run: Trial) -> dict[str, np.ndarray]:
+    def scores(self, run: Trial, by_sample: bool) -> dict[str, np.ndarray]:
+        """By `SPLIT/PREDICTOR`, each sample's total and count. Unless `by_sample`, a split is one sample."""
+        folder = self.run_folder(run)
+        if not by_sample:
+            result = folder.result()
+            metric, predictors = result["metric"], result["baselines"] | {"model": result}
+            return {
+                f"{split}/{name}": np.array([[scores[split].get(metric)], [1]], float)
+                for name, scores in predictors.items()
+                for split in ("val", "test")
+            }
         try:
-            return read_arrays(self.run_folder(run).scores)
+            return read_arrays(folder.scores)
         except UsageError as error:
             raise UsageError(f"{error}\nRemove that run's result.json, and it is scored again.") from None
 

@@ -49,10 +49,10 @@ def match_rival(
     else:
         values = [round(value + sign * step / 20, 2) for step in range(7) for sign in (-1, 1)]
     tried = {}
-    for each in dict.fromkeys([value, *(each for each in values if 1 <= each <= 4 or key == "modes")]):
-        given = match_sizes(lambda sizes, each=each: measure(sizes, each), target, given, 1)  # type: ignore[misc]
-        tried[given, each] = abs(measure(given, each) / target - 1)
-        if tried[given, each] <= TOLERANCE:
+    for trim in dict.fromkeys([value, *(other for other in values if 1 <= other <= 4 or key == "modes")]):
+        given = match_sizes(lambda sizes, trim=trim: measure(sizes, trim), target, given, 1)  # type: ignore[misc]
+        tried[given, trim] = abs(measure(given, trim) / target - 1)
+        if tried[given, trim] <= TOLERANCE:
             break
     return min(tried, key=tried.__getitem__)
 
@@ -66,7 +66,7 @@ def _neighbours(miss: Callable[[Sizes], float], given: Sizes, n_heads: int) -> l
 
     def usable_from(width: int) -> int:
         wider = range(width, widest, n_heads)
-        return next((each for each in wider if _builds(miss, given._replace(d_model=each))), widest)
+        return next((wide for wide in wider if _builds(miss, given._replace(d_model=wide))), widest)
 
     at = bisect_left(widths, True, key=lambda width: miss(given._replace(d_model=usable_from(width))) >= 0)
     return [usable_from(width) for width in widths[max(at - 1, 0) : at + 1]] or [given.d_model]
@@ -81,7 +81,7 @@ def _with_tuned_mlp(miss: Callable[[Sizes], float], sizes: Sizes) -> Sizes:
         return sizes
     wanted = min(max(ratio - miss(sizes) / slope, ratio / MLP_FREEDOM), ratio * MLP_FREEDOM)
     tuned = Sizes(width, round(max(round(wanted * width), 1) / width, 4))
-    return min(sizes, tuned, key=lambda each: abs(miss(each)))
+    return min(sizes, tuned, key=lambda tried: abs(miss(tried)))
 
 
 def _builds(miss: Callable[[Sizes], float], sizes: Sizes) -> bool:

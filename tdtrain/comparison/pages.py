@@ -24,8 +24,8 @@ _TEMPLATES = jinja2.Environment(
 
 def render(template: str, figures: dict[str, Figure], **values: Any) -> str:
     images = {
-        name: f"data:image/svg+xml;base64,{base64.b64encode(_svg(each)).decode()}"
-        for name, each in figures.items()
+        name: f"data:image/svg+xml;base64,{base64.b64encode(_svg(figure)).decode()}"
+        for name, figure in figures.items()
     }
     return _TEMPLATES.get_template(template).render(images=images, tables=tables, number=number, **values)
 

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
-from tdtrain.comparison.folder import ComparisonFolder, Plan, Sizing
+from tdtrain.comparison.folder import Plan, Sizing, folder_of
 from tdtrain.comparison.matching import TRIMMED, Sizes, match_rival, match_sizes
-from tdtrain.config import presets
 from tdtrain.config.architecture import Architecture
-from tdtrain.config.keys import TARGET, merge, unflatten
-from tdtrain.config.request import Request, section_of
+from tdtrain.config.candidates import CHOOSERS, Candidate
+from tdtrain.config.keys import TARGET, flatten
+from tdtrain.config.request import section_of
 from tdtrain.config.schema import Config, ModelConfig
 from tdtrain.costs.estimate import Cost, count_flops, estimate
 from tdtrain.costs.memory import in_bytes
@@ -22,11 +22,8 @@ from tdtrain.data.datamodule import LatticeDataModule
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
-from tdtrain.runs.digests import config_digests
-from tdtrain.runs.resume import continued, differences, refuse_changes
 
 USUAL = ("flatten/attention", "axial/attention", "kernel/attention", "axial/lstm", "axial/conv")
-TWINS = frozenset({"flatten/attention", "axial/attention"})
 SIZE_KEYS = ("d_model", "mlp_ratio")
 LR_STEP = 3
 START_SECONDS = 2  # to build the task, and to draw the figures
@@ -91,76 +88,6 @@ class Options(BaseModel):
         )
 
 
-def stored_options(folder: ComparisonFolder, plan: Plan) -> dict[str, Any]:
-    """Those that bind a comparison. Format 1 shows its rates only in the names of its runs' folders."""
-    stored: dict[str, Any] = {
-        key: plan.settings[key] for key in ("match", "budget", "seeds", "lrs") if key in plan.settings
-    }
-    if "lrs" not in stored:
-        runs = [run.config() for name in plan.entrants for run in folder.work_of(name)]
-        rates, searched = sorted({run["optim"]["lr"] for run in runs}), any(not run["seed"] for run in runs)
-        usual = rates[1] if rates[1:] else float(f"{rates[0] * LR_STEP:.1g}")
-        stored["lrs"] = (
-            Options().rates(usual) if searched and set(rates) < set(Options().rates(usual)) else rates
-        )
-    return stored
-
-
-def candidate_configs(
-    folder: ComparisonFolder, plan: Plan | None, requests: Mapping[str, Request]
-) -> dict[str, Config]:
-    """A candidate that has left work keeps its own settings, and a new one takes those that all share."""
-    if plan is None:
-        return {name: request.config() for name, request in requests.items()}
-    configs, changes = {}, dict[str, str]()
-    for name, request in requests.items():
-        known = name if name in plan.entrants else next(iter(plan.entrants))
-        run, as_planned = folder.work_of(known)[0], request.config(allow_missing=True)
-        sizes = {
-            key: each
-            for key, each in plan.entrants[known].settings.items()
-            if key.removeprefix("model.") in (*SIZE_KEYS, *TRIMMED.values())
-        }
-        varied = {
-            "seed": plan.settings.get("seed", 0),
-            "optim.lr": plan.settings.get("optim.lr", as_planned.optim.lr),
-        }
-        stored = merge(run.config(), unflatten(sizes | varied))
-        if stored["logger"].get("kind") == "wandb":
-            stored["logger"]["name"] = None
-            stored["logger"]["config"].pop("candidate", None)
-        record = run.record()
-        if name != known:
-            own = as_planned.plain()
-            common = (
-                presets.defaults({"model": None})["model"].keys()
-                & own["model"].keys()
-                & stored["model"].keys()
-            )
-            if {own["model"].get("name"), stored["model"].get("name")} & TRIMMED.keys():
-                common = set()  # a rival's sizes are its own
-            shared = {key: stored["model"][key] for key in common - request.given["model"].keys()}
-            stored |= {
-                "model": own["model"] | shared,
-                "mixer": own["mixer"],
-                "standardize": own["standardize"],
-            }
-            record["digests"] = {
-                key: each for key, each in record["digests"].items() if not key.startswith(("model", "mixer"))
-            }
-        config = continued(request, stored)
-        precision = (
-            stored["trainer"]["precision"] if config.trainer.precision == "auto" else config.trainer.precision
-        )
-        configs[name] = config = config.changed(trainer={"precision": precision})
-        changes |= differences(stored, record, config, config_digests(config))
-    # A run's folder is named after its rate and seed, so other ones only add runs.
-    refuse_changes(
-        folder.path, "a comparison", {key: each for key, each in changes.items() if key not in varied}
-    )
-    return configs
-
-
 def refuse_unsuitable(config: Config) -> None:
     if config.init_from or getattr(config.model, "pretrained", None):
         raise UsageError(
@@ -175,13 +102,46 @@ def refuse_unsuitable(config: Config) -> None:
         raise UsageError(
             "compare needs validation and test scores. Raise the trainer.limit_*_batches that is 0."
         )
+    if not (config.monitor or config.uses("task")):
+        raise UsageError("compare needs validation scores. Give the module a validation_step.")
     if hasattr(config.optim.options.get(TARGET), "param_groups"):
         raise UsageError("compare builds an optimiser for each run. Give optim as a class, not as an object.")
 
 
+def refuse_idle_keys(
+    given: Mapping[str, Any],
+    swept: Mapping[str, Any],
+    candidates: Mapping[str, Candidate],
+    configs: Mapping[str, Config],
+) -> None:
+    """Those `given` or `swept` that the runs would not obey; and scores that do not compare."""
+    monitors = {config.monitor or "the task's metric": name for name, config in configs.items()}
+    if len(monitors) > 1:
+        judged = ", and ".join(f"{name} by {monitor}" for monitor, name in monitors.items())
+        raise UsageError(
+            f"The candidates are judged differently: {judged}. Give monitor= a name that all log."
+        )
+    if len({folder_of(name) for name in configs}) < len(configs):
+        raise UsageError("Two of the candidates' names would share a folder. Rename one.")
+    if "lrs" in given and not any(config.uses("optim") for config in configs.values()):
+        raise UsageError("lrs has no effect, as the modules configure their own optimisers. Sweep module.lr.")
+    budget = given.get("budget", {}).get("parameters")
+    can_be_sized = any(config.uses("model") and config.uses("task") for config in configs.values())
+    if (budget or given.get("match", "none") != "none") and not can_be_sized:
+        key = "budget.parameters" if budget else "match"
+        raise UsageError(f"{key} has no effect, as only a model that is built for a task can be sized.")
+    overriding = {"optim.lr": "lrs"} if "lrs" in given else {}
+    overriding |= {f"model.{key}": "budget.parameters" for key in SIZE_KEYS if budget}
+    for name, candidate in candidates.items():
+        own = (key for key in flatten(candidate.own) if key.rpartition(".")[2] not in CHOOSERS)
+        overriding |= dict.fromkeys(own, f"the candidate {name}")
+    for key in sorted(swept.keys() & overriding.keys()):
+        raise UsageError(f"{key} cannot be swept, since {overriding[key]} sets it. Leave one of them out.")
+
+
 @dataclass(frozen=True)
 class Planner:
-    task: Task
+    task: Task | None
     match: str
     device: torch.device
     precision: str
@@ -195,36 +155,39 @@ class Planner:
         left_out: dict[str, str] = {}
         for name, config in candidates.items():
             try:
-                _refuse_pointless(
-                    name, self.task.description.lattice, plan.entrants.keys() & candidates.keys()
-                )
-                if name not in plan.entrants:
-                    plan.entrants[name] = self._sizing(plan, config, name not in self.fixed)
+                if name in plan.sizings:
+                    continue
+                if self.task and config.uses("model"):
+                    admitted = {other: candidates[other] for other in candidates if other in plan.sizings}
+                    _refuse_pointless(config, self.task.description.lattice, admitted)
+                    plan.sizings[name] = self._sizing(plan, config, self.task, name not in self.fixed)
+                else:  # its runs will show its size and its pace
+                    plan.sizings[name] = Sizing({}, None, None, None, None, run_seconds=START_SECONDS)
             except UsageError as error:
                 left_out[name] = str(error)
             except Exception as error:  # a user's part may raise anything, and the others can go on
                 left_out[name] = f"Sizing it failed with {type(error).__name__}: {error}"
         return left_out
 
-    def _sizing(self, plan: Plan, config: Config, resizes: bool) -> Sizing:
+    def _sizing(self, plan: Plan, config: Config, task: Task, resizes: bool) -> Sizing:
         """A user's whole model is matched by its `d_model`, if it has one."""
         keys = {
-            key: each
-            for key, each in config.model.values().items()
+            key: value
+            for key, value in config.model.values().items()
             if key == "d_model" or (key in SIZE_KEYS and isinstance(config.model, ModelConfig))
         }
         sizes, measured = Sizes(keys.get("d_model", 0), keys.get("mlp_ratio", 0)), dict[Any, float]()
-        architecture = Architecture.choose(config, self.task.description)
+        architecture = Architecture.choose(config, task.description)
         fine = TRIMMED.get(architecture.model) if architecture.is_built_in else None
         trimmed = {fine: architecture.options[fine]} if fine else {}
-        given = {f"model.{key}": each for key, each in (keys | trimmed).items()}
+        given = {f"model.{key}": value for key, value in (keys | trimmed).items()}
 
         def probe_of(sizes: Sizes, *value: float) -> Probe:
             changed = (
                 {key: getattr(sizes, key) for key in keys} | trimmed | dict(zip(trimmed, value, strict=False))
             )
             sized = replace(architecture, options=architecture.options | changed)
-            return Probe(self.task.description, sized, self.device, self.precision)
+            return Probe(task.description, sized, self.device, self.precision)
 
         def measure(sizes: Sizes, *value: float) -> float:
             if (at := (sizes, *(value or trimmed.values()))) not in measured:
@@ -241,7 +204,7 @@ class Planner:
         )
         if cost := self._affordable_cost(probe_of(sizes), config):
             sizing.flops = cost.flops * config.trainer.accumulate_grad_batches
-            sizing.memory, sizing.run_seconds = cost.footprint, self._run_seconds(config, cost)
+            sizing.memory, sizing.run_seconds = cost.footprint, _run_seconds(config, task, cost)
         if self.match != "none":
             plan.target = plan.target or measure(sizes)
             sizing.matched = measure(sizes) / plan.target
@@ -266,28 +229,42 @@ class Planner:
             return probe.parameters()
         return estimate(probe, batch_size).seconds if self.match == "time" else count_flops(probe)
 
-    def _run_seconds(self, config: Config, cost: Cost) -> float:
-        if config.trainer.max_steps < 0 and isinstance(
-            limit := config.trainer.options.get("max_time"), int | float
-        ):
-            return float(START_SECONDS + limit)
-        trainer, steps = config.trainer, planned_steps(config, self.task)
-        val, test = (math.ceil(self.task.size(split) / config.batch_size) for split in ("val", "test"))
-        validations = 2 + (trainer.options.get("max_epochs") or math.ceil(steps / trainer.validate_every))
-        batches = steps * trainer.accumulate_grad_batches + FORWARD_SHARE * (validations * val + test)
-        return float(START_SECONDS + batches * cost.seconds)
+
+def _run_seconds(config: Config, task: Task, cost: Cost) -> float:
+    if config.trainer.max_steps < 0 and isinstance(
+        limit := config.trainer.options.get("max_time"), int | float
+    ):
+        return float(START_SECONDS + limit)
+    trainer, steps = config.trainer, planned_steps(config, task)
+    val, test = (math.ceil(task.size(split) / config.batch_size) for split in ("val", "test"))
+    validations = 2 + (trainer.options.get("max_epochs") or math.ceil(steps / trainer.validate_every))
+    batches = steps * trainer.accumulate_grad_batches + FORWARD_SHARE * (validations * val + test)
+    return float(START_SECONDS + batches * cost.seconds)
 
 
-def planned_steps(config: Config, task: Task) -> int:
+def planned_steps(config: Config, task: Task | None) -> int:
+    """0 if that is unknown."""
     trainer = config.trainer
+    if trainer.max_steps >= 0 or task is None:
+        return max(trainer.max_steps, 0)
     epoch = LatticeDataModule(task, config.batch_size).steps_per_epoch(trainer.accumulate_grad_batches)
-    return trainer.max_steps if trainer.max_steps >= 0 else epoch * (trainer.options.get("max_epochs") or 1)
+    return epoch * (trainer.options.get("max_epochs") or 1)
 
 
-def _refuse_pointless(name: str, lattice: Lattice, admitted: set[str]) -> None:
-    if name.startswith("kernel/") and name != "kernel/attention" and not lattice.time:
+def _refuse_pointless(config: Config, lattice: Lattice, admitted: dict[str, Config]) -> None:
+    composition, has_attention = getattr(config.model, "composition", None), config.mixer.spec == "attention"
+    if composition == "kernel" and not has_attention and not lattice.time:
         raise UsageError(
             "The kernel's mixer runs along time, and this task has none, so it equals kernel/attention."
         )
-    if len(lattice.axis_names) == 1 and name in TWINS - admitted and (twins := TWINS & admitted):
-        raise UsageError(f"On one axis, a line is the whole lattice, so it is the same as {min(twins)}.")
+    if len(lattice.axis_names) == 1 and has_attention:
+        for name, other in admitted.items():
+            compositions = {composition, getattr(other.model, "composition", None)}
+            if compositions == {"flatten", "axial"} and _differ_in_composition_alone(config, other):
+                raise UsageError(f"On one axis, a line is the whole lattice, so it is the same as {name}.")
+
+
+def _differ_in_composition_alone(*configs: Config) -> bool:
+    first, second = (flatten(config.plain()) for config in configs)
+    differing = {key for key in first.keys() & second.keys() if first[key] != second[key]}
+    return differing <= {"model.name", "model.composition"} and configs[0].module == configs[1].module

@@ -31,14 +31,14 @@ def intervals_figure(comparison: Result) -> Figure:
     rows, best = _scored(comparison), comparison["verdict"]["best"]
     figure = new_figure(9, 1 + 0.32 * len(rows))
     scores, gaps = figure.subplots(1, 2, sharey=True)
-    for place, row in enumerate(rows):
+    for height, row in enumerate(rows):
         colour = _colour(comparison, row)
         for axes, interval in ((scores, row["test"]), (gaps, row["behind_best"])):
             if interval:
-                axes.plot([interval["low"], interval["high"]], [place] * 2, color=colour, linewidth=2)
-                axes.plot(interval["mean"], place, "o", color=colour)
+                axes.plot([interval["low"], interval["high"]], [height] * 2, color=colour, linewidth=2)
+                axes.plot(interval["mean"], height, "o", color=colour)
         seeds = [run["test"] for run in row.get("runs", ()) if "test" in run]
-        scores.plot(seeds, [place] * len(seeds), "|", color="black", markersize=9, alpha=0.6)
+        scores.plot(seeds, [height] * len(seeds), "|", color="black", markersize=9, alpha=0.6)
     gaps.axvline(0, color="black", linewidth=1)
     for axes in (scores, gaps):
         axes.locator_params("x", nbins=4)
@@ -54,7 +54,7 @@ def curves_figure(comparison: Result) -> Figure:
     values: list[float] = []
     for row in _scored(comparison, "candidate"):
         for run in row["runs"]:
-            if "curve" in run:
+            if run.get("curve"):
                 steps, scores = zip(*run["curve"], strict=True)
                 axes.plot(steps, scores, color=_colour(comparison, row), linewidth=1.2, alpha=0.8)
                 values += scores
@@ -86,11 +86,11 @@ def _finish(figure: Figure, comparison: Result, split: str, values: list[float])
     lines = {row["name"]: Line2D([], [], color=_colour(comparison, row)) for row in candidates}
     for index, row in enumerate(_scored(comparison, "baseline")):
         level = row[split]["mean"]
-        if level is not None and (index == 0 or abs(level) <= FAR * max(map(abs, values))):
+        if level is not None and (index == 0 or abs(level) <= FAR * max(map(abs, values), default=0)):
             for axes in figure.axes:
                 style = DASHES[index % len(DASHES)]
                 lines[row["name"]] = axes.axhline(level, color=GREY, linestyle=style, linewidth=1)
-    if 0 < 20 * min(values) < max(values):
+    if values and 0 < 20 * min(values) < max(values):
         logarithmic(figure.axes[0])
     figure.legend(lines.values(), map(short_label, lines), loc="outside right upper", frameon=False)
 
@@ -115,7 +115,7 @@ def _scored(comparison: Result, kind: str | None = None) -> list[dict[str, Any]]
 
 
 def _colour(comparison: Result, row: dict[str, Any]) -> str:
-    candidates = sorted(each["name"] for each in comparison["rows"] if each["kind"] == "candidate")
+    candidates = sorted(other["name"] for other in comparison["rows"] if other["kind"] == "candidate")
     return f"C{candidates.index(row['name'])}" if row["kind"] == "candidate" else GREY
 
 

@@ -45,7 +45,7 @@ def recommend(
     rival = (
         best
         if name != best
-        else min(set(level) - {best}, key=lambda each: ranking.error(ranking.candidates[each].val))
+        else min(set(level) - {best}, key=lambda other: ranking.error(ranking.candidates[other].val))
     )
     times = f"{duration(seconds[name])} a {per} against {duration(seconds[rival])} for {rival}"
     needed = _needed(ranking, name, rival)

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 from matplotlib.figure import Figure
 
 from tdtrain.comparison import plots, tables
-from tdtrain.comparison.folder import FORMAT, ComparisonFolder
+from tdtrain.comparison.folder import ComparisonFolder
 from tdtrain.comparison.pages import body, render
 from tdtrain.errors import UsageError
 from tdtrain.runs.folder import read_versioned
+from tdtrain.runs.migrate.comparison import RESULT_FORMAT, upgraded_result
 from tdtrain.terminal import markdown_table
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Comparison:
-    """A comparison's folder, of this release or an earlier one. In Jupyter it shows its table and figures."""
+    """A comparison's folder. In Jupyter it shows its table and figures."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         folder = ComparisonFolder(Path(path))
@@ -27,7 +28,7 @@ class Comparison:
                 f"{folder.path} has no {folder.result_file.name}. If it is a comparison, resume it."
             )
         self.path: Path = folder.path
-        self.result: dict[str, Any] = read_versioned(folder.result_file, FORMAT)
+        self.result: dict[str, Any] = upgraded_result(read_versioned(folder.result_file, RESULT_FORMAT))
         """`comparison.json`."""
 
     @property
@@ -54,8 +55,8 @@ class Comparison:
             }
             | {"test": row["test"]["mean"], "low": row["test"]["low"], "high": row["test"]["high"]}
             | {key: row[key] for key in ("parameters", "lr", "seconds")}
-            | {key: row.get(key) for key in ("flops", "memory")}
-            | {"recommended": row["name"] == self.verdict.get("recommended")}
+            | {key: row.get(key) for key in ("d_model", "flops", "memory")}
+            | {"recommended": row["name"] == self.verdict["recommended"]}
             for row in self.rows
         )
 

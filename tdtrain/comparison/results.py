@@ -1,6 +1,7 @@
 """From finished runs to the rows and the verdict of `comparison.json`."""
 
 import math
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,21 @@ Row = dict[str, Any]
 
 
 def rows_and_verdict(
-    schedule: Schedule, sizings: dict[str, Sizing], metric: str, block: int, timed: bool = False
+    schedule: Schedule, sizings: dict[str, Sizing], metric: str, block: int | None, timed: bool = False
 ) -> tuple[list[Row], dict[str, Any]]:
-    """Rows are in the order of validation. A candidate that lost a seed is shown, but cannot win."""
+    """Rows are in the order of validation. A candidate that lost a seed is shown, but cannot win.
+
+    `block` is None if the runs have no scores of samples.
+    """
     finished = {
-        name: [schedule.folder.scores(run) for run in schedule.finals(name) if _finished(schedule, run)]
+        name: [schedule.folder.scores(run, block is not None) for run in _finished(schedule, name)]
         for name in sizings
     }
     entries = {name: _entry(runs, "model") for name, runs in finished.items() if runs}
-    sample = next((runs[0] for runs in finished.values() if runs), {})
-    names = [key.removeprefix("test/") for key in sample if key.startswith("test/") and key != "test/model"]
-    baselines = {name: _entry([sample], name) for name in names}
-    baselines = {name: entry for name, entry in baselines.items() if math.isfinite(entry.test.mean)}
+    baselines = _baselines([run for runs in finished.values() for run in runs], taken=sizings)
+    is_untested = block is None and any(math.isnan(entry.test.mean) for entry in entries.values())
+    if is_untested:
+        entries, baselines = {name: entry._replace(test=entry.val) for name, entry in entries.items()}, {}
     complete = {name: entry for name, entry in entries.items() if len(finished[name]) == schedule.n_seeds}
     ranking = Ranking(complete, baselines, schedule.higher_is_better, block)
     verdict = ranking.verdict()
@@ -38,6 +42,8 @@ def rows_and_verdict(
     everyone = entries | baselines
     for row in rows:
         row |= _scores(ranking, row["name"], everyone.get(row["name"]))
+        if is_untested:
+            row["test"] = dict.fromkeys(row["test"])
     rows.sort(
         key=lambda row: ranking.error(everyone[row["name"]].val) if row["name"] in everyone else math.inf
     )
@@ -48,25 +54,39 @@ def rows_and_verdict(
     verdict["recommended"], verdict["recommendation"] = advice
     if lost := [name for name in sizings if name not in complete and complete]:
         verdict["sentence"] += f" Not judged, as runs diverged or failed: {', '.join(lost)}."
+    if is_untested:
+        verdict["sentence"] += f" Not all log test/{metric}, so this rests on validation alone."
     return rows, verdict
 
 
 def best_run(schedule: Schedule, candidate: str) -> Trial:
     """The seed with the best validation score."""
-    scores = {run: each.val or 0 for run in schedule.finals(candidate) if (each := schedule.outcome(run))}
+    scores = {run: end.val or 0 for run in schedule.finals(candidate) if (end := schedule.outcome(run))}
     return (max if schedule.higher_is_better else min)(scores, key=scores.__getitem__)
 
 
 def _pace(schedule: Schedule, candidate: str) -> tuple[float, float]:
     """The median seconds and steps of its seeds."""
     results = [schedule.folder.run_folder(run).result() for run in schedule.finals(candidate)]
-    seconds, steps = (float(np.median([each[key] for each in results])) for key in ("seconds", "steps"))
+    seconds, steps = (float(np.median([result[key] for result in results])) for key in ("seconds", "steps"))
     return seconds, steps
 
 
-def _finished(schedule: Schedule, run: Trial) -> bool:
-    outcome = schedule.outcome(run)
-    return outcome is not None and outcome.status == "finished"
+def _finished(schedule: Schedule, candidate: str) -> list[Trial]:
+    outcomes = {run: schedule.outcome(run) for run in schedule.finals(candidate)}
+    return [run for run, outcome in outcomes.items() if outcome and outcome.status == "finished"]
+
+
+def _baselines(runs: list[dict[str, np.ndarray]], taken: Container[str]) -> dict[str, CandidateScores]:
+    """Those that have a score. One gives way to a candidate that has its name."""
+    baselines, run = {}, max(runs, key=len, default={})
+    for name in (key.removeprefix("test/") for key in run if key.startswith("test/") and key != "test/model"):
+        shown = name
+        while shown in taken:
+            shown += " (baseline)"
+        if math.isfinite((entry := _entry([run], name)).test.mean):
+            baselines[shown] = entry
+    return baselines
 
 
 def _entry(runs: list[dict[str, np.ndarray]], predictor: str) -> CandidateScores:
@@ -97,11 +117,13 @@ def _candidate_row(schedule: Schedule, name: str, sizing: Sizing, metric: str) -
     runs = [_run_record(schedule, run, metric) for run in schedule.finals(name)]
     statuses = {run["status"] for run in runs or search}
     seconds = [run["seconds"] for run in runs if "seconds" in run]
+    trained = [schedule.folder.run_folder(run).result()["parameters"] for run in _finished(schedule, name)]
     row = {
         "name": name,
         "kind": "candidate",
         "status": next(status for status in ("failed", "diverged", "finished") if status in statuses),
-        **{key: getattr(sizing, key) for key in ("parameters", "flops", "d_model", "mlp_ratio", "matched")},
+        **{key: getattr(sizing, key) for key in ("flops", "d_model", "mlp_ratio", "matched")},
+        "parameters": trained[0] if trained else sizing.parameters,
         "memory": round(sizing.memory) or None,
         "lr": schedule.chosen_lr(name),
         "seconds": round(float(np.mean(seconds)), 2) if seconds else None,
@@ -114,14 +136,15 @@ def _candidate_row(schedule: Schedule, name: str, sizing: Sizing, metric: str) -
 def _run_record(schedule: Schedule, run: Trial, metric: str) -> dict[str, Any]:
     outcome = schedule.outcome(run)
     assert outcome is not None
-    record = {"lr": run.lr, "seed": run.seed, "folder": run.place.as_posix(), "status": outcome.status}
+    record = {"lr": run.lr, "seed": run.seed, "folder": run.subfolder.as_posix(), "status": outcome.status}
     if outcome.status != "finished":
         return record | {"reason": outcome.reason}
     result = schedule.folder.run_folder(run).result()
     record |= {"val": outcome.val, "seconds": result["seconds"], "best_step": result["best_step"]}
     if run.seed == schedule.search_seed:
         return record
-    return record | {"test": result["test"][metric], "curve": schedule.folder.curve(run, f"val/{metric}")}
+    curve = schedule.folder.curve(run, f"val/{metric}") or schedule.folder.curve(run, metric)
+    return record | {"test": result["test"].get(metric), "curve": curve}
 
 
 def _notes(row: Row, lrs: list[float]) -> list[str]:

@@ -1,6 +1,6 @@
 """Which runs a comparison needs: a search for each candidate's learning rate, and then its seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from tdtrain.comparison.folder import ComparisonFolder, Outcome, Trial
@@ -16,6 +16,8 @@ class Schedule:
     search_seed: int
     n_seeds: int
     higher_is_better: bool
+    without_rate: Container[str] = ()
+    """The candidates that configure their own optimisers."""
     outcomes: dict[Trial, Outcome | None] = field(default_factory=dict)
 
     @property
@@ -28,22 +30,28 @@ class Schedule:
         return self.outcomes[run]
 
     def search(self, candidate: str) -> list[Trial]:
-        return [Trial(candidate, lr, self.search_seed) for lr in self.lrs] if len(self.lrs) > 1 else []
+        if candidate in self.without_rate or len(self.lrs) == 1:
+            return []
+        return [Trial(candidate, lr, self.search_seed) for lr in self.lrs]
 
     def chosen_lr(self, candidate: str) -> float | None:
         """The best on validation. None while the search goes on, and if none of its runs finished."""
         outcomes = {run.lr: self.outcome(run) for run in self.search(candidate)}
         if not outcomes:
-            return self.lrs[0]
+            return None if candidate in self.without_rate else self.lrs[0]
         if None in outcomes.values():
             return None
         sign = -1 if self.higher_is_better else 1
-        errors = {lr: sign * each.val for lr, each in outcomes.items() if each and each.val is not None}
+        errors = {lr: sign * end.val for lr, end in outcomes.items() if end and end.val is not None}
         return min(errors, key=errors.__getitem__, default=None)
 
     def finals(self, candidate: str) -> list[Trial]:
         lr = self.chosen_lr(candidate)
-        return [] if lr is None else [Trial(candidate, lr, seed) for seed in self.seeds]
+        return (
+            []
+            if lr is None and self.search(candidate)
+            else [Trial(candidate, lr, seed) for seed in self.seeds]
+        )
 
     def due(self) -> list[Trial]:
         """The runs that can start or have started, searches first."""

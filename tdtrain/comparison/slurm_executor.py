@@ -61,7 +61,7 @@ class _Job:
         self.job, self.search_path = job, search_path
 
     def __call__(self) -> Exception | None:
-        sys.path += [each for each in self.search_path if each not in sys.path]
+        sys.path += [entry for entry in self.search_path if entry not in sys.path]
         keep_freed_memory()
         try:
             cloudpickle.loads(self.job)()

@@ -79,13 +79,13 @@ def _tukey(count: int, freedom: float) -> float:
     return stats.studentized_range.isf(RISK, count, freedom) / math.sqrt(2)
 
 
-def interval(scores: Scores, block: int, critical: Critical) -> Interval:
+def interval(scores: Scores, block: int | None, critical: Critical) -> Interval:
     """For the score that endless seeds would have on endless test data."""
     reach = _reach([_of_seeds(scores), _of_samples(scores.influence, scores.counts, block)], critical)
     return Interval(scores.mean, scores.mean - reach, scores.mean + reach)
 
 
-def difference(first: Scores, second: Scores, block: int, critical: Critical) -> Interval:
+def difference(first: Scores, second: Scores, block: int | None, critical: Critical) -> Interval:
     """The same for `first` minus `second`. Samples are paired, so what makes one hard for both cancels."""
     gap = first.mean - second.mean
     if gap < 0:
@@ -103,7 +103,7 @@ def difference(first: Scores, second: Scores, block: int, critical: Critical) ->
 
 
 def to_separate(
-    first: Scores, second: Scores, block: int, critical: Critical, most_seeds: int
+    first: Scores, second: Scores, block: int | None, critical: Critical, most_seeds: int
 ) -> tuple[float, float]:
     """The seeds, and the multiple of the test samples, with which a gap of this size would be clear."""
     gap, seeds, has = (first.mean - second.mean) ** 2, _of_seeds(first, second), len(first.totals)
@@ -119,22 +119,24 @@ def to_separate(
     return needed, max(samples / (gap - of_seeds(int(needed))), 1) if math.isfinite(needed) else math.inf
 
 
-def _paired_reach(first: Scores, second: Scores, block: int, critical: Critical) -> float:
+def _paired_reach(first: Scores, second: Scores, block: int | None, critical: Critical) -> float:
     paired = _of_samples(first.influence - second.influence, first.counts, block)
     return _reach([_of_seeds(first, second), paired], critical)
 
 
 def _of_seeds(*predictors: Scores) -> Variance:
     """Of the sum or difference of their means, with Welch's degrees of freedom."""
-    runs = [each.by_seed for each in predictors if len(each.totals) > 1]
+    runs = [scores.by_seed for scores in predictors if len(scores.totals) > 1]
     parts = [Variance(scores.var(ddof=1) / len(scores), len(scores) - 1) for scores in runs]
     if not (total := sum(part.size for part in parts)):
         return Variance(0, 1)
     return Variance(total, 1 / sum((part.size / total) ** 2 / part.freedom for part in parts))
 
 
-def _of_samples(influence: np.ndarray, counts: np.ndarray, block: int) -> Variance:
+def _of_samples(influence: np.ndarray, counts: np.ndarray, block: int | None) -> Variance:
     """What a circular block bootstrap would give with endless resamples, corrected for its bias."""
+    if block is None:  # only each split's mean is known, so the test set is taken as it is
+        return Variance(0, 1)
     n, scored = len(influence), int(np.count_nonzero(counts))
     if scored < 2 or n < 2 * block:
         return Variance(math.inf, 1)

@@ -1,17 +1,19 @@
 """A study: a comparison for each value of some keys, run from one queue."""
 
 import itertools
+import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tdtrain.comparison.resuming import require_restorable
 from tdtrain.comparison.session import Session, run_sessions
-from tdtrain.comparison.study_report import STUDY_FILE, STUDY_FORMAT, Study, label, write_report
-from tdtrain.config.keys import TARGET, flatten, is_placeholder, merge, plain, simplified, unflatten
-from tdtrain.config.presets import PARTS
+from tdtrain.comparison.study_report import STUDY_FILE, STUDY_FORMAT, Study, write_report
+from tdtrain.config.candidates import CHOOSERS
+from tdtrain.config.keys import TARGET, merge, plain, simplified, unflatten
+from tdtrain.config.presets import OWN_CODE, PARTS
 from tdtrain.config.request import section_of, task_arguments
-from tdtrain.config.targets import is_target, require_trust, targets_in
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError
 from tdtrain.files import write_json
@@ -19,6 +21,7 @@ from tdtrain.runs.folder import locked, read_versioned
 
 MOST_SETTINGS = 1000
 SHARED_ONLY = ("out", "jobs", "launcher", "slurm")
+SECTIONS = (*PARTS, *OWN_CODE, "trainer", "loss")
 Setting = dict[str, Any]
 """Dotted keys and their values."""
 
@@ -27,30 +30,24 @@ def run_study(out: Path, sweep: Any, keywords: dict[str, Any]) -> Study:
     """`keywords` are all those of `compare`. Without `sweep`, the study in `out` goes on."""
     _refuse_foreign(out)
     stored = read_versioned(out / STUDY_FILE, STUDY_FORMAT) if (out / STUDY_FILE).exists() else {}
-    known: list[Setting] = stored.get("settings", [])
-    settings = [known[index] for index in stored["shown"]] if sweep is None else _settings(sweep)
-    names = [_names(each) for each in settings]
-    if known and known[0].keys() != names[0].keys():
-        raise UsageError(
-            f"{out} holds a study of {', '.join(known[0])}. Sweep the same keys, or change out=."
-        )
-    if len({repr(each) for each in names}) < len(names):
+    known: dict[str, Setting] = {_identity(setting): setting for setting in stored.get("settings", [])}
+    settings = [stored["settings"][index] for index in stored["shown"]] if sweep is None else _settings(sweep)
+    if known and (keys := stored["settings"][0].keys()) != settings[0].keys():
+        raise UsageError(f"{out} holds a study of {', '.join(keys)}. Sweep the same keys, or change out=.")
+    if len(set(map(_identity, settings))) < len(settings):
         raise UsageError("Two settings of the sweep are the same. Objects go by their class, so sweep a key.")
-    known = known + [each for each in names if each not in known]
-    given = _as_keys({key: each for key, each in keywords.items() if each is not None})
+    known |= {_identity(setting): plain(setting) for setting in settings}
+    shown = [list(known).index(_identity(setting)) for setting in settings]
+    given = _as_keys({key: value for key, value in keywords.items() if value is not None})
     shared = _restored(stored.get("shared", {}), given, settings if sweep is None else [])
-    sessions = []
-    for setting, name in zip(settings, names, strict=True):
-        own = _as_keys({key: each for key, each in setting.items() if "." not in key})
-        own = merge(own, unflatten({key: each for key, each in setting.items() if "." in key}))
-        chosen = {group: _without_choice(shared.get(group)) for group in setting.keys() & {*PARTS}}
-        own = merge(shared | chosen, own)
-        sessions.append(Session(out / str(known.index(name)), own, label(name)))
+    sessions = [
+        Session(out / str(index), _with_setting(shared, setting), plain(setting))
+        for index, setting in zip(shown, settings, strict=True)
+    ]
     with locked(out):
-        record = {"format": STUDY_FORMAT, "settings": known, "shown": [known.index(each) for each in names]}
-        lasting = {key: each for key, each in shared.items() if key not in SHARED_ONLY}
-        save = partial(write_json, out / STUDY_FILE, record | {"shared": plain(lasting)})
-        run_sessions(sessions, out, when_planned=save)
+        lasting = plain({key: value for key, value in shared.items() if key not in SHARED_ONLY})
+        record = {"format": STUDY_FORMAT, "settings": list(known.values()), "shown": shown, "shared": lasting}
+        run_sessions(sessions, out, when_planned=partial(write_json, out / STUDY_FILE, record))
         write_report(study := Study(out))
     return study
 
@@ -58,65 +55,59 @@ def run_study(out: Path, sweep: Any, keywords: dict[str, Any]) -> Study:
 def _settings(sweep: Any) -> list[Setting]:
     """From each key's values, or from a list of the combinations."""
     if isinstance(sweep, Mapping):
-        values = {
-            key: simplified(each.tolist() if hasattr(each, "tolist") else each) for key, each in sweep.items()
-        }
-        for key, each in values.items():
-            if not isinstance(each, list | tuple) or not each:
-                raise UsageError(f"sweep needs a list of values for {key}, not {each!r}.")
-        combinations = itertools.islice(itertools.product(*values.values()), MOST_SETTINGS + 1)
-        sweep = [dict(zip(values, each, strict=True)) for each in combinations]
-    if not (
-        isinstance(sweep, Sequence) and sweep and all(isinstance(each, Mapping) and each for each in sweep)
-    ):
+        lists = {key: given.tolist() if hasattr(given, "tolist") else given for key, given in sweep.items()}
+        for key, values in (lists := simplified(lists)).items():
+            if not isinstance(values, list | tuple) or not values:
+                raise UsageError(f"sweep needs a list of values for {key}, not {values!r}.")
+        combinations = itertools.islice(itertools.product(*lists.values()), MOST_SETTINGS + 1)
+        sweep = [dict(zip(lists, values, strict=True)) for values in combinations]
+    if not (isinstance(sweep, Sequence) and sweep and all(isinstance(one, Mapping) and one for one in sweep)):
         raise UsageError('Write a sweep as {"task.occupancy": [1, 0.5]}, or as a list of such settings.')
     if len(sweep) > MOST_SETTINGS:
         raise UsageError(f"A study has at most {MOST_SETTINGS:,} settings.")
-    if any(each.keys() != sweep[0].keys() for each in sweep):
+    if any(setting.keys() != sweep[0].keys() for setting in sweep):
         raise UsageError("Each setting of a sweep must have the same keys.")
     for key in sweep[0]:
         if key.partition(".")[0] in SHARED_ONLY:
             raise UsageError(f"{key} belongs to the whole study, and cannot be swept.")
-    return [simplified(dict(each)) for each in sweep]
+    return [simplified(dict(setting)) for setting in sweep]
 
 
-def _names(setting: Setting) -> Setting:
-    return {key: plain(each) for key, each in setting.items()}
+def _identity(setting: Setting) -> str:
+    """In Python, 1, 1.0 and True are equal, and to Lightning they are not."""
+    return json.dumps(plain(setting), sort_keys=True)
 
 
 def _as_keys(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """With each part as a dict, so that a setting can change one of its keys."""
-    keys = {key: simplified(each) for key, each in keywords.items()}
-    for group in keys.keys() & {*PARTS, "trainer"}:
+    keys = {key: simplified(value) for key, value in keywords.items()}
+    for group in keys.keys() & {*SECTIONS}:
         if isinstance(task := keys[group], Task):
             keys[group] = {TARGET: type(task)} | task_arguments(task)
-        keys[group] = section_of(keys[group])
+        keys[group] = None if keys[group] is None else section_of(keys[group])
     return keys
 
 
-def _without_choice(section: Any) -> dict[str, Any]:
-    return {key: each for key, each in (section or {}).items() if key not in ("name", TARGET)}
+def _with_setting(shared: dict[str, Any], setting: Setting) -> dict[str, Any]:
+    """What the setting chooses replaces a shared choice, and its other keys join the shared ones."""
+    own = _as_keys({key: value for key, value in setting.items() if "." not in key})
+    own = merge(own, unflatten({key: value for key, value in setting.items() if "." in key}))
+    kept = {key: value for key, value in shared.items() if key != "candidates" or key not in setting}
+    for group in kept.keys() & own.keys() & {*SECTIONS}:
+        if not (own[group] or {}).keys().isdisjoint(CHOOSERS):
+            kept[group] = {key: value for key, value in (kept[group] or {}).items() if key not in CHOOSERS}
+    return merge(kept, own)
 
 
 def _restored(stored: dict[str, Any], given: dict[str, Any], settings: list[Setting]) -> dict[str, Any]:
     """The keys that the study began with, for a comparison that has not begun and so has none of its own."""
     replaced = {"candidates", "callbacks", "metrics", "logger"} & given.keys()
-    stored = {key: each for key, each in stored.items() if key not in {*replaced, "trust_code"}}
-    kept = {key: each for key, each in flatten(stored).items() if key not in flatten(given)}
-    for key, value in [*kept.items(), *(item for each in settings for item in each.items())]:
-        if is_placeholder(value):
-            raise UsageError(
-                f"{key.removesuffix(f'.{TARGET}')} was an object in Python, {value}. Give it again."
-            )
-        is_data = key.startswith(("task.", "logger.")) and key != "task.name" and not key.endswith(TARGET)
-        code = targets_in(value) if is_data else [each for each in _texts(value) if is_target(each)]
-        require_trust(code, given.get("trust_code", False))
+    stored = {key: value for key, value in stored.items() if key not in {*replaced, "trust_code"}}
+    trust_code = given.get("trust_code", False)
+    require_restorable(stored, given, trust_code)
+    for setting in settings:
+        require_restorable(setting, {}, trust_code)
     return merge(stored, given)
-
-
-def _texts(value: Any) -> list[str]:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return [value] if isinstance(value, str) else [text for each in inner for text in _texts(each)]
 
 
 def _refuse_foreign(out: Path) -> None:

@@ -29,23 +29,22 @@ class Series(NamedTuple):
 
     @property
     def is_numeric(self) -> bool:
-        return all(type(each) in (int, float) for each in self.values)
+        return all(type(value) in (int, float) for value in self.values)
 
     @property
-    def places(self) -> list[float]:
+    def positions(self) -> list[float]:
         return self.values if self.is_numeric else list(range(len(self.values)))
 
-    def points(self, name: str) -> list[tuple[float, dict[str, Any]]]:
-        pairs = zip(self.places, self.results, strict=True)
-        return [
-            (x, row) for x, each in pairs for row in each["rows"] if row["name"] == name and _is_scored(row)
-        ]
+    def points(self, name: str, kind: str = "candidate") -> list[tuple[float, dict[str, Any]]]:
+        pairs = zip(self.positions, self.results, strict=True)
+        rows = ((x, row) for x, result in pairs for row in result["rows"] if _is_scored(row))
+        return [(x, row) for x, row in rows if (row["name"], row["kind"]) == (name, kind)]
 
 
 def study_figures(all_series: list[Series]) -> dict[str, Figure]:
     """With a row of panels for each series."""
     rows = [
-        row for series in all_series for each in series.results for row in each["rows"] if _is_scored(row)
+        row for series in all_series for result in series.results for row in result["rows"] if _is_scored(row)
     ]
     names = sorted({row["name"] for row in rows if row["kind"] == "candidate"})
     if not names:
@@ -74,10 +73,10 @@ def _draw_scores(axes: Axes, series: Series, colours: dict[str, str]) -> None:
         means += (own := [row["test"]["mean"] for _, row in points])
         axes.plot([x for x, _ in points], own, "o-", color=colour, gid=name)
     baselines = {
-        row["name"]: None for each in series.results for row in each["rows"] if row["kind"] == "baseline"
+        row["name"]: None for result in series.results for row in result["rows"] if row["kind"] == "baseline"
     }
     for name, style in zip(baselines, itertools.cycle(DASHES)):
-        levels = {x: row["test"]["mean"] for x, row in series.points(name)}
+        levels = {x: row["test"]["mean"] for x, row in series.points(name, "baseline")}
         if means and any(abs(level) <= FAR * max(map(abs, means)) for level in levels.values()):
             axes.plot([*levels], [*levels.values()], color=GREY, linestyle=style, linewidth=1, gid=name)
     if means and 0 < WIDE * min(means) < max(means):
@@ -89,15 +88,26 @@ def _draw_scores(axes: Axes, series: Series, colours: dict[str, str]) -> None:
             axes.plot(
                 [x, x], [row["test"]["low"], row["test"]["high"]], color=colour, linewidth=1.2, alpha=0.6
             )
-    leaders = [(x, each["verdict"]["best"]) for x, each in zip(series.places, series.results, strict=True)]
+    leaders = [
+        (x, result["verdict"]["best"]) for x, result in zip(series.positions, series.results, strict=True)
+    ]
     for x, name in leaders:
-        if name:
-            mean = dict(series.points(name))[x]["test"]["mean"]
-            axes.plot(x, mean, "o", markersize=13, fillstyle="none", color="black", gid="best on validation")
+        if row := dict(series.points(name)).get(x):
+            axes.plot(
+                x,
+                row["test"]["mean"],
+                "o",
+                markersize=13,
+                fillstyle="none",
+                color="black",
+                gid="best on validation",
+            )
     for (start, old), (end, new) in itertools.pairwise(leaders):
         if old and new and old != new:
             axes.axvspan(start, end, color="0.93", zorder=0)
-    axes.set_ylabel(literal(f"test {' or '.join(dict.fromkeys(each['metric'] for each in series.results))}"))
+    axes.set_ylabel(
+        literal(f"test {' or '.join(dict.fromkeys(result['metric'] for result in series.results))}")
+    )
     _label_key(axes, series)
 
 
@@ -124,8 +134,8 @@ def _label_key(axes: Axes, series: Series) -> None:
         axes.set_xscale("log")
         axes.xaxis.minorticks_off()
     every, crowded = math.ceil(len(series.ticks) / 10), sum(map(len, series.ticks)) > 24
-    ticks = [short_label(each) for each in series.ticks[::every]]
-    axes.set_xticks(series.places[::every], ticks, rotation=30 * crowded)
+    ticks = [short_label(tick) for tick in series.ticks[::every]]
+    axes.set_xticks(series.positions[::every], ticks, rotation=30 * crowded)
     axes.set(xlabel=literal(series.key))
     axes.set_title(short_label(series.title), fontsize="medium")
 

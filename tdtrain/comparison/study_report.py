@@ -1,7 +1,6 @@
 """A finished study: its tidy table, where the lead changes hands, and its report."""
 
 import itertools
-import json
 import os
 from collections import defaultdict
 from functools import cached_property
@@ -14,6 +13,7 @@ from tdtrain.comparison import tables
 from tdtrain.comparison.pages import body, render, save_figures, save_tables
 from tdtrain.comparison.report import Comparison
 from tdtrain.comparison.study_plots import Series, study_figures
+from tdtrain.comparison.tables import as_text, label
 from tdtrain.errors import UsageError
 from tdtrain.files import write_csv, write_text
 from tdtrain.runs.folder import read_versioned, reading
@@ -46,7 +46,8 @@ class Study:
         parts = []
         for setting, comparison in zip(self.settings, self.comparisons, strict=True):
             keys = {
-                key: _text(each) if isinstance(each, list | dict) else each for key, each in setting.items()
+                key: as_text(value) if isinstance(value, list | dict) else value
+                for key, value in setting.items()
             }
             own = comparison.table.rename(columns={"name": "candidate", "test": "score"})
             own = own.assign(metric=comparison.result["metric"])
@@ -67,8 +68,8 @@ class Study:
                 if None not in (old["best"], new["best"]) and old["best"] != new["best"]:
                     is_clear = new["best"] in old["behind"] and old["best"] in new["behind"]
                     doubt = "" if is_clear else ", but they are not clearly apart on both sides"
-                    place = f"between {series.key}={before} and {after}"
-                    found.append(f"{within} lead passes from {old['best']} to {new['best']} {place}{doubt}.")
+                    where = f"between {series.key}={before} and {after}"
+                    found.append(f"{within} lead passes from {old['best']} to {new['best']} {where}{doubt}.")
         return found
 
     def figures(self) -> dict[str, Figure]:
@@ -94,30 +95,32 @@ class Study:
         return render("study.html", figures, study=self, parts=parts, grid=self._grid())
 
     def _grid(self) -> tuple[list[str], list[list[str]]]:
-        names = list(
-            dict.fromkeys(row["name"] for each in self.comparisons for row in tables.by_kind(each.rows))
-        )
+        rows = (row for comparison in self.comparisons for row in tables.by_kind(comparison.rows))
+        columns = list(dict.fromkeys((row["name"], row["kind"]) for row in rows))
         lines = []
         for setting, comparison in zip(self.settings, self.comparisons, strict=True):
-            scores = {row["name"]: tables.with_span(row["test"]) for row in comparison.rows}
-            cells = [comparison.verdict.get("recommended") or "-", *(scores.get(name, "-") for name in names)]
-            lines.append([*map(_text, setting.values()), comparison.result["metric"], *cells])
-        return [*self.settings[0], "test", "recommended", *names], lines
+            scores = {(row["name"], row["kind"]): tables.with_span(row["test"]) for row in comparison.rows}
+            cells = [
+                comparison.verdict["recommended"] or "-",
+                *(scores.get(column, "-") for column in columns),
+            ]
+            lines.append([*map(as_text, setting.values()), comparison.result["metric"], *cells])
+        return [*self.settings[0], "test", "recommended", *(name for name, _ in columns)], lines
 
     @cached_property
     def _series(self) -> list[Series]:
         """The key with the most values runs along each; the other keys tell them apart."""
-        key = max(self.settings[0], key=lambda key: len({_text(each[key]) for each in self.settings}))
+        key = max(self.settings[0], key=lambda key: len({as_text(setting[key]) for setting in self.settings}))
         groups = defaultdict(list)
         for setting, comparison in zip(self.settings, self.comparisons, strict=True):
-            others = label({name: each for name, each in setting.items() if name != key})
+            others = label({name: value for name, value in setting.items() if name != key})
             groups[others].append((setting[key], comparison.result))
         series = []
         for title, points in groups.items():
             if all(type(value) in (int, float) for value, _ in points):
                 points.sort(key=lambda point: point[0])
             values, results = map(list, zip(*points, strict=True))
-            series.append(Series(key, title, values, list(map(_text, values)), results))
+            series.append(Series(key, title, values, list(map(as_text, values)), results))
         return series
 
 
@@ -127,11 +130,3 @@ def write_report(study: Study) -> None:
     save_figures(study.path, figures)
     save_tables(study.path / "tables" / "study", study)
     write_text(study.path / "report.html", study._page(figures))
-
-
-def label(setting: dict[str, Any]) -> str:
-    return ", ".join(f"{key}={_text(each)}" for key, each in setting.items())
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)

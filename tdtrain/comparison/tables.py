@@ -1,5 +1,6 @@
 """A comparison in words and cells, the same for the terminal and the report."""
 
+import json
 from typing import Any
 
 from tdtrain.terminal import number
@@ -23,7 +24,7 @@ def grid(comparison: Result) -> tuple[list[str], list[list[str]]]:
 
 def latex(titles: list[str], rows: list[list[str]]) -> str:
     def line(cells: list[str]) -> str:
-        return " & ".join(f"{{{' '.join(each.split()).translate(LATEX)}}}" for each in cells) + r" \\"
+        return " & ".join(f"{{{' '.join(cell.split()).translate(LATEX)}}}" for cell in cells) + r" \\"
 
     begin = rf"\begin{{tabular}}{{l{'r' * (len(titles) - 1)}}}"
     return "\n".join(
@@ -51,17 +52,13 @@ def with_span(interval: dict[str, float | None]) -> str:
 def commands(comparison: Result) -> list[tuple[str, str, str]]:
     """The name, run and command of the recommended candidate, and of the best if that is another."""
     verdict = comparison["verdict"]
-    recommended = (
-        verdict.get("recommended"),
-        verdict.get("recommended_run"),
-        verdict.get("recommended_command"),
-    )
+    recommended = (verdict["recommended"], verdict["recommended_run"], verdict["recommended_command"])
     both = [recommended, (verdict["best"], verdict["run"], verdict["command"])]
-    return [each for each in dict.fromkeys(both) if each[2]]
+    return [(name, run, command) for name, run, command in dict.fromkeys(both) if command]
 
 
 def cells(comparison: Result, row: dict[str, Any]) -> list[str]:
-    trained = [f"{row['parameters']:,}", number(row["lr"]), _seconds(row["seconds"])]
+    trained = [count(row["parameters"]), number(row["lr"]), _seconds(row["seconds"])]
     return [
         row["name"],
         standing(comparison, row),
@@ -95,23 +92,40 @@ def notes(comparison: Result) -> list[tuple[str, str]]:
     for row in comparison["rows"]:
         for note in row["notes"]:
             names.setdefault(note, []).append(row["name"])
-    left_out = [(each["name"], f"Left out. {each['reason']}") for each in comparison["left_out"]]
+    left_out = [(row["name"], f"Left out. {row['reason']}") for row in comparison["left_out"]]
     return [(", ".join(about), note) for note, about in names.items()] + left_out
 
 
 def method(comparison: Result) -> str:
     seeds, test = len(comparison["seeds"]), comparison["test"]
-    covered = f"{seeds} seeds and" if seeds > 1 else "no variation between seeds, only"
-    blocks = f" in blocks of {test['block']}" if test["block"] > 1 else ""
+    if test["samples"] is None:
+        covered = f"{seeds} seed(s), but not the draw of the test samples, whose scores are unknown"
+    else:
+        covered = f"{seeds} seeds and" if seeds > 1 else "no variation between seeds, only"
+        covered += f" the {test['samples']:,} test samples"
+        covered += f" in blocks of {test['block']}" if test["block"] > 1 else ""
     sizes = "not matched" if comparison["match"] == "none" else f"matched in {comparison['match']}"
-    budget = comparison.get("budget", {})
-    sizes += f", at {budget['parameters']:,}" if budget.get("parameters") else ""
-    sizes += f", and each run has {budget['seconds']:g} seconds" if budget.get("seconds") else ""
+    budget = comparison["budget"]
+    sizes += f", at {budget['parameters']:,}" if budget["parameters"] else ""
+    sizes += f", and each run has {budget['seconds']:g} seconds" if budget["seconds"] else ""
     return (
         f"{'Higher' if comparison['higher_is_better'] else 'Lower'} is better. Sizes are {sizes}. Intervals "
-        f"cover {covered} the {test['samples']:,} test samples{blocks}. Standings come from paired "
+        f"cover {covered}. Standings come from paired "
         "differences, so intervals that overlap need not be a tie."
     )
+
+
+def count(value: int | None) -> str:
+    return "-" if value is None else f"{value:,}"
+
+
+def label(setting: dict[str, Any]) -> str:
+    """Tells a comparison from the others of a study."""
+    return ", ".join(f"{key}={as_text(value)}" for key, value in setting.items())
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def _seconds(seconds: float | None) -> str:

@@ -1,5 +1,6 @@
 """Who won, and how sure that is. Validation makes the choice, and the test split judges it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,7 +29,8 @@ class Ranking:
     candidates: dict[str, CandidateScores]
     baselines: dict[str, CandidateScores]
     higher_is_better: bool = False
-    block: int = 1
+    block: int | None = 1
+    """How many neighbouring samples share their errors. None if there are no scores of samples."""
 
     @cached_property
     def best(self) -> str | None:
@@ -38,6 +40,8 @@ class Ranking:
         return -scores.mean if self.higher_is_better else scores.mean
 
     def interval(self, entry: CandidateScores) -> Interval:
+        if self.block is None and len(entry.test.totals) == 1:
+            return Interval(entry.test.mean, -math.inf, math.inf)
         return interval(entry.test, self.block, for_claims(len(self.candidates)))
 
     def behind_best(self, name: str) -> Interval:
@@ -94,9 +98,9 @@ class Ranking:
     def _standing(self, best: str, tied: list[str], behind: list[str], ahead: list[str]) -> str:
         errors = {name: self.error(entry.test) for name, entry in self.candidates.items()}
         rank = 1 + sum(error < errors[best] for error in errors.values())
-        leads = f"{best} leads on validation" + f", and is number {rank} of {len(errors)} on test" * (
-            rank > 1
-        )
+        leads = f"{best} leads on validation"
+        if rank > 1:
+            leads += f", and is number {rank} of {len(errors)} on test"
         if len(errors) == 1:
             return f"{best} is the only candidate with a result."
         if self._one_seed:
@@ -110,7 +114,7 @@ class Ranking:
 
     def _on_baselines(self, best: str) -> str:
         if not self.baselines:
-            return "The task has no baseline."
+            return "There is no baseline."
         strongest = min(self.baselines, key=lambda name: self.error(self.baselines[name].test))
         level = f"the baseline ({strongest})"
         if len(self.baselines) > 1:

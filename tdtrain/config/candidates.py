@@ -1,103 +1,147 @@
 """The models that `compare` and `cost` look at, each with the keys that would train it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from tdtrain.config import presets
 from tdtrain.config.keys import TARGET, is_whole_model, merge, unflatten
+from tdtrain.config.own_module import OwnModule, unused_keys
 from tdtrain.config.request import Request, identity, takes
 from tdtrain.config.targets import is_target
 from tdtrain.errors import UsageError
 
 COMPOSITIONS = ("flatten", "axial", "kernel")
-SIDES = ("model", "mixer")
+SIDES = ("model", "mixer", "module")
+CANDIDATE_KEYS = (*SIDES, "standardize")
+CHOOSERS = ("name", TARGET)
+NOT_HANDED_ON = (TARGET, "composition")  # these would make a candidate other than its name says
+Keys = dict[str, Any]
 
 
 class Candidate(Request):
-    def __init__(self, keywords: Mapping[str, Any], has_own_size: bool) -> None:
+    """`own` are the keys that tell it from the others."""
+
+    def __init__(self, keywords: Mapping[str, Any], own: Keys) -> None:
         super().__init__(keywords)
-        self.has_own_size = has_own_size
+        self.own = own
+
+    @property
+    def has_own_size(self) -> bool:
+        return not {"d_model", "mlp_ratio"}.isdisjoint(self.own.get("model", {}))
 
 
-def line_up(candidates: Any, keywords: Mapping[str, Any], usual: Sequence[str]) -> dict[str, Candidate]:
-    """By name. With `model` or `mixer` in place of `candidates`, the other one varies."""
-    shared = Request(keywords)
-    task = identity("task", shared.given.get("task"))
-    sections = {side: dict(shared.given.get(side, {})) for side in SIDES}
-    model, mixer = (
-        {key: sections[side].pop(key) for key in ("name", TARGET) if key in sections[side]} for side in SIDES
-    )
-    model = {"name": sections["model"].pop("composition")} if is_target(model.get("name", "")) else model
-    if candidates is not None and model:
-        raise UsageError(f"Give model={identity('model', model)} or candidates=, not both.")
-    if candidates is not None:
-        chosen = _listed(candidates)
-    elif model or mixer:
-        mixers = (
-            [{}] if mixer or is_whole_model(model) else [{"mixer": name} for name in presets.choices("mixer")]
+def line_up(
+    candidates: Any,
+    keywords: Mapping[str, Any],
+    usual: Sequence[str],
+    remembered: Keys | None = None,
+    begun: Container[str] = (),
+) -> dict[str, Candidate]:
+    """By name. With `model` or `mixer` in place of `candidates`, the other one varies.
+
+    `remembered` are the `shared_keys` of an earlier attempt, for the candidates that have not `begun`.
+    """
+    given, shared = Request(keywords).given, shared_keys(keywords)
+    choices = {side: _choice(given.get(side, {})) for side in ("model", "mixer")}
+    if candidates is None and "composition" in shared["model"] and choices["model"].get("name") != "vit":
+        choices["model"] = {"name": shared["model"].pop("composition")}
+    listed = _listed(candidates) if candidates is not None else _varied(given, choices, usual)
+    own = _named(listed, given, choices)
+    dealt = {name: dict(keys) for name, keys in own.items()}
+    for side in SIDES:
+        for key, value in shared[side].items():
+            if not (owners := _owners(own, side, key) or _any_with(own, side, key)):
+                raise UsageError(f"{side}.{key} applies to none of the candidates. Leave it out.")
+            for name in owners:
+                dealt[name][side] = merge({key: value}, dealt[name].get(side, {}))
+        for key, value in (remembered or {}).get(side, {}).items():
+            for name in (name for name in _owners(own, side, key) if name not in begun):
+                dealt[name][side] = merge({key: value}, dealt[name].get(side, {}))
+    rest = {key: value for key, value in keywords.items() if key not in SIDES}
+    unused = {name: unused_keys(given | dict.fromkeys(SIDES) | keys).keys() for name, keys in dealt.items()}
+    refused = set.intersection(
+        *map(set, unused.values())
+    )  # a key that any candidate uses goes to those alone
+    return {
+        name: Candidate(
+            {key: rest[key] for key in rest if key not in unused[name] - refused} | keys, own[name]
         )
-        chosen = [
-            (None, {"model": each} | other)
-            for each in ([model] if model else COMPOSITIONS)
-            for other in mixers
-        ]
-    else:
-        own_choice = "/".join(presets.usual(side, task) for side in SIDES)
-        is_new = "/" in usual[0] and own_choice not in usual  # what `train` would use on this task
-        chosen = _listed([*[own_choice] * is_new, *usual])
-    own: dict[str, dict[str, Any]] = {}
-    for name, keys in chosen:
-        given = Request(keys).given
-        if (
-            not is_whole_model(given.setdefault("model", {}))
-            and identity("mixer", given.get("mixer")) is None
-        ):
-            given["mixer"] = (mixer or {"name": presets.usual("mixer", task)}) | given.get("mixer", {})
-        name = name or "/".join(
-            _label(identity(side, given[side]) or "flatten") for side in SIDES if side in given
-        )
-        if name in own and own[name] != given:
-            raise UsageError(
-                f"Two candidates are called {name}. Name them: candidates={{'small': ..., 'large': ...}}."
-            )
-        own[name] = given
-    sized = {name for name, keys in own.items() if keys["model"].keys() & {"d_model", "mlp_ratio"}}
-    for side, section in sections.items():
-        for key, value in section.items():
-            for name in _owners(own, side, key):
-                own[name][side] = merge({key: value}, own[name].get(side, {}))
-    rest = {key: each for key, each in keywords.items() if key not in SIDES}
-    return {name: Candidate(rest | keys, name in sized) for name, keys in own.items()}
+        for name, keys in dealt.items()
+    }
 
 
-def _listed(candidates: Any) -> list[tuple[str | None, dict[str, Any]]]:
+def shared_keys(keywords: Mapping[str, Any]) -> Keys:
+    """By side, the keys that are for all candidates, but for those that choose a model or a mixer."""
+    given = Request({side: keywords.get(side) for side in SIDES}).given
+    shared = {side: dict(given.get(side, {})) for side in SIDES}
+    if is_target(shared["model"].get("name", "")):
+        shared["model"].pop("composition", None)  # a class of the user's is both
+    for side in ("model", "mixer"):
+        shared[side] = {key: value for key, value in shared[side].items() if key not in CHOOSERS}
+    return shared
+
+
+def chooses_parts(keywords: Mapping[str, Any]) -> bool:
+    given = Request({side: keywords.get(side) for side in ("model", "mixer")}).given
+    return any(map(_choice, given.values()))
+
+
+def _choice(section: Keys) -> Keys:
+    return {key: section[key] for key in CHOOSERS if key in section}
+
+
+def _usual(side: str, given: Keys) -> str:
+    """What `train` would use."""
+    task, chosen = identity("task", given.get("task")), {"experiment": given.get("experiment")}
+    if task or not chosen["experiment"]:
+        chosen["task"] = task if task in presets.choices("task") else None
+    return str(presets.composed(chosen).choices[side])
+
+
+def _varied(given: Keys, choices: Keys, usual: Sequence[str]) -> list[tuple[str | None, Keys]]:
+    if choices["model"] and (choices["mixer"] or is_whole_model(choices["model"])):
+        return [(None, {})]
+    if choices["model"]:
+        return [(None, {"mixer": name}) for name in presets.choices("mixer")]
+    if choices["mixer"]:
+        return _listed(COMPOSITIONS)
+    if not OwnModule(given.get("module")).takes_model:
+        return [(None, {})]
+    trained = f"{_usual('model', given)}/{_usual('mixer', given)}"
+    return _listed([trained, *usual] if "/" in usual[0] and trained not in usual else usual)
+
+
+def _listed(candidates: Any) -> list[tuple[str | None, Keys]]:
     if isinstance(candidates, Mapping):
-        return [(str(name), _keys(each)) for name, each in candidates.items()]
-    listed = candidates if isinstance(candidates, list | tuple) else [candidates]
-    if not listed or "" in listed:
+        listed: list[Any] = [(str(name), _keys(candidate)) for name, candidate in candidates.items()]
+    else:
+        listed = [
+            (None, _keys(one))
+            for one in (candidates if isinstance(candidates, list | tuple) else [candidates])
+        ]
+    if not listed or any(keys == {"model": ""} for _, keys in listed):
         raise UsageError("candidates has an empty name. Write candidates=[flatten/attention,axial/lstm].")
-    return [(None, _keys(each)) for each in listed]
+    return listed
 
 
-def _keys(candidate: Any) -> dict[str, Any]:
-    """From `composition/mixer`, either of which may be a path with slashes, from keys, or from a model."""
+def _keys(candidate: Any) -> Keys:
+    """From `composition/mixer`, either of which may be a path with slashes, from keys, or from an object."""
     if isinstance(candidate, Mapping):
         if any("." in key for key in candidate):  # as in {"model": "axial", "model.n_layers": 2}
-            named = {
-                f"{key}.name" if key in SIDES and isinstance(each, str) else key: each
-                for key, each in candidate.items()
-            }
-            candidate = unflatten(named)
-        if TARGET in candidate or not candidate.keys() & {*SIDES}:
-            return {"model": dict(candidate)}
-        for key in candidate.keys() - {*SIDES, "standardize"}:
+            chosen = Request({key: value for key, value in candidate.items() if "." not in key}).given
+            candidate = merge(
+                chosen, unflatten({key: value for key, value in candidate.items() if "." in key})
+            )
+        if TARGET in candidate or candidate.keys().isdisjoint(CANDIDATE_KEYS):
+            return {_side_of(candidate.get(TARGET)): dict(candidate)}
+        for key in candidate.keys() - {*CANDIDATE_KEYS}:
             raise UsageError(
-                f"A candidate sets model, mixer and standardize. {key} is the same for all of them."
+                f"A candidate sets {', '.join(CANDIDATE_KEYS)}. {key} is the same for all of them."
             )
         return dict(candidate)
     if not isinstance(candidate, str):
-        return {"model": candidate}
+        return {_side_of(candidate): candidate}
     model, _, mixer = candidate.partition("/")
     if model not in presets.choices("model") and (
         found := re.fullmatch(r"(.*?\.py(?::\w+)?)(?:/(.+))?", candidate)
@@ -106,21 +150,62 @@ def _keys(candidate: Any) -> dict[str, Any]:
     return {"model": model} | ({"mixer": mixer} if mixer else {})
 
 
-def _label(spec: Any) -> str:
+def _side_of(part: Any) -> str:
+    return "module" if hasattr(part, "training_step") else "model"
+
+
+def _named(listed: list[tuple[str | None, Keys]], given: Keys, choices: Keys) -> dict[str, Keys]:
+    """Each with all its parts chosen, so that a name that is made of them says what runs."""
+    own: dict[str, Keys] = {}
+    unwanted = {side for side in choices if choices[side]}
+    for name, keys in listed:
+        keys = Request(keys).given
+        module = keys["module"] if TARGET in keys.get("module", {}) else given.get("module")
+        for side in ("model", "mixer") if OwnModule(module).takes_model else ():
+            if not _choice(keys.get(side, {})) and not is_whole_model(keys.get("model", {})):
+                section = (choices[side] or {"name": _usual(side, given)}) | keys.get(side, {})
+                keys |= Request({side: section}).given
+                unwanted.discard(side)
+        name = name or _label(keys if keys.keys() & {*SIDES} else {"module": module})
+        if own.setdefault(name, keys) != keys:
+            raise UsageError(
+                f"Two candidates are called {name}. Name them: candidates={{'small': ..., 'large': ...}}."
+            )
+    for side in sorted(unwanted):
+        chosen = identity(side, choices[side])
+        raise UsageError(
+            f"{side}={chosen} applies to none of the candidates. Give it or candidates=, not both."
+        )
+    return own
+
+
+def _label(keys: Keys) -> str:
     """An object goes by the name of its class."""
-    return str(spec).removesuffix(">").rpartition(".")[2] if str(spec).startswith("<") else str(spec)
+    parts = {side: identity(side, keys.get(side)) for side in ("module", "model", "mixer")}
+    if parts["model"] in COMPOSITIONS:
+        parts["model"] = identity("model", {"name": keys["model"].get("composition", parts["model"])})
+    names = (str(part) for part in parts.values() if part)
+    return "/".join(name.removesuffix(">").rpartition(".")[2] if name[0] == "<" else name for name in names)
 
 
-def _owners(own: dict[str, dict[str, Any]], side: str, key: str) -> list[str]:
+def _owners(own: dict[str, Keys], side: str, key: str) -> list[str]:
     """A key such as `model.gate` goes to the candidates that have it, or else to users' own parts."""
 
-    def has(keys: dict[str, Any]) -> bool:
-        if TARGET in keys["model"]:
-            return side == "model" and takes(keys["model"][TARGET], key)
-        if side not in keys:  # a rival has no mixer
-            return False
-        name = identity(side, keys[side])
+    def has(keys: Keys) -> bool:
+        section = keys.get(side, {})
+        if side == "module" and TARGET not in section:  # it has the shared module
+            return True
+        if side != "mixer" and TARGET in section:
+            return takes(section[TARGET], key)
+        name = identity(side, section)
+        if key == "composition" or not name:
+            return name == "vit"
         return key in presets.defaults({side: name if name in presets.choices(side) else None}).get(side, {})
 
     users = [name for name, keys in own.items() if is_target(identity(side, keys.get(side)) or "")]
-    return [name for name, keys in own.items() if has(keys)] or users or list(own)
+    return [name for name, keys in own.items() if has(keys)] or (users if key not in NOT_HANDED_ON else [])
+
+
+def _any_with(own: dict[str, Keys], side: str, key: str) -> list[str]:
+    """For a key that no preset lists. Building the candidate says whether it exists."""
+    return [name for name, keys in own.items() if side in keys and key not in NOT_HANDED_ON]

@@ -23,6 +23,11 @@ def cost_table(candidates: Mapping[str, Request]) -> "pd.DataFrame":
     import pandas as pd
 
     configs = {name: new_config(request) for name, request in candidates.items()}
+    if not all(config.uses("task") and config.uses("model") for config in configs.values()):
+        raise UsageError(
+            "cost needs a task, and a model= that it can build at several sizes. For a datamodule, or a "
+            "module that builds its own network, a short compare gives the parameters and the seconds."
+        )
     task = build_task(next(iter(configs.values())))
     configs = {name: with_task_defaults(config, task) for name, config in configs.items()}
     shared, description = next(iter(configs.values())), task.description

@@ -11,7 +11,7 @@ import pytest
 
 from tdtrain import Diverged
 from tdtrain.comparison.folder import ComparisonFolder, Trial
-from tdtrain.comparison.report import render_report
+from tdtrain.comparison.report import Comparison, render_report
 from tdtrain.comparison.schedule import Schedule
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "comparison_format1"
@@ -34,7 +34,8 @@ class Page(HTMLParser):
 
 def test_the_report_is_self_contained_and_shows_labels_as_typed():
     stored = (FIXTURE / "comparison.json").read_text(encoding="utf-8")
-    comparison = json.loads(stored.replace(json.loads(stored)["verdict"]["best"], LABEL))
+    Path("comparison.json").write_text(stored.replace(json.loads(stored)["verdict"]["best"], LABEL))
+    comparison = Comparison(".").result
     page = Page(render_report(comparison))
     assert not page.tags & {"b", "script", "link"}
     for text in (comparison["verdict"]["sentence"], comparison["verdict"]["command"], LABEL, "diverged"):
@@ -55,8 +56,9 @@ def test_a_plan_binds_the_candidates_that_left_work(folder):
     folder.record_end(Trial("axial/lstm", 0.01, 0), Diverged("NaN"))
     folder.record_end(Trial("flatten/attention", 0.01, 0), RuntimeError("<b>"))
     stored = json.loads(folder.plan_file.read_text())["entrants"]["axial/lstm"]
-    found = {name: vars(each) for name, each in folder.read_plan().entrants.items()}
-    assert found == {"axial/lstm": stored | {"trimmed": {}}}
+    sizes = {key: stored["settings"][key] for key in ("model.d_model", "model.mlp_ratio")}
+    found = {name: vars(sizing) for name, sizing in folder.read_plan().sizings.items()}
+    assert found == {"axial/lstm": stored | {"trimmed": {}, "settings": sizes}}
 
 
 def finish(folder, run, val, test):

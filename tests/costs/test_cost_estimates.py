@@ -187,7 +187,7 @@ def test_candidates_can_be_matched_in_flops():
     )
     configs = {name: request.config() for name, request in requests.items()}
     assert Planner(task, "flops", CPU, "32-true", math.inf).admit(plan, configs) == {}
-    flatten, conv = plan.entrants.values()
+    flatten, conv = plan.sizings.values()
     assert conv.flops == pytest.approx(flatten.flops, rel=0.05)
     assert conv.parameters > 1.5 * flatten.parameters
 
