@@ -15,24 +15,24 @@ if TYPE_CHECKING:
     from tdtrain.runs.run import Run
 
 OF_RUNS = {"trust_code": False, "overwrite": False}
+OF_MODELS = {"device": "auto", "model.other_shape": None}
 COST_FORMAT = 1
 
 
 def evaluate(arguments: list[str]) -> None:
     from tdtrain.runs.scores import scores_text
 
-    keys = own_keys(
-        arguments, ["run"], OF_RUNS | {"output": None, "batch_size": None, "device": "auto"}, "task"
-    )
-    options = {key: keys[key] for key in ("output", "batch_size", "overwrite")}
+    keys = own_keys(arguments, ["run"], OF_RUNS | {"output": None, "batch_size": None} | OF_MODELS, "task")
+    options = {key: keys[key] for key in ("output", "batch_size", "overwrite")} | keys["model"]
     say(scores_text(_run(keys).evaluate(**options, **keys.get("task", {}))))
     if keys["output"]:
         say(f"Wrote {keys['output']}")
 
 
 def predict(arguments: list[str]) -> None:
-    keys = own_keys(arguments, ["run", "input", "output"], OF_RUNS | {"device": "auto"}, "task")
-    _run(keys).predict(keys["input"], keys["output"], overwrite=keys["overwrite"], **keys.get("task", {}))
+    keys = own_keys(arguments, ["run", "input", "output"], OF_RUNS | OF_MODELS, "task")
+    options = {"overwrite": keys["overwrite"]} | keys["model"]
+    _run(keys).predict(keys["input"], keys["output"], **options, **keys.get("task", {}))
 
 
 def export(arguments: list[str]) -> None:

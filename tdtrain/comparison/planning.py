@@ -159,7 +159,7 @@ class Planner:
                     continue
                 if self.task and config.uses("model"):
                     admitted = {other: candidates[other] for other in candidates if other in plan.sizings}
-                    _refuse_pointless(config, self.task.description.lattice, admitted)
+                    _refuse_twin(config, self.task.description.lattice, admitted)
                     plan.sizings[name] = self._sizing(plan, config, self.task, name not in self.fixed)
                 else:  # its runs will show its size and its pace
                     plan.sizings[name] = Sizing({}, None, None, None, None, run_seconds=START_SECONDS)
@@ -194,6 +194,7 @@ class Planner:
                 measured[at] = self._size(probe_of(sizes, *value), config.batch_size)
             return measured[at]
 
+        architecture.require_obeyed(config, probe_of(sizes).skeleton())
         if resizes and plan.target and fine:
             sizes, trimmed[fine] = match_rival(measure, plan.target, sizes, fine, trimmed[fine])
         elif resizes and plan.target and keys:
@@ -251,15 +252,10 @@ def planned_steps(config: Config, task: Task | None) -> int:
     return epoch * (trainer.options.get("max_epochs") or 1)
 
 
-def _refuse_pointless(config: Config, lattice: Lattice, admitted: dict[str, Config]) -> None:
-    composition, has_attention = getattr(config.model, "composition", None), config.mixer.spec == "attention"
-    if composition == "kernel" and not has_attention and not lattice.time:
-        raise UsageError(
-            "The kernel's mixer runs along time, and this task has none, so it equals kernel/attention."
-        )
-    if len(lattice.axis_names) == 1 and has_attention:
+def _refuse_twin(config: Config, lattice: Lattice, admitted: dict[str, Config]) -> None:
+    if len(lattice.axis_names) == 1 and config.mixer.spec == "attention":
         for name, other in admitted.items():
-            compositions = {composition, getattr(other.model, "composition", None)}
+            compositions = {getattr(one.model, "composition", None) for one in (config, other)}
             if compositions == {"flatten", "axial"} and _differ_in_composition_alone(config, other):
                 raise UsageError(f"On one axis, a line is the whole lattice, so it is the same as {name}.")
 

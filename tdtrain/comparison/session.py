@@ -236,7 +236,7 @@ class Session:
             best_run(schedule, verdict["recommended"]) if verdict["recommended"] in self.sizings else None
         )
         for prefix, run in (("", winner), ("recommended_", advised)):
-            command = run and command_for(self._config_of(run), self.folder.run_folder(run), task)
+            command = run and command_for(self.folder.run_folder(run), task)
             verdict |= {f"{prefix}command": command, f"{prefix}run": run and run.subfolder.as_posix()}
         scored = task.size("test") if task and block else None
         if scored and winner:  # `trainer.limit_test_batches` may leave fewer

@@ -200,10 +200,18 @@ def _owners(own: dict[str, Keys], side: str, key: str) -> list[str]:
         name = identity(side, section)
         if key == "composition" or not name:
             return name == "vit"
+        if key == "n_heads" and not _has_heads(keys):
+            return False
         return key in presets.defaults({side: name if name in presets.choices(side) else None}).get(side, {})
 
     users = [name for name, keys in own.items() if is_target(identity(side, keys.get(side)) or "")]
     return [name for name, keys in own.items() if has(keys)] or (users if key not in NOT_HANDED_ON else [])
+
+
+def _has_heads(keys: Keys) -> bool:
+    composition, mixer = keys["model"].get("composition", keys["model"].get("name")), keys.get("mixer", {})
+    is_own = any(is_target(spec or "") for spec in (composition, identity("mixer", mixer)))
+    return is_own or composition == "kernel" or mixer.get("name") == "attention" or "mixers" in keys["model"]
 
 
 def _any_with(own: dict[str, Keys], side: str, key: str) -> list[str]:

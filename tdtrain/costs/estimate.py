@@ -9,7 +9,7 @@ import torch
 
 from tdtrain.config.architecture import Architecture
 from tdtrain.costs.memory import free_memory, in_bytes, resident_memory
-from tdtrain.costs.probe import Probe, Reading
+from tdtrain.costs.probe import Measurement, Probe
 from tdtrain.data.description import Description
 from tdtrain.errors import UsageError
 
@@ -127,9 +127,9 @@ def _weight_bytes(probe: Probe, parameters: int) -> int:
     return WEIGHT_COPIES * parameters * (8 if probe.precision == "64-true" else 4)
 
 
-def _climb(probe: Probe, room: float, timed: bool) -> Iterator[Reading]:
+def _climb(probe: Probe, room: float, timed: bool) -> Iterator[Measurement]:
     """Single samples on ever larger lattices, while the next is sure to fit and likely to be quick."""
-    readings: list[Reading] = []
+    readings: list[Measurement] = []
     for rung in probe.ladder():
         if readings:
             worst = readings[-1].memory * (rung.cells / readings[-1].cells) ** 2
@@ -140,7 +140,7 @@ def _climb(probe: Probe, room: float, timed: bool) -> Iterator[Reading]:
         yield readings[-1]
 
 
-def _extrapolate(readings: list[Reading], cells: int) -> Reading:
+def _extrapolate(readings: list[Measurement], cells: int) -> Measurement:
     """Each quantity keeps the power of the cell count that it had between the last two readings."""
     before, last = readings[-2:] if len(readings) > 1 else readings * 2
 

@@ -26,7 +26,7 @@ TIMING_SECONDS, TIMED_STEPS = 0.25, 5
 HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
-class Reading(NamedTuple):
+class Measurement(NamedTuple):
     cells: int
     """Of one sample, over all its steps, present or not."""
     memory: float
@@ -65,18 +65,20 @@ class Probe:
         return round(float(self.description.steps * sum(n * (1 - absent**cells) for cells, n in kinds)))
 
     def parameters(self) -> int:
-        """Counted on the meta device, where weights take no memory."""
+        return sum(parameter.numel() for parameter in self.skeleton().parameters())
+
+    def skeleton(self) -> ScaledModel:
+        """The model on the meta device, where weights take no memory."""
         lattice = self.description.lattice
         dense = replace(self.description, lattice=lattice.resized(lattice.shape))
         with self._undisturbed():
             try:
                 with torch.device("meta"):
-                    model = self._build(dense)
+                    return self._build(dense)
             except UsageError:
                 raise
             except (RuntimeError, TypeError):  # a part reads values while it is built
-                model = self._build(self.description)
-        return sum(parameter.numel() for parameter in model.parameters())
+                return self._build(self.description)
 
     def ladder(self) -> list["Probe"]:
         """The same model on ever larger lattices of the same proportions, ending with this one."""
@@ -94,7 +96,7 @@ class Probe:
                 previous = smaller
         return rungs[::-1]
 
-    def read(self, batch_size: int, timed: bool = False) -> Reading:
+    def read(self, batch_size: int, timed: bool = False) -> Measurement:
         """Unless `timed`, the seconds include the meter's own."""
         with self._undisturbed(), torch.enable_grad():
             model = self._build(self.description).to(self.device)
@@ -111,7 +113,7 @@ class Probe:
                 times = []
                 while len(times) < TIMED_STEPS and sum(times) < TIMING_SECONDS:
                     times.append(self._step(model, *batch, optimizer=optimizer))
-        return Reading(self.cells, memory.peak, dict(arithmetic.flops), min(times))
+        return Measurement(self.cells, memory.peak, dict(arithmetic.flops), min(times))
 
     def _step(
         self,

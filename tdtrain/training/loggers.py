@@ -47,14 +47,14 @@ def build_loggers(config: Config, folder: Path) -> list[Logger]:
         )
     more = instantiate(config.trainer.options.get("logger"), "trainer.logger", save_dir=str(folder))
     loggers = [
-        each
+        logger
         for part in (chosen, more)
-        for each in (part if isinstance(part, list | tuple) else [part])
-        if each not in (None, True, False)
+        for logger in (part if isinstance(part, list | tuple) else [part])
+        if logger not in (None, True, False)
     ]
-    for each in loggers:
-        if not isinstance(each, Logger):
-            raise UsageError(f"logger must be a Lightning Logger, not {each!r}.")
+    for logger in loggers:
+        if not isinstance(logger, Logger):
+            raise UsageError(f"logger must be a Lightning Logger, not {logger!r}.")
     return loggers
 
 

@@ -21,7 +21,7 @@ from tdtrain.cli.main import main
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "comparison_format1"
 SMALL = ["model.d_model=16", "model.n_layers=1", "model.n_heads=2", "batch_size=16", "trainer=cpu"]
 TINY = [*SMALL, "task.shape=[3,3]", "task.n_val=16", "task.n_test=16", "trainer.max_steps=4"]
-ONE_RUN = ["candidates=[axial/gru]", "seeds=1", "lrs=0.01"]
+ONE_RUN = ["candidates=[axial/attention]", "seeds=1", "lrs=0.01"]
 PARTS = '''
 import torch
 from tdtrain.data import Batch, SyntheticTask
@@ -161,7 +161,7 @@ def test_wandb_gets_one_group_and_a_summary_table(tmp_path, monkeypatch):
     logs = list(tmp_path.glob("**/offline-run-*/*.wandb"))
     assert [group.encode() in log.read_bytes() for log in logs] == [True, True]
     (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/**/*.json")
-    assert {row[0] for row in json.loads(table.read_text())["data"]} == {"axial/gru", "chance"}
+    assert {row[0] for row in json.loads(table.read_text())["data"]} == {"axial/attention", "chance"}
 
 
 @pytest.mark.slow
@@ -178,7 +178,7 @@ def test_slurm_jobs_go_through_sbatch(tmp_path, monkeypatch):
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     comparison, _ = compare(tmp_path / "out", *TINY, *ONE_RUN, "launcher=slurm", "slurm.partition=short")
-    assert comparison["verdict"]["best"] == "axial/gru"
+    assert comparison["verdict"]["best"] == "axial/attention"
     assert "#SBATCH --partition=short" in (tmp_path / "out" / "slurm" / "7_submission.sh").read_text()
 
 
