@@ -131,6 +131,7 @@ class Preprocessor:
             d_output=(1 if self.index.future else self.spec.horizon) * (1 + len(self.quantiles)),
             zero_head=True,
             steps=self.spec.time_tokens,
+            labels=self.index.labels_on(self.lattice) if self.mix else {},
             facts=facts,
             arrays=arrays,
         )

@@ -87,4 +87,5 @@ def _described(description: Description, options: dict[str, Any]) -> Description
         "training_keys": {key: options[key] for key in TRAINING_KEYS},
         "splits_blank_end": facts.get("splits_blank_end", False),
     }
-    return replace(description, facts=facts, arrays=arrays | seen_arrays | bounds._asdict())
+    labels = index.labels_on(description.lattice) if mix else {}
+    return replace(description, labels=labels, facts=facts, arrays=arrays | seen_arrays | bounds._asdict())

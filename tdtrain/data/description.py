@@ -61,8 +61,10 @@ class Description:
     """Of one sample's `x`, for a task that hands it on as it found it, perhaps without axes of length 1."""
     inherited_keys: dict[str, Any] = field(default_factory=dict)
     """Keys of the task that the weights depend on. `init_from` gives them to a task that has them all."""
+    labels: dict[str, list[Any]] = field(default_factory=dict)
+    """By axis, where its places stand for fixed things. `init_from` matches learned positions by them."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """Labels and other JSON data that the task needs to evaluate or predict later."""
+    """JSON data that the task needs to evaluate or predict later."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """Numeric or boolean arrays, for the same purpose."""
 
@@ -87,16 +89,6 @@ class Description:
         lattice = Lattice(**values["lattice"], valid=arrays.get("valid"))
         keys: dict[str, Any] = values | scalings | {"lattice": lattice, "arrays": own}
         return cls(**keys)
-
-    @property
-    def labels(self) -> dict[str, list[Any]]:
-        """Each axis's labels, for a task whose `facts` have `axes` as (name, labels) pairs, and `targets`."""
-        if "targets" not in self.facts or self.facts.get("chosen", {}).get("mix") is False:
-            return {}  # a series that is forecast alone has no place on the lattice
-        axes = [each for name, each in self.facts.get("axes", ()) if name not in self.facts.get("nested", ())]
-        labels = [*axes, self.facts["targets"]]
-        found = zip(self.lattice.names, self.lattice.shape, labels, strict=False)  # a lone target is no axis
-        return {name: each for name, size, each in found if len(each) == size}  # a tile has no fixed labels
 
 
 def fitting_batch(description: Description, usual: int = 16) -> int:
