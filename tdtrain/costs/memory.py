@@ -52,7 +52,7 @@ def _room_in_cgroups() -> Iterator[int]:
             continue
         top, limit, used, cached = CGROUP_FILES[controller]
         own = Path(group.lstrip("/"))
-        for folder in (HIERARCHY / top / group for group in (own, *own.parents)):
+        for folder in (HIERARCHY / top / level for level in (own, *own.parents)):
             try:
                 stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
                 room = int((folder / limit).read_text()) - int((folder / used).read_text())

@@ -39,10 +39,9 @@ def cost_table(candidates: Mapping[str, Request]) -> "pd.DataFrame":
     left_out = {}
     for name, config in configs.items():
         try:
-            cost = estimate(
-                Probe(description, choose_architecture(config, description), device, trainer.precision),
-                batch_size,
-            )
+            probe = Probe(description, choose_architecture(config, description), device, trainer.precision)
+            probe.architecture.require_obeyed(config, probe.skeleton())
+            cost = estimate(probe, batch_size)
         except UsageError as error:
             left_out[name] = str(error)
         except RuntimeError as error:

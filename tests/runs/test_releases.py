@@ -1,6 +1,7 @@
 """What the first release stored goes on to the end that it would have had, whatever the defaults are now."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -74,3 +75,15 @@ def test_a_stored_config_gives_its_loss_curve(name):
     keys = migrate.upgraded(CURVES[name]["config"], 1) | {"out": None}
     losses = tdtrain.train(**keys).history["train/loss"].dropna()
     assert list(losses) == pytest.approx(CURVES[name]["train/loss"], rel=1e-6)
+
+
+def test_only_the_migration_mentions_an_old_format():
+    old = re.compile(
+        r"\bformat[ _]?[12]\b|first_format|\[.format.\] *(==|<|>) *\d|tdtrain 0\.[12]\b|former\.yaml|\blegacy"
+        r"|\b(first|earlier|older|old|previous) (release|version|format)|\b(older|old) runs?\b",
+        re.IGNORECASE,
+    )
+    files = [file for top in ("tdtrain", "tasks", "conf") for file in (ROOT / top).rglob("*.*")]
+    files = [file for file in files if file.suffix in (".py", ".yaml", ".html")]
+    mentions = {file for file in files if old.search(file.read_text(encoding="utf-8"))}
+    assert {file.parent.name for file in mentions} == {"migrate"}, mentions

@@ -76,13 +76,11 @@ def data_digest(task: Any, key: str, value: Any) -> str | None:
 def difference(record: dict[str, Any], key: str, value: Any, digest: str) -> str | None:
     """Why `value`, which has this digest, is not known to be what the run had at `key`. None if it is."""
     known, name = record["digests"][key], key.removesuffix(f".{TARGET}")
-    if earlier.matches(record, key, value):
+    if (known == digest and not known.startswith(UNKNOWN)) or earlier.matches(record, key, value):
         return None
     for reason in (digest, known):
         if reason.startswith(UNKNOWN):
             return f"{name} cannot be compared with the run's, as it holds a {reason.removeprefix(UNKNOWN)}"
-    if known == digest:
-        return None
     return f"{name}: the contents of {plain(value)} are not those that it was trained with"
 
 
