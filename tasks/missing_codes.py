@@ -116,7 +116,8 @@ def suspects_in_series(values: np.ndarray, series: np.ndarray, not_missing: Sequ
     found = {
         code
         for code in CodeSearch(not_missing).add(values).suspects()
-        if not 0 < code < 9999 or _varies(values, series, code)  # a price may always be 999
+        # A price may always be 999, and one series may be far larger than the others.
+        if code < 0 or (code >= 9999 and code in USUAL_CODES) or _varies(values, series, code)
     }
     # Of thousands of series, one has an odd value by chance. So in one series, a code must be plainer.
     low, high = np.full((2, series.max(initial=0) + 1), np.nan)

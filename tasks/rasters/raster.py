@@ -90,7 +90,7 @@ class Raster(NamedTuple):
     def labels(self, what: str, as_shown: bool) -> np.ndarray:
         """`(*shape, 1)`: a mask's grey values or palette indices. Inverted grey is turned only `as_shown`."""
         colour = self.values[..., : -1 if self.alpha else None]
-        if (colour != colour[..., :1]).any():
+        if (colour[..., 1:] != colour[..., :1]).any():
             cause = "is in colour" if self.colours == 3 else f"has {colour.shape[-1]} bands"
             raise UsageError(f"{what} {cause}. Save it as one band of labels, or with a palette.")
         if self.alpha and self.palette is None and self._opacity().min() < 1:

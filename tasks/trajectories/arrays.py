@@ -31,7 +31,7 @@ def array_source(path: Path | None, arrays: Mapping[str, np.ndarray], rank: int 
     lengths = {
         "t" if name.lower() in CLOCKS else name: len(array)
         for name, array in numeric.items()
-        if array.ndim == 1 and (name in AXES or name.lower() in CLOCKS)
+        if (name in AXES or name.lower() in CLOCKS) and _is_coordinate(array)
     }
     order = [True, False] if main and main[-1] <= MOST_CHANNELS else [False, True]
     ways = ways_to_read(main, True, order) + (ways_to_read(main, False, order) if "t" in lengths else [])
@@ -61,6 +61,12 @@ def array_source(path: Path | None, arrays: Mapping[str, np.ndarray], rank: int 
         else:
             source.unused.append(name)
     return source
+
+
+def _is_coordinate(array: np.ndarray) -> bool:
+    return (
+        array.ndim == 1 and array.dtype.kind in "iuf" and len({*np.sign(np.diff(array.astype(float)))}) == 1
+    )
 
 
 def _channels(array: np.ndarray, lead: tuple[int, ...]) -> int:

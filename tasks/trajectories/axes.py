@@ -38,15 +38,16 @@ def by_coordinates(
             return all(shape[axis : axis + 1] == (length,) for axis, length in space.items())
         return all(shape.count(length) >= [*space.values()].count(length) for length in space.values())
 
-    ways = [way for way in ways if has_the_cells(way.shape)]
+    fitting = [way for way in ways if has_the_cells(way.shape)]
     if times is not None:
         # PDEBench keeps one time more than it has frames, and users cut frames off without the times.
-        exact = [way for way in ways if times - way.length in (0, 1)]
-        ways = exact or [way for way in ways if way.length < times and times - way.count not in (0, 1)]
-    if not ways:
+        exact = [way for way in fitting if times - way.length in (0, 1)]
+        usual = [way for way in fitting if way.is_stacked == ways[0].is_stacked]
+        fitting = exact or [way for way in usual if way.length < times and times - way.count not in (0, 1)]
+    if not fitting:
         lengths = ", ".join(f"{length} of {name}" for name, length in coordinates.items())
         raise UsageError(
             f"{what} does not agree with the file's own coordinates, which have {lengths}. Its dimensions "
             "must be (trajectories, frames, *axes[, channels]). Reorder them, or mend the coordinates."
         )
-    return ways[0]
+    return fitting[0]

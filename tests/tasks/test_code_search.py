@@ -96,6 +96,16 @@ def test_a_code_may_stand_apart_in_one_series_alone():
     assert suspects_in_series(values, series, []) == [-200]
 
 
+def test_a_series_that_is_constant_holds_no_spike():
+    assert suspects_in_series(np.concatenate([NORMAL, np.full(N, 1e9)]), np.repeat([0, 1], N), []) == []
+
+
+def test_a_hot_pixel_and_saturation_are_data_in_an_image():
+    dim = RNG.integers(0, 400, N)
+    for values in (np.append(dim, 65535), spiked(dim, 3000)):
+        assert CodeSearch().add(values).suspects() and not CodeSearch(is_image=True).add(values).suspects()
+
+
 def test_a_code_matches_at_the_precision_of_the_values_and_never_matches_infinity():
     assert is_code(np.array([-999.9, -999.8], "f4").astype("f8"), [-999.9]).tolist() == [True, False]
     assert is_code(np.array([-9999, np.inf], "f2"), [-9999, 1e20]).tolist() == [True, False]
