@@ -205,6 +205,7 @@ MAKERS = {
     "class": lambda value: [nn.L1Loss, nn.MSELoss][value - 1](),
     "activation": lambda value: nn.Sequential(nn.LazyLinear(2), [nn.ReLU, nn.Tanh][value - 1]()),
     "closure": lambda value: lambda x: x * value,
+    "added to": lambda value: (lambda bias: lambda x: bias.add(x))(torch.tensor(value)),
     "partial": lambda value: functools.partial(nn.functional.huber_loss, delta=value),
     "optimizer": lambda value: torch.optim.SGD(nn.Linear(2, 2).parameters(), lr=value),
     "lattice model": lambda value: tdtrain.LatticeModel(tdtrain.Lattice((3, 4)), 1, 1, n_heads=value),
@@ -265,7 +266,10 @@ def test_training_an_object_does_not_change_it_but_setting_an_attribute_does():
 def test_what_one_object_was_trained_into_says_nothing_of_another():
     model = nn.Dropout(0.5)
     walk = Walk(model)
-    model.p = 0.1
+    model.p, model.stream = 0.1, (row for row in X)
+    walk.accept_changes()
+    assert not Walk(model).opaque
+    del model.stream
     walk.accept_changes()
     assert Walk(model).digest == walk.digest != Walk(nn.Dropout(0.1)).digest
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-COLLECTING = ("append", "extend", "add")  # a call of these does not read what was collected before
+COLLECTING = ("append", "extend", "add")
 
 
 def is_library(module: str) -> bool:
@@ -42,9 +42,7 @@ def function_parts(function: FunctionType) -> Iterator[Any]:
             yield _closure(function)
         return
     yield _instructions(code), function.__defaults__, function.__kwdefaults__, vars(function)
-    globals_read, cells_read = _names_read(code, "LOAD_GLOBAL"), _names_read(code, "LOAD_DEREF")
-    read = {name: function.__globals__[name] for name in globals_read if name in function.__globals__}
-    read |= {name: value for name, value in _closure(function).items() if name in cells_read}
+    read = _read(code, "LOAD_GLOBAL", function.__globals__) | _read(code, "LOAD_DEREF", _closure(function))
     attributes = {name for inner in _nested(code) for name in inner.co_names}
     yield {name: _opened(value, attributes) for name, value in read.items()}
 
@@ -82,9 +80,15 @@ def _instructions(code: CodeType) -> tuple[Any, ...]:
     return code.co_varnames, code.co_argcount, *itertools.chain(*steps)
 
 
-def _names_read(code: CodeType, load: str) -> set[str]:
+def _read(code: CodeType, load: str, scope: dict[str, Any]) -> dict[str, Any]:
+    """The variables that the code loads from `scope`, but for collections that it only adds to."""
     pairs = (pair for inner in _nested(code) for pair in itertools.pairwise(dis.get_instructions(inner)))
-    return {step.argval for step, then in pairs if step.opname == load and then.argval not in COLLECTING}
+    return {
+        step.argval: scope[step.argval]
+        for step, then in pairs
+        if step.opname == load and step.argval in scope
+        if not (isinstance(scope[step.argval], list | set) and then.argval in COLLECTING)
+    }
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

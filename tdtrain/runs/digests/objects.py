@@ -52,7 +52,7 @@ class Walk:
 
     def accept_changes(self) -> None:
         """What has been done to these very objects since the walk will not count as a change to them."""
-        if self._seen:
+        if self._seen and not self.opaque:
             Walk(self._root, self._seen)
 
     def _of(self, value: Any) -> bytes:
@@ -62,7 +62,10 @@ class Walk:
             return hashlib.sha256(b"bytes" + value).digest()
         if id(value) not in self._seen:
             self._seen[id(value)] = Seen(value, b"itself")
-            self._seen[id(value)] = Seen(value, self._as_given(value, self._of_parts(value)))
+            n_opaque, digest = len(self.opaque), self._of_parts(value)
+            if given := self._as_given(value, digest):
+                del self.opaque[n_opaque:]  # such as a connection that `setup` opened
+            self._seen[id(value)] = Seen(value, given or digest)
         return self._seen[id(value)].digest
 
     def _of_parts(self, value: Any) -> bytes:
@@ -76,12 +79,12 @@ class Walk:
             self.opaque.append(type(value).__name__)
         return digest.digest()
 
-    def _as_given(self, value: Any, digest: bytes) -> bytes:
+    def _as_given(self, value: Any, digest: bytes) -> bytes | None:
         state = id(value), digest
         if (before := self._before.get(id(value))) and before.digest != digest:
             _AS_GIVEN[state] = before.digest
             weakref.finalize(value, _AS_GIVEN.pop, state, None)
-        return _AS_GIVEN.get(state, digest)
+        return _AS_GIVEN.get(state)
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if type(value) in (list, tuple):
