@@ -66,6 +66,7 @@ def transposed(tmp_path_factory):
     return out, keys, *compare(out, *keys)
 
 
+@pytest.mark.slow
 def test_transpose_names_flatten_over_the_kernel(transposed):
     *_, comparison, shown = transposed
     verdict, flatten = comparison["verdict"], rows(comparison)["flatten/attention"]
@@ -77,6 +78,7 @@ def test_transpose_names_flatten_over_the_kernel(transposed):
     assert all(text in shown for text in (verdict["sentence"], verdict["command"], "<b>$x$", "chance"))
 
 
+@pytest.mark.slow
 def test_rows_are_what_the_runs_themselves_report(transposed):
     out, _, comparison, _ = transposed
     for name in ("flatten/attention", "kernel/attention"):
@@ -89,6 +91,7 @@ def test_rows_are_what_the_runs_themselves_report(transposed):
     assert rows(comparison)["chance"]["test"]["mean"] == pytest.approx(chance)
 
 
+@pytest.mark.slow
 def test_the_winners_command_reproduces_its_run(transposed, tmp_path):
     out, _, comparison, _ = transposed
     subprocess.run(
@@ -98,6 +101,7 @@ def test_the_winners_command_reproduces_its_run(transposed, tmp_path):
     assert again.read_bytes() == (out / comparison["verdict"]["run"] / again.name).read_bytes()
 
 
+@pytest.mark.slow
 def test_other_settings_are_refused_and_the_same_ones_train_nothing(transposed, capsys):
     out, keys, comparison, _ = transposed
     before = written(out)
@@ -108,6 +112,7 @@ def test_other_settings_are_refused_and_the_same_ones_train_nothing(transposed, 
     assert written(out) == before
 
 
+@pytest.mark.slow
 def test_noise_beats_no_baseline_and_lost_runs_are_shown(tmp_path):
     parts = tmp_path / "<b>$x$ parts.py"
     parts.write_text(PARTS)
@@ -153,6 +158,7 @@ def test_a_killed_comparison_leaves_no_job_behind_and_resumes(tmp_path, capsys):
     assert len(rows(comparison)["axial/attention"]["runs"]) == 2
 
 
+@pytest.mark.slow
 def test_wandb_gets_one_group_and_a_summary_table(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

@@ -33,6 +33,7 @@ def test_a_rival_refuses_the_keys_of_a_composition(key, cause, refused, tmp_path
     assert cause in refused("train", "model=fno", key, f"out={tmp_path}")
 
 
+@pytest.mark.slow
 def test_rivals_are_matched_in_size_and_costed(tmp_path):
     task, names = Segmentation(window=[16, 16], split=[4, 2, 2]), ["unet", "fno"]
     comparison = tdtrain.compare(task, names, seeds=1, lrs=0.01, jobs=1, trainer=SHORT, out=tmp_path)

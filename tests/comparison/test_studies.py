@@ -42,6 +42,7 @@ def study(tmp_path_factory):
     return tdtrain.Study(out)
 
 
+@pytest.mark.slow
 def test_the_table_is_tidy_and_holds_each_comparisons_own_figures(study):
     table = pd.read_csv(study.path / "study.csv")
     assert table.groupby("task.occupancy").candidate.apply(set).to_dict() == {
@@ -61,6 +62,7 @@ def test_the_table_is_tidy_and_holds_each_comparisons_own_figures(study):
     assert files == figures | {"tables/study.md", "tables/study.tex"}
 
 
+@pytest.mark.slow
 def test_a_killed_study_resumes_from_its_folder_alone_to_the_same_scores(study, tmp_path, refused):
     process = WarmPopen(
         [sys.executable, "-m", "tdtrain", *STUDY, f"out={tmp_path}"], stdout=subprocess.DEVNULL
@@ -77,6 +79,7 @@ def test_a_killed_study_resumes_from_its_folder_alone_to_the_same_scores(study, 
     pd.testing.assert_frame_equal(tdtrain.compare(out=tmp_path, jobs=1).table[columns], study.table[columns])
 
 
+@pytest.mark.slow
 def test_a_stored_study_cannot_name_code_to_run(study, tmp_path, refused):
     stored = json.loads((study.path / "study.json").read_text())
     for keys in (
@@ -88,6 +91,7 @@ def test_a_stored_study_cannot_name_code_to_run(study, tmp_path, refused):
         assert "trust_code" in refused("compare", f"out={tmp_path}")
 
 
+@pytest.mark.slow
 def test_a_change_of_lead_is_placed_and_labels_stay_text(study, tmp_path):
     out = shutil.copytree(study.path, tmp_path / "copy")
     for index, (best, other) in enumerate([(ODD, "axial/attention"), ("axial/attention", ODD)]):
@@ -105,6 +109,7 @@ def test_a_change_of_lead_is_placed_and_labels_stay_text(study, tmp_path):
     assert tables.latex(["a"], [["\\input{x}"]]).splitlines()[4] == r"{\textbackslash{}input\{x\}} \\"
 
 
+@pytest.mark.slow
 def test_named_candidates_meet_under_an_absolute_budget(tmp_path):
     candidates = {
         "deep": {"model": "axial", "model.n_layers": 4},
@@ -163,6 +168,7 @@ def test_ties_of_every_width_get_advice():
 
 
 @pytest.mark.parametrize(("timed", "unit"), [(False, "run"), (True, "step")])
+@pytest.mark.slow
 def test_the_recommendation_quotes_times_that_were_measured(timed, unit, monkeypatch, tmp_path):
     monkeypatch.setattr(Ranking, "beats_baselines", lambda *_: True)
     length = {"budget": {"seconds": 0.3}} if timed else {"trainer": {"max_steps": 3}}

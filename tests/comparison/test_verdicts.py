@@ -64,6 +64,7 @@ WORLDS = {
 
 @pytest.mark.parametrize("count", [2, 5])
 @pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.slow
 def test_identical_candidates_are_seldom_told_apart(world, count):
     apart, beats, _ = rates([0] * count, **WORLDS[world])
     assert apart <= ALLOWED

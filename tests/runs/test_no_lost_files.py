@@ -74,6 +74,7 @@ TARGETS = {
 @given(
     st.sampled_from([(line, name) for line, names in TARGETS.items() for name in names]), st.integers(0, 3)
 )
+@pytest.mark.slow
 def test_no_command_changes_a_file_that_it_did_not_create(home, monkeypatch, case, spelling):
     monkeypatch.chdir(home)
     monkeypatch.setenv("HOME", str(home))

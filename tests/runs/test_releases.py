@@ -40,6 +40,7 @@ def copied(name):
 
 @pytest.mark.parametrize("repeats_its_keys", [True, False])
 @pytest.mark.parametrize("name", ["stopped_run_format1", "stopped_forecast_format1"])
+@pytest.mark.slow
 def test_a_stopped_run_resumes_with_its_own_settings(name, repeats_its_keys, refused):
     run, arguments = copied(name)
     assert "optim.warmup was 0.05" in refused("train", *arguments, "optim.warmup=0.5", f"out={run}")
@@ -59,6 +60,7 @@ def test_a_finished_run_is_extended():
     assert tdtrain.Run(run / "earlier/steps_6").evaluate()["test"] == pytest.approx(before["test"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stopped_comparison_resumes_with_its_own_settings(refused):
     out, arguments = copied("stopped_comparison_format1")
     assert "model.mlp_ratio was 2" in refused("compare", *arguments, "model.mlp_ratio=3", f"out={out}")

@@ -154,6 +154,7 @@ def test_init_from_makes_a_new_head_and_can_freeze_the_rest(run, tmp_path):
     assert changed == {"head.weight", "head.bias"}
 
 
+@pytest.mark.slow
 def test_an_exported_program_runs_without_tdtrain(run, tmp_path):
     command("export", f"run={run}", f"output={tmp_path / 'model.pt2'}")
     x = torch.randn(4, 3, 4, 1)

@@ -64,6 +64,7 @@ def history(file):
     return list(steps.values())
 
 
+@pytest.mark.slow
 def test_config_curves_figures_scores_and_weights_are_logged(tmp_path):
     names = [
         "logger.project=p",
@@ -132,6 +133,7 @@ def test_a_studys_runs_are_labelled_and_one_command_syncs_them_all(tmp_path, cap
     assert {values(run.config.update)["setting"] for run in runs} == {"task.axis=0"}
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_id_and_its_steps(tmp_path, stop_at):
     stop_at(4)
     assert main(["train", *TINY, *LOGGED, f"out={tmp_path}"]) == 143
@@ -158,6 +160,7 @@ def test_a_crash_is_recorded_as_a_crash(tmp_path, refused):
         pytest.param({"WANDB_API_KEY": "0" * 40}, "cannot be reached", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_without_a_login_or_a_server_it_goes_on_offline(tmp_path, key, reason):
     wandb.setup().ensure_service()  # the child inherits this service, as it does under a sweep's agent
     env = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
@@ -172,6 +175,7 @@ def test_without_a_login_or_a_server_it_goes_on_offline(tmp_path, key, reason):
     assert len(history(files(tmp_path)[0])) == result(tmp_path)["steps"] + 2
 
 
+@pytest.mark.slow
 def test_a_sigterm_that_reaches_the_service_too_loses_no_history(tmp_path):
     process = start(tmp_path, *LOGGED, "trainer.max_steps=100000", "trainer.val_check_interval=50000")
     wait_for_step(process, tmp_path, 5)
