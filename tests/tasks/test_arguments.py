@@ -22,7 +22,10 @@ def preset(name):
 @pytest.mark.parametrize("name", SYNTHETIC)
 def test_a_synthetic_task_is_its_preset_and_survives_pickling(name):
     kind = getattr(tasks, name)
-    plain, configured = pickle.loads(pickle.dumps(kind())), kind(**preset(name))
+    plain, configured = (
+        pickle.loads(pickle.dumps(kind())),
+        kind(**{key: value for key, value in preset(name).items() if value != "auto"}),
+    )
     assert (plain.description, plain.sizes) == (configured.description, configured.sizes)
     assert getattr(plain, "rollout", None) == getattr(configured, "rollout", None)
     batches = (task.train_batch(Draw(0, 0, 3)) for task in (plain, configured))
