@@ -8,6 +8,7 @@ defaults:
 
 task:
   loss: rel_l2
+  shuffle: true  # the fields are independent draws
   symmetries: [reflect, transpose]  # cell 0 lies on the boundary, and the far boundary is not stored
 
 batch_size: 8

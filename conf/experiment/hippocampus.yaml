@@ -7,6 +7,7 @@ defaults:
   - override /optim: muon
 
 task:
+  shuffle: true
   augment: 1.0
   distort: 1.0
   slice_axis: y # the two parts meet at a coronal slice

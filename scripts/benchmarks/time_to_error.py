@@ -42,8 +42,14 @@ BEIJING = {
 RACES: dict[str, tuple[str, dict[str, Any]]] = {
     "cumsum": ("flatten", {"name": "cumsum"}),
     "sparse cumsum": ("axial", {"name": "cumsum", "shape": [24, 24], "occupancy": 0.2, "mask": "fixed"}),
-    "darcy": ("axial", {"name": "arrays", "path": "grids/darcy_train_16.npz", "loss": "rel_l2"}),
-    "fashion": ("vit", {"name": "images", "path": "images/fashion_mnist"}),
+    "darcy": (
+        "axial",
+        {"name": "arrays", "path": "grids/darcy_train_16.npz", "loss": "rel_l2", "shuffle": True},
+    ),
+    "fashion": (
+        "vit",
+        {"name": "images", "path": "images/fashion_mnist", "shuffle": True, "allow_copies": True},
+    ),
     "beijing": ("axial", {"name": "table", "path": "panels/beijing_air.csv.gz", "mix": True} | BEIJING),
 }
 PEER_DEPTHS = {"fashion": (2, 4)}

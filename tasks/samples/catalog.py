@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
@@ -85,6 +86,13 @@ class Catalog:
                 f"task.groups needs a value for each of {len(self):,} samples, and has shape {groups.shape}."
             )
         return replace(self, groups=np.char.add("group ", groups.ravel().astype(str)))
+
+    def stored_order(self) -> np.ndarray:
+        """Files are in the order of their names, in which frame9 comes before frame10."""
+        if not self.names[0]:
+            return np.arange(len(self))
+        padded = [re.sub(r"\d+", lambda number: number[0].zfill(20), name) for name in self.names]
+        return np.argsort(padded, kind="stable")
 
     def take(self, rows: np.ndarray) -> "Catalog":
         taken = {key.name: getattr(self, key.name)[rows] for key in fields(self) if key.name != "profiles"}

@@ -14,6 +14,7 @@ FAR = 1 / 20  # of the usual distance. Where other samples are nearer than this,
 MOST_COPIES = 1 / 10  # of a class. A larger cluster is one of the ways that the class looks
 IN_A_ROW = 1 / 3  # of the usual distance, for a sample to continue the one before it
 BLOCK, SEARCHES = 1024, 2  # samples that are all compared with each other, and ways of dividing them so
+FEWEST = 8  # samples, to tell what is usual
 LONGEST_STRETCH = 32
 CHANCE = 1 / 10  # the share of the overlaps that may be coincidence
 
@@ -31,11 +32,19 @@ def in_a_row(sketches: np.ndarray, classes: np.ndarray) -> Pairs:
     """Neighbours in stored order that look alike, in a class where most do."""
     points, found = standardised(sketches), [NO_PAIRS]
     for members in members_of(classes):
-        own = points[members]
-        usual = np.median(np.square(own - np.roll(own, len(own) // 2, 0)).sum(1))
-        alike = np.square(np.diff(own, axis=0)).sum(1) < IN_A_ROW * usual
-        if 2 * alike.sum() >= len(own):
-            found.append(np.stack([members[:-1], members[1:]])[:, alike])
+        steps, reach = _steps(points[members])
+        found.append(np.stack([members[:-1], members[1:]])[:, steps < reach])
+    return np.concatenate(found, 1)
+
+
+def from_the_row(sketches: np.ndarray, classes: np.ndarray, count: int) -> Pairs:
+    """Where the first `count` samples lie in a row: the others that are as close to one as its neighbours."""
+    points, found, rng = standardised(sketches), [NO_PAIRS], np.random.RandomState(0)
+    for members in members_of(classes):
+        steps, reach = _steps(points[members[members < count]])
+        for block in _blocks(points, members, rng) if reach else ():
+            is_near = _distances(points[block]) < min(2 * np.median(steps), reach)
+            found.append(block[np.stack(np.nonzero(is_near & (block[:, None] < count) & (block >= count)))])
     return np.concatenate(found, 1)
 
 
@@ -56,6 +65,21 @@ def members_of(classes: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(classes[order][1:] != classes[order][:-1]) + 1)
 
 
+def _steps(points: np.ndarray) -> tuple[np.ndarray, float]:
+    """The distance from each point to the next, and the longest that continues a row: 0 if most do not."""
+    steps = np.square(np.diff(points, axis=0)).sum(1)
+    if len(points) < FEWEST:
+        return steps, 0
+    reach = IN_A_ROW * float(np.median(np.square(points - np.roll(points, len(points) // 2, 0)).sum(1)))
+    return steps, reach if np.median(steps) < reach else 0
+
+
+def _distances(points: np.ndarray) -> np.ndarray:
+    centred = points - points.mean(0)
+    squares = np.square(centred).sum(1)
+    return squares[:, None] + squares - 2 * centred @ centred.T
+
+
 def _blocks(points: np.ndarray, members: np.ndarray, rng: np.random.RandomState) -> Iterator[np.ndarray]:
     """Halved along random directions, which seldom parts close points, and keeps the cost near linear."""
     if len(members) <= BLOCK:
@@ -68,13 +92,12 @@ def _blocks(points: np.ndarray, members: np.ndarray, rng: np.random.RandomState)
 
 def _clustered(points: np.ndarray) -> Pairs:
     """Each point with those that lie before a wide gap in its distances."""
-    if len(points) < 8:
+    if len(points) < FEWEST:
         return NO_PAIRS
-    points = points - points.mean(0)
-    squares = np.square(points).sum(1)
-    distances = squares[:, None] + squares - 2 * points @ points.T
+    distances = _distances(points)
+    usual = distances.mean(1)
     np.fill_diagonal(distances, np.inf)
-    suspects = np.flatnonzero(GAP * distances.min(1) < squares + squares.mean())
+    suspects = np.flatnonzero(GAP * distances.min(1) < usual)
     ranked, most = np.sort(distances[suspects]), max(int(MOST_COPIES * len(points)), 3)
     inner, outer = ranked[:, : most - 1], ranked[:, 1:most]
     is_gap = (outer > GAP * inner) & (outer > FAR * ranked[:, [len(points) // 2]])

@@ -8,7 +8,8 @@ from tdtrain.data import Split
 from tdtrain.errors import UsageError, note
 
 from .catalog import SKETCH, Catalog
-from .copies import Pairs, near_copies, overlapping_windows
+from .copies import Pairs, from_the_row, near_copies, overlapping_windows
+from .sorting import sorted_ranges
 
 Seen = Mapping[str, np.ndarray]
 """Among a description's arrays."""
@@ -74,7 +75,10 @@ def unseen(test: Catalog, seen: Seen) -> np.ndarray:
 
 def independent(train: Catalog, held_out: Mapping[Split, Catalog]) -> np.ndarray:
     """Which training samples are kept: those that no held-out sample copies, overlaps or is grouped with."""
-    related = {split: _related(train, other) for split, other in held_out.items()}
+    order = train.stored_order()
+    related = {
+        split: _related(train.take(order), other)[order.argsort()] for split, other in held_out.items()
+    }
     dropped = related.pop("test", np.zeros(len(train), bool))
     if dropped.mean() > 1 - LEAST_KEPT:
         raise UsageError(
@@ -99,10 +103,15 @@ def _related(train: Catalog, other: Catalog) -> np.ndarray:
         """Trajectories may be of other lengths."""
         return np.concatenate([own[:, : theirs.shape[1]], theirs[:, : own.shape[1]]])
 
-    copies = near_copies(both(train.sketches, other.sketches), np.append(train.classes, other.classes))
-    overlaps = overlapping_windows([*map(both, train.profiles, other.profiles)])
+    sketches, classes = both(train.sketches, other.sketches), np.append(train.classes, other.classes)
+    pairs = [
+        near_copies(sketches, classes),
+        overlapping_windows([*map(both, train.profiles, other.profiles)]),
+    ]
+    if not sorted_ranges(train).any():
+        pairs.append(from_the_row(sketches, classes, len(train)))
     return (
-        _paired_with_later(np.concatenate([copies, overlaps], 1), len(train))
+        _paired_with_later(np.concatenate(pairs, 1), len(train))
         | np.isin(train.digests, other.digests)
         | np.isin(train.groups, other.groups[other.groups != ""])
     )

@@ -1,6 +1,5 @@
 """Cutting samples into splits: in stored order and within each class, or after a shuffle."""
 
-import re
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
@@ -13,15 +12,15 @@ from tdtrain.data.draws import generator
 from tdtrain.errors import UsageError
 
 from .catalog import Catalog
-from .copies import members_of, standardised
+from .copies import members_of
 from .groups import find_groups
 from .independence import WAY_OUT
+from .sorting import sorted_ranges
 
 Shares = Annotated[Sequence[Annotated[float, Field(ge=0)]], Field(min_length=3, max_length=3)]
 """Train, validation and test: fractions that add up to 1, or numbers of samples."""
 Rows = dict[Split, np.ndarray]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
-RANGES = 10  # of a sorted target, each of which is split as a class is
 GOLDEN_RATIO = 0.618034  # its multiples spread evenly round a circle
 
 
@@ -61,12 +60,11 @@ def cut_shuffled(catalog: Catalog, sizes: dict[Split, int], rng: torch.Generator
 
 def cut_in_order(catalog: Catalog, sizes: dict[Split, int], seed: int, *, with_copies: bool) -> Cut:
     """The last samples of each class are held out. A `seed` other than 0 takes another stretch for last."""
-    stored = _natural_order(catalog.names)
+    stored = catalog.stored_order()
     catalog = catalog.take(stored)
-    classes, within = catalog.classes, ", within each class"
-    if (classes == classes[0]).all():
-        classes = _sorted_ranges(catalog)
-        within = ", within each range of the sorted targets" if classes.any() else ""
+    ranges, within = sorted_ranges(catalog), ", within each class" if catalog.classes.any() else ""
+    classes = ranges if ranges.any() else catalog.classes
+    within = ", within each range of the sorted targets" if ranges.any() else within
     groups = find_groups(catalog, classes, with_copies=with_copies)
     counts, first = np.bincount(groups), np.unique(groups, return_index=True)[1]
     lateness = np.empty(len(counts))
@@ -107,30 +105,3 @@ def _deal(groups: np.ndarray, order: np.ndarray, sizes: dict[Split, int]) -> Row
 
 def _kept_whole(groups: np.ndarray) -> str:
     return f"; {groups.max() + 1:,} groups are kept whole" if groups.max() + 1 < len(groups) else ""
-
-
-def _natural_order(names: np.ndarray) -> np.ndarray:
-    """frame9 comes before frame10."""
-    if not names[0]:
-        return np.arange(len(names))
-    return np.argsort(
-        [re.sub(r"\d+", lambda number: number[0].zfill(20), name) for name in names], kind="stable"
-    )
-
-
-def _sorted_ranges(catalog: Catalog) -> np.ndarray:
-    """The range that each target lies in, if the samples are sorted by it. Otherwise 0 for all."""
-    for target in catalog.targets.T if len(catalog) >= RANGES else ():
-        steps, (values, ranks) = np.diff(target), np.unique(target, return_inverse=True)
-        is_sorted = len(values) > 1 and ((steps >= 0).all() or (steps <= 0).all())
-        if is_sorted and (len(values) <= RANGES or not _wanders(catalog.sketches, np.abs(steps))):
-            return ranks * min(RANGES, len(catalog) // 5) // len(values)
-    return np.zeros(len(catalog), int)
-
-
-def _wanders(sketches: np.ndarray, steps: np.ndarray) -> bool:
-    """Whether the inputs drift, in steps unrelated to the target's. Then both only follow the time."""
-    points = standardised(sketches)
-    near, far = (np.linalg.norm(points[lag:] - points[:-lag], axis=1) for lag in (1, 4))
-    in_step = near.std() > 0 and steps.std() > 0 and np.corrcoef(near, steps)[0, 1] > 0.5
-    return bool(np.median(far) > 1.5 * np.median(near) and not in_step)

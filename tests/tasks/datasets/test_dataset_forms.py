@@ -10,11 +10,10 @@ import torch
 from commands import weight_bytes
 from PIL import Image
 from torch import nn
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import tdtrain
 from tdtrain.data import Draw
-from tdtrain.data.datamodule import LatticeDataModule
 from tdtrain.errors import UsageError
 from tdtrain.tasks import Datasets
 from tdtrain.tasks.datasets import reading, streams
@@ -128,9 +127,15 @@ def test_a_streams_batch_depends_on_the_draw_alone_and_no_sample_is_lost(stop):
 
 @pytest.mark.usefixtures("small_buffer")
 def test_workers_read_a_stream_as_one_process_does():
+    task, draws = streaming(), [Draw(0, step, 4) for step in range(7)]
     alone, shared = (
         torch.cat(
-            [batch.x for batch in LatticeDataModule(streaming(), 2, num_workers=workers).train_dataloader()]
+            [
+                batch.x
+                for batch in DataLoader(
+                    draws, collate_fn=lambda one: task.train_batch(*one), num_workers=workers
+                )
+            ]
         )
         for workers in (0, 2)
     )

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from tdtrain import UsageError
 from tdtrain.tasks import Arrays, Datasets, Images, Segmentation, Trajectories
 
 SIDE, N = 8, 120
@@ -37,7 +38,7 @@ def arrays(x, y, folder, **keys):
 
 
 def datasets(x, y, folder, shuffle=False, **keys):
-    """The user has split them, at random."""
+    """The user has split them."""
     samples = list(zip(x[..., None], y[..., None], strict=True))
     train, val, test = np.split(
         np.random.default_rng(0).permutation(N) if shuffle else np.arange(N), [96, 108]
@@ -74,10 +75,14 @@ def correlation(build, kind, seed, **keys):
 
 @pytest.mark.parametrize("kind", [repeated, nearly_repeated, grouped, drifting])
 @pytest.mark.parametrize("build", [arrays, datasets, segmentation, trajectories])
-@settings(derandomize=True, deadline=None, max_examples=3)
+@settings(derandomize=True, deadline=None, max_examples=3, phases=[Phase.generate])
 @given(seed=st.integers(0, 2**16))
 def test_fields(build, kind, seed):
-    assert correlation(build, kind, seed) < 0.3
+    try:
+        assert correlation(build, kind, seed) < 0.3
+    except UsageError as refusal:  # the user's own splits may leave nothing that is independent
+        if build is not datasets or "allow_copies" not in str(refusal):
+            raise
 
 
 @pytest.mark.parametrize("kind", [repeated, nearly_repeated, grouped, drifting])

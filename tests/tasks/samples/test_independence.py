@@ -48,6 +48,16 @@ def test_a_test_set_that_repeats_training_is_refused_unless_that_is_allowed(test
     assert Arrays(**keys, allow_copies=True).size("test") == 60
 
 
+@pytest.mark.parametrize("kind", ["frames", "slices"])
+def test_a_users_random_split_of_one_row_is_refused_and_a_cut_through_it_is_mended(kind):
+    x = X.cumsum(0) if kind == "frames" else np.repeat(X[:4], 15, 0) + 0.3 * NEW
+    samples = list(zip(x[..., None], NEW, strict=True))
+    with pytest.raises(UsageError, match="nearly copy"):
+        Datasets(samples[::2], samples[1::6], samples[3::6] + samples[5::6])
+    kept = Datasets(samples[:50], samples[50:55], samples[55:]).rows["train"].tolist()
+    assert kept == [*range(45 if kind == "slices" else len(kept))] and 43 < len(kept) < 50
+
+
 def test_a_test_set_that_is_the_validation_set_is_halved():
     train, val = (list(zip(x[..., None], x, strict=True)) for x in (X, NEW))
     task = Datasets(train, val, val)
