@@ -117,7 +117,7 @@ def open_hdf5(path: Path) -> Iterator[Any]:
     try:
         import h5py
     except ImportError:
-        raise UsageError(f"Reading {path} needs h5py: pip install 'tdtrain[hdf5]'.") from None
+        raise UsageError(f"ArrayReader {path} needs h5py: pip install 'tdtrain[hdf5]'.") from None
     try:
         with h5py.File(path, "r") as file:
             yield file

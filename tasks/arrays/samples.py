@@ -50,7 +50,7 @@ class Samples(NamedTuple):
         return Samples, tuple(map(portable, self))
 
 
-class Reading(NamedTuple):
+class ArrayReader(NamedTuple):
     """The keys that say how arrays are read. The first four are their names in a file."""
 
     x: str = "x"

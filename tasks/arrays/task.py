@@ -39,7 +39,7 @@ from .describing import catalog_of, describe
 from .files import portable
 from .labels import classes_at
 from .prediction import fitted, predict, write_predictions
-from .samples import Array, Reading, Samples, note_if_channels_seem_first
+from .samples import Array, ArrayReader, Samples, note_if_channels_seem_first
 from .values import check_numbers, inputs_at, numbers_at
 
 
@@ -93,6 +93,7 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
 
     keys: ArrayKeys
     automatic = ("kind", "rank")
+    for_training = ("symmetries", "flip", "crop")
 
     def read(self) -> dict[Split, Samples]:
         keys = self.keys
@@ -241,13 +242,13 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         x = self.batch("train", torch.arange(min(self.size("train"), 64))).x
         return float(x[:, 0].nanmedian().nan_to_num())
 
-    def _reading(self, **settled: Any) -> Reading:
-        given = {key: getattr(self.keys, key, None) for key in Reading._fields} | settled
+    def _reading(self, **settled: Any) -> ArrayReader:
+        given = {key: getattr(self.keys, key, None) for key in ArrayReader._fields} | settled
         for key in ("x", "y", "present", "groups"):  # an array has no name
             given[key] = given[key] if isinstance(given[key], str) else None
-        return Reading(**{key: value for key, value in given.items() if value is not None})
+        return ArrayReader(**{key: value for key, value in given.items() if value is not None})
 
-    def _run_reading(self) -> Reading:
+    def _run_reading(self) -> ArrayReader:
         """As in training, unless the keys say otherwise."""
         facts = self.description.facts
         return self._reading(
@@ -258,7 +259,7 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
             }
         )
 
-    def _samples(self, reading: Reading) -> Samples:
+    def _samples(self, reading: ArrayReader) -> Samples:
         keys = self.keys
         if keys.in_memory:
             if isinstance(keys.x, str) or isinstance(keys.y, str):

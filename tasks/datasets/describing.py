@@ -16,7 +16,7 @@ from ..arrays.labels import MAX_CLASSES
 from ..samples.catalog import Catalog, array_digests
 from ..values import as_array
 from .entries import GROUP, Entries, Fields
-from .reading import Reader
+from .reading import DatasetReader
 
 
 class SampleForm:
@@ -54,14 +54,14 @@ class SampleForm:
         digests = array_digests(self._observed(batch))
         return digests ^ array_digests(batch.y.numpy()) if batch.inputs else digests
 
-    def refuse_codes(self, reader: Reader) -> None:
+    def refuse_codes(self, reader: DatasetReader) -> None:
         batch, rules = self.batch(reader.survey), self.entries.rules
         x, y = self._present_inputs(batch).numpy(), batch.y.numpy()
         rules.refuse_codes([x], as_array(batch.x).dtype, f"x in task.{reader.key}")
         if not self.has_classes:  # a negative class is not scored in any case
             rules.refuse_codes([y], y.dtype, f"y in task.{reader.key}")
 
-    def catalog(self, reader: Reader) -> Catalog:
+    def catalog(self, reader: DatasetReader) -> Catalog:
         digests, targets, groups = [], [], []
 
         def inputs() -> Iterator[np.ndarray]:

@@ -11,7 +11,7 @@ from tdtrain.errors import UsageError
 
 def shaped(output: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Never by broadcasting, which would compare each sample's output with every sample's target."""
-    given, wanted = ([size for size in each[1:] if size != 1] for each in (output.shape, shape))
+    given, wanted = ([size for size in sizes[1:] if size != 1] for sizes in (output.shape, shape))
     if given not in (wanted, [math.prod(wanted)]) or output.numel() != math.prod(shape):
         raise UsageError(
             f"The model's output has shape {tuple(output.shape)}, and the targets need {tuple(shape)}, with "

@@ -24,7 +24,10 @@ def picture_values(
     """An input is `(height, width, channels)`: 8 bits in [0, 1], and wider values as they are.
 
     Grey becomes colour if `shape` asks for it. A target keeps its numbers, which are a palette's indices.
+    Without `mask_and_scale`, a PIL image is left as NumPy reads it.
     """
+    if not rules.mask_and_scale and isinstance(picture, Image.Image):
+        return np.asarray(picture)
     with decoding(f"a picture in {where[0].lower()}{where[1:]}"):
         raster = read_raster(
             picture["bytes"] or Path(picture["path"]) if isinstance(picture, dict) else picture

@@ -23,7 +23,7 @@ COMPARED_SAMPLES, COMPARED_VALUES = 2**16, 2**26  # the most of a training set t
 MOST_HELD_OUT = 2**22
 
 
-class Reader:
+class DatasetReader:
     """`key` is the task's key that holds the Dataset."""
 
     def __init__(self, key: str, dataset: Any, entries: Entries) -> None:

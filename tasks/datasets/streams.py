@@ -17,7 +17,7 @@ from tdtrain.data.draws import generator, mix_seed
 from tdtrain.errors import UsageError, note
 
 from .entries import Entries, Fields, stacked
-from .reading import FIRST_SAMPLES, Reader, generators_restored, seed_generators
+from .reading import FIRST_SAMPLES, DatasetReader, generators_restored, seed_generators
 
 BUFFER_SAMPLES, BUFFER_VALUES = 2**13, 2**24  # of training samples, which are shuffled among themselves
 HELD_SAMPLES, HELD_VALUES = 2**18, 2**28  # of a held-out stream, which is kept in memory
@@ -38,7 +38,7 @@ class Cursor:
         return self.start + len(self.held["x"])
 
 
-class Stream(Reader):
+class Stream(DatasetReader):
     """Every process reads the whole stream from its start, a buffer at a time, and keeps its own share.
 
     The first buffer stands for the samples wherever they are needed by index. Of a held-out stream it is all.
@@ -132,7 +132,7 @@ def _reading_alone(seed: int) -> Iterator[None]:
         worker._worker_info = info
 
 
-def reader_for(key: str, dataset: Any) -> type[Reader]:
+def reader_for(key: str, dataset: Any) -> type[DatasetReader]:
     is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     is_stream = isinstance(dataset, IterableDataset) or (
         not is_indexed and isinstance(dataset, Iterable) and not isinstance(dataset, Iterator | DataLoader)
@@ -142,4 +142,4 @@ def reader_for(key: str, dataset: Any) -> type[Reader]:
             f"task.{key} must be a Dataset, a list, or an iterable of samples that can be read again, not a "
             f"{type(dataset).__name__}."
         )
-    return Stream if is_stream else Reader
+    return Stream if is_stream else DatasetReader

@@ -27,7 +27,7 @@ from .describing import SampleForm, unscored
 from .entries import GROUP, Fields
 from .objectives import ShapedClassification, ShapedRegression
 from .prediction import predict_samples
-from .reading import Reader, plain
+from .reading import DatasetReader, plain
 from .streams import Stream, reader_for
 
 
@@ -47,7 +47,7 @@ class DatasetKeys(SampleKeys):
     groups: str | None = None
 
 
-class Datasets(SampleTask[Reader], keys=DatasetKeys):
+class Datasets(SampleTask[DatasetReader], keys=DatasetKeys):
     """Learn from torch's or Hugging Face's data sets, map-style or iterable, or from lists.
 
     A sample is `(x, y)`, `(x, y, present)` or a dict, with channels last. A dict's other numeric entries go
@@ -69,7 +69,7 @@ class Datasets(SampleTask[Reader], keys=DatasetKeys):
     keys: DatasetKeys
     automatic = ("kind", "n_classes")
 
-    def read(self) -> dict[Split, Reader]:
+    def read(self) -> dict[Split, DatasetReader]:
         keys = self.keys
         if keys.n_classes and keys.kind == "regression":
             raise UsageError("task.n_classes has no meaning with task.kind=regression. Leave one out.")
@@ -85,13 +85,13 @@ class Datasets(SampleTask[Reader], keys=DatasetKeys):
         )
         return readers
 
-    def read_to_evaluate(self) -> dict[Split, Reader]:
+    def read_to_evaluate(self) -> dict[Split, DatasetReader]:
         split, dataset = self._held_out().popitem()
         readers = self._readers({split: dataset}, self.description.facts["shapes"])
         self.form = SampleForm(readers[split].entries, self.keys.kind == "classification")
         return readers
 
-    def catalog(self, pool: Reader) -> Catalog:
+    def catalog(self, pool: DatasetReader) -> Catalog:
         self.form.refuse_codes(pool)
         catalog = self.form.catalog(pool)
         if pool.key == "train":
@@ -210,7 +210,7 @@ class Datasets(SampleTask[Reader], keys=DatasetKeys):
 
     def _readers(
         self, datasets: dict[Split, Any], shapes: dict[str, list[int]] | None = None
-    ) -> dict[Split, Reader]:
+    ) -> dict[Split, DatasetReader]:
         """The first of the `datasets` shows the entries, unless a run has settled their `shapes`."""
         keys, datasets = self.keys, {split: plain(dataset) for split, dataset in datasets.items()}
         kinds = {split: reader_for(split, dataset) for split, dataset in datasets.items()}

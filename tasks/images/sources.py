@@ -26,7 +26,7 @@ class Found(NamedTuple):
     revision: str | None = None
 
 
-class Source(NamedTuple):
+class ImageFinder(NamedTuple):
     """The keys that say how images are found."""
 
     image: str | None

@@ -11,13 +11,13 @@ from ..arrays.labels import UNLABELLED
 from ..samples.split_names import example_key
 from ..samples.splitting import SPLITS
 from .pictures import Pictures
-from .sources import Found, Source
+from .sources import Found, ImageFinder
 
 Splits = dict[Split, Pictures]
 
 
 def training_splits(
-    source: Source, path: str | Path, test_path: str | Path | None
+    source: ImageFinder, path: str | Path, test_path: str | Path | None
 ) -> tuple[Splits, list[Any], dict[str, Any]]:
     """The splits that the data has, their classes, and the facts that a run keeps of a hub data set."""
     main = source.find(path, "task.path")
@@ -42,7 +42,7 @@ def training_splits(
 
 
 def evaluation_splits(
-    trained: Description, source: Source, path: str | Path, test_path: str | Path | None
+    trained: Description, source: ImageFinder, path: str | Path, test_path: str | Path | None
 ) -> Splits:
     """The test split, or if the data has none, those that it is cut from."""
     classes, source = trained.classes or [], _for(test_path or path, source, trained.facts)
@@ -54,7 +54,7 @@ def evaluation_splits(
     return {"test": splits["test"]} if "test" in splits else _with_training(splits, main, path)
 
 
-def _for(path: str | Path, source: Source, facts: dict[str, Any]) -> Source:
+def _for(path: str | Path, source: ImageFinder, facts: dict[str, Any]) -> ImageFinder:
     """Training's hub data set is read at the same commit again. Its keys do not apply to another."""
     kept: dict[str, Any] = {
         key: None for key, asked in facts.get("hub_keys", {}).items() if getattr(source, key) == asked

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tdtrain.data import Batch, Classification, Description, Draw, Findings, Forward, Predict, Split
 from tdtrain.data.baselines import majority_baseline
+from tdtrain.data.listing import users_files
 from tdtrain.errors import UsageError
 from tdtrain.figures.pictures import pictures_figure
 from tdtrain.files import write_csv
@@ -27,7 +28,7 @@ from ..samples.simple_models import simple_models
 from ..samples.split_names import SplitNames
 from ..samples.task import SampleTask
 from .inspection import inspect_all
-from .listing import users_files
+from .listing import is_data
 from .pictures import Pictures
 from .prediction import predict_images
 from .preprocessing import (
@@ -38,7 +39,7 @@ from .preprocessing import (
     pixels_summary,
     require_fitting,
 )
-from .sources import Source, files_of, groups_of
+from .sources import ImageFinder, files_of, groups_of
 from .splits import evaluation_splits, training_splits
 
 Level = FiniteFloat | list[FiniteFloat]
@@ -66,9 +67,9 @@ class ImageKeys(SplitKeys):
     value_range: tuple[Level, Level] | None = None
 
     @property
-    def source(self) -> Source:
+    def source(self) -> ImageFinder:
         column = self.groups if isinstance(self.groups, str) else None
-        return Source(self.image, self.label, self.config, self.revision, self.split_names, column)
+        return ImageFinder(self.image, self.label, self.config, self.revision, self.split_names, column)
 
 
 class Inspected(NamedTuple):
@@ -99,6 +100,7 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
 
     keys: ImageKeys
     automatic = ("channels", "mean", "std", "resample")
+    for_training = ("flip", "crop")
 
     def read(self) -> dict[Split, Inspected]:
         keys = self.keys
@@ -171,7 +173,7 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
 
     @classmethod
     def data_files(cls, path: Path) -> list[Path]:
-        return [file for file in users_files(path) if file.exists()]
+        return [file for file in users_files(path, is_data) if file.exists()]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_decoded": {}}

@@ -55,6 +55,8 @@ class SampleTask(Task, Generic[Pool]):
     key_class: ClassVar[type]
     automatic: ClassVar[tuple[str, ...]]
     """Those of `fitted_keys` that the data decides, unless they are given."""
+    for_training: ClassVar[tuple[str, ...]] = ()
+    """Keys that cannot change a score."""
     keys: Any
     pools: dict[Split, Pool]
     rows: dict[Split, np.ndarray]
@@ -76,7 +78,6 @@ class SampleTask(Task, Generic[Pool]):
         found = self.read()
         if "train" not in found:
             raise UsageError(f"There are folders for {' and '.join(found)}, but no train folder.")
-        self._held_apart = [split for split in SPLITS[1:] if split in found or not self.keys.shuffle]
         self._fit(self._divide(found))
 
     @abstractmethod
@@ -164,13 +165,21 @@ class SampleTask(Task, Generic[Pool]):
                 f"task.test_path={changes['test_path']} is the data that the run was trained on. Leave it "
                 "out to score the run's own test split, or set task.allow_copies=true to score all of it."
             )
+        changed = {
+            key
+            for key in changes.keys() - origins.keys()
+            if changes[key] != stored.get(key, getattr(cls.key_class, key, None))
+        }
+        if not origins and (idle := changed & {*cls.for_training}):
+            raise UsageError(
+                f"task.{min(idle)} acts only in training, so it cannot change a score. Leave it out."
+            )
         if all(key == origin for key, origin in origins.items()):
-            for key in changes.keys() & SPLIT_KEYS - origins.keys():
-                if changes[key] != stored.get(key, getattr(cls.key_class, key, None)):
-                    raise UsageError(
-                        f"task.{key} would cut the samples anew, and so test on some that were trained on. "
-                        "To score other data, give task.test_path."
-                    )
+            if recut := changed & SPLIT_KEYS:
+                raise UsageError(
+                    f"task.{min(recut)} would cut the samples anew, and so test on some that were trained "
+                    "on. To score other data, give task.test_path."
+                )
             return stored | changes
         own = {
             key: value
@@ -226,7 +235,9 @@ class SampleTask(Task, Generic[Pool]):
         train, val, self._tested = (catalogs[split].take(self.rows[split]) for split in SPLITS)
         self._drop_seen({DIGESTS: np.append(train.digests, val.digests)})
         if not self.keys.allow_copies:
-            held_out = {split: val if split == "val" else self._tested for split in self._held_apart}
+            held_out: dict[Split, Catalog] = {"val": val, "test": self._tested}
+            if self.keys.shuffle:  # which says that the samples of one pool are independent
+                held_out = {split: own for split, own in held_out.items() if self._homes[split] != "train"}
             kept = independent(train, held_out)
             self.rows, train = self.rows | {"train": self.rows["train"][kept]}, train.take(kept)
         self.description = self.fit()

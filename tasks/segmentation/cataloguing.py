@@ -24,5 +24,5 @@ def catalog_of(items: Sequence[Item], reader: ScanReader) -> Catalog:
         pool = F.adaptive_avg_pool2d if mask.ndim == 2 else F.adaptive_avg_pool3d
         likenesses.append(pool(x.mean(-1)[None], SIDE).unsqueeze(-1).numpy())
         masks.append([max(mask.max(), 0), (mask > 0).mean()])
-    names = [item.name for item in items if isinstance(item, Case)]
+    names = [item.images[0].name for item in items if isinstance(item, Case)]
     return Catalog.of(likenesses, digests=digests, targets=[np.array(masks)], names=names)

@@ -70,7 +70,7 @@ class Cropper(NamedTuple):
         if sample.places and on_foreground < self.foreground:  # each class is as likely, however small
             cells = sample.places[int(which_class * len(sample.places))]
             cell, margin = cells[int(which_cell * len(cells))], window // 8
-            low, high = (each.clip(low, high) for each in (cell - (window - 1 - margin), cell - margin))
+            low, high = (end.clip(low, high) for end in (cell - (window - 1 - margin), cell - margin))
         return np.floor(low + numbers[1, :rank] * (high - low + 1))
 
 

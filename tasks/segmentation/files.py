@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tdtrain.data import Split
+from tdtrain.data.listing import visible
 from tdtrain.errors import UsageError, note
 
 from ..samples.split_names import split_named
@@ -33,7 +34,7 @@ class Case(NamedTuple):
 
 def suffix_of(file: Path) -> str:
     """As it is written, or empty if it is not that of an image."""
-    return next((file.name[-len(each) :] for each in SUFFIXES if file.name.lower().endswith(each)), "")
+    return next((file.name[-len(suffix) :] for suffix in SUFFIXES if file.name.lower().endswith(suffix)), "")
 
 
 def stem_of(file: Path) -> str:
@@ -56,7 +57,9 @@ def labelled_cases(root: Path, key: str) -> dict[Split, list[Case]]:
         for folder in pair
         for part in folder.relative_to(root).parts[:1]
     }
-    if others := [each.name for each in _visible(root) if each not in used and each.name != "dataset.json"]:
+    if others := [
+        child.name for child in _visible(root) if child not in used and child.name != "dataset.json"
+    ]:
         note(f"Not read in {root}: {_some(others)}.")
     return {split: _paired(*pair) for split, pair in pairs.items()}
 
@@ -79,7 +82,7 @@ def unlabelled_cases(source: Path) -> list[Case]:
     if source.is_file() and not suffix_of(source):
         raise UsageError(f"input={source} is not an image. It must end in one of {', '.join(SUFFIXES)}.")
     if source.is_dir() and not any(map(suffix_of, _visible(source))):
-        folders = {each.name.lower(): each for each in _visible(source)}
+        folders = {child.name.lower(): child for child in _visible(source)}
         source = next(
             (folders[name] for name in (*IMAGE_FOLDERS, "imagests", "imagestr") if name in folders), source
         )
@@ -147,16 +150,15 @@ def _by_stem(files: list[Path], rename: Callable[[str], str] = str) -> dict[str,
 
 def _images_in(folder: Path) -> list[Path]:
     found = _visible(folder)
-    if not (images := [each for each in found if suffix_of(each) and not each.is_dir()]):
+    if not (images := [child for child in found if suffix_of(child) and not child.is_dir()]):
         raise UsageError(f"{folder} holds no image. Names must end in one of {', '.join(SUFFIXES)}.")
-    if others := sorted(each.name for each in set(found) - set(images)):
+    if others := sorted(child.name for child in set(found) - set(images)):
         note(f"{len(others):,} item(s) in {folder} are not images, and are not read: {_some(others)}.")
     return images
 
 
 def _visible(folder: Path) -> list[Path]:
-    children = sorted(folder.iterdir()) if folder.is_dir() else []
-    return [each for each in children if not each.name.startswith(".") and each.name.lower() not in CLUTTER]
+    return [child for child in visible(folder) if child.name.lower() not in CLUTTER]
 
 
 def _split_folders(root: Path) -> dict[Split, Path]:
@@ -165,10 +167,11 @@ def _split_folders(root: Path) -> dict[Split, Path]:
 
 
 def _pair_in(root: Path, layouts: Sequence[tuple[str, str]]) -> tuple[Path, Path] | None:
-    folders = {each.name.lower(): each for each in _visible(root) if each.is_dir()}
+    folders = {child.name.lower(): child for child in _visible(root) if child.is_dir()}
     pairs = ((folders.get(images.lower()), folders.get(masks.lower())) for images, masks in layouts)
     return next(((images, masks) for images, masks in pairs if images and masks), None)
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:NAMED]) + f" and {len(names) - NAMED:,} more" * (len(names) > NAMED)
+    more = f" and {len(names) - NAMED:,} more" if len(names) > NAMED else ""
+    return ", ".join(names[:NAMED]) + more

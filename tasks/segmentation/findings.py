@@ -61,16 +61,18 @@ def segmentation_findings(
 def overlay_figure(slices: Sequence[Slice], classes: Sequence[str]) -> Figure:
     """From the worst sample to the best. Cells that are not scored are white."""
     figure = new_figure(max(1.9 * len(slices), 5), 5)
-    for column, each in zip(figure.subplots(2, len(slices), squeeze=False).T, slices, strict=True):
-        low, high = np.quantile(each.image, [0.005, 0.995])
-        picture = np.broadcast_to(((each.image - low) / (high - low or 1)).clip(0, 1), (*each.true.shape, 3))
-        for axes, labels in zip(column, (each.true, each.predicted), strict=True):
+    for column, shown in zip(figure.subplots(2, len(slices), squeeze=False).T, slices, strict=True):
+        low, high = np.quantile(shown.image, [0.005, 0.995])
+        picture = np.broadcast_to(
+            ((shown.image - low) / (high - low or 1)).clip(0, 1), (*shown.true.shape, 3)
+        )
+        for axes, labels in zip(column, (shown.true, shown.predicted), strict=True):
             colours = np.where(labels[..., None] < 0, 1, COLOURS[(labels - 1) % len(COLOURS)])
             axes.imshow(
                 picture + OPACITY * (labels != 0)[..., None] * (colours - picture), interpolation="nearest"
             )
             axes.set(xticks=[], yticks=[])
-        column[0].set_title(literal(each.title), fontsize="small")
+        column[0].set_title(literal(shown.title), fontsize="small")
     figure.axes[0].set_ylabel("truth")
     figure.axes[len(slices)].set_ylabel("prediction")
     named = classes[1 : 1 + LISTED_CLASSES]
@@ -86,10 +88,10 @@ def _fullest_slice(title: str, x: Tensor, y: Tensor, logits: Tensor) -> Slice:
         at = int((y > 0).movedim(axis, 0).flatten(1).sum(1).argmax())
         x = x.select(axis, at * x.shape[axis] // y.shape[axis])
         x, y, logits = (
-            each.transpose(0, 1).flip(0) for each in (x, y.select(axis, at), logits.select(axis, at))
+            plane.transpose(0, 1).flip(0) for plane in (x, y.select(axis, at), logits.select(axis, at))
         )
     scale = min(MOST_PIXELS / max(x.shape[:2]), 1)
     shape = [max(round(length * scale), 1) for length in x.shape[:2]]
     image = x if x.shape[-1] == 3 else x[..., :1]
-    true, predicted = (nearest(each.numpy(), shape).astype(np.int8) for each in (y, logits.argmax(-1)))
+    true, predicted = (nearest(labels.numpy(), shape).astype(np.int8) for labels in (y, logits.argmax(-1)))
     return Slice(title, nearest(image.numpy(), (*shape, image.shape[-1])).copy(), true, predicted)

@@ -39,7 +39,7 @@ class Overlap(Objective):
     def loss(self, output: Tensor, batch: Batch) -> Tally:
         """Each sample has its own Dice, so that the loss does not depend on how a batch is shared out."""
         require_shape(output, (*batch.y.shape, len(self.labels)))
-        pieces = (each.split(CELLS_AT_ONCE, 1) for each in (output.flatten(1, -2), batch.y.flatten(1)))
+        pieces = (values.split(CELLS_AT_ONCE, 1) for values in (output.flatten(1, -2), batch.y.flatten(1)))
         surprise, both, predicted, true = sum(map(_soft_counts, *pieces))  # type: ignore[misc]
         cells = true.sum(1)
         dice = (2 * both + SMOOTHING) / (predicted + true + SMOOTHING)
@@ -64,7 +64,7 @@ class Overlap(Objective):
         """`(3, B, classes)`: the scored cells that are rightly predicted, predicted, and true."""
         require_shape(prediction, (*y.shape, count := len(self.labels)))
         pairs = (prediction.argmax(-1) + (y + 1) * count).flatten(1)
-        tables = torch.stack([each.bincount(minlength=(count + 1) * count) for each in pairs])
+        tables = torch.stack([own.bincount(minlength=(count + 1) * count) for own in pairs])
         confusion = tables.view(len(y), count + 1, count)[:, 1:]  # without the cells that are ignored
         return torch.stack([confusion.diagonal(0, 1, 2), confusion.sum(1), confusion.sum(2)])
 

@@ -89,6 +89,7 @@ class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
 
     keys: SegmentationKeys
     automatic = ("window", "spacing")
+    for_training = ("foreground", "augment", "distort", "slice_axis")
     mixed_sizes = True
 
     def read(self) -> dict[Split, Sequence[Item]]:

@@ -63,7 +63,7 @@ class SlidingWindows(NamedTuple):
     def _mirrored(self, forward: Forward, crops: Tensor) -> Tensor:
         mirrors = list(itertools.product(*([[], [1 + axis]] for axis in self.flips)))
         total = crops.new_zeros(*crops.shape[:-1], self.n_classes)
-        for dims in (list(itertools.chain(*each)) for each in mirrors):
+        for dims in (list(itertools.chain(*mirror)) for mirror in mirrors):
             require_shape(logits := forward(crops.flip(dims), None), total.shape)
             total += logits.flip(dims)
         return total / len(mirrors)

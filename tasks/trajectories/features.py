@@ -52,15 +52,17 @@ class Features(NamedTuple):
             plain = plain._replace(precision="float64")
         for source in sources:
             plain.align(source, first)
-        intervals = sorted({float(f"{each:.3g}") for each in map(Source.interval, sources) if each})
+        intervals = sorted(
+            {float(f"{interval:.3g}") for interval in map(Source.interval, sources) if interval}
+        )
         if intervals and intervals[-1] > (1 + SAME_INTERVAL) * intervals[0]:
             note(
                 f"The files' frames lie from {intervals[0]:g} to {intervals[-1]:g} apart in time. "
                 "The model is not told, unless a parameter says so."
             )
         plain = plain._replace(intervals=intervals)
-        values = np.array([plain.parameter_values(each) for each in trajectories]).T
-        wide = [0 < WIDE_RANGE * each.min() < each.max() for each in values]
+        values = np.array([plain.parameter_values(trajectory) for trajectory in trajectories]).T
+        wide = [0 < WIDE_RANGE * column.min() < column.max() for column in values]
         return plain._replace(
             logarithms=[name for name, is_wide in zip(plain.parameters, wide, strict=True) if is_wide]
         )
@@ -86,15 +88,19 @@ class Features(NamedTuple):
             )
         for variables, listed in ((source.fields, self.fields), (source.constants, self.constants)):
             names = [name for name, *_ in listed]
-            variables[:] = [{each.name: each for each in variables}[name] for name in names]
+            variables[:] = [{variable.name: variable for variable in variables}[name] for name in names]
 
-    def note_other_interval(self, source: Source) -> None:
+    def other_interval(self, source: Source) -> str | None:
+        """How its frames lie apart, if the training files' all lie otherwise."""
         own = source.interval()
-        if own and self.intervals and all(abs(own / each - 1) > SAME_INTERVAL for each in self.intervals):
-            note(
-                f"The frames of {source} lie {own:.3g} apart in time, but the model steps by "
-                f"{self.intervals[0]:g}."
-            )
+        if (
+            own
+            and self.intervals
+            and all(abs(own / interval - 1) > SAME_INTERVAL for interval in self.intervals)
+        ):
+            step = self.intervals[0]
+            return f"The frames of {source} lie {own:.3g} apart in time, but the model steps by {step:g}."
+        return None
 
     def parameter_values(self, trajectory: Trajectory) -> list[float]:
         values = {
@@ -134,7 +140,7 @@ class Features(NamedTuple):
 
     def channel_names(self, axes: tuple[str, ...]) -> list[str]:
         variables = (Variable(name, (), channels, order) for name, channels, order in self.fields)
-        return [name for each in variables for name in each.channel_names(axes)]
+        return [name for variable in variables for name in variable.channel_names(axes)]
 
 
 def describe(features: Features, training: Sequence[Trajectory], lattice: Lattice) -> Description:
@@ -149,13 +155,13 @@ def describe(features: Features, training: Sequence[Trajectory], lattice: Lattic
         return lattice.gather(torch.cat([y - pair.last_frame(x), x], -1)).numpy()
 
     scaling = Scaling.fit(map(cells, chosen, steps))
-    given = np.array([features.parameter_values(each) for each in training], features.precision)
+    given = np.array([features.parameter_values(trajectory) for trajectory in training], features.precision)
     of_parameters = Scaling.fit([given]) if features.parameters else Scaling([], [])
     constants = slice(2 * channels, len(scaling.mean) - len(features.parameters))
     inputs = Scaling(
         *(
-            each[channels : 2 * channels] * features.context + each[constants] + own
-            for each, own in zip(scaling, of_parameters, strict=True)
+            moments[channels : 2 * channels] * features.context + moments[constants] + own
+            for moments, own in zip(scaling, of_parameters, strict=True)
         )
     )
     # The model's output is the change, so that an output of 0 is persistence.
@@ -188,7 +194,7 @@ def _patch(lattice: Lattice) -> int:
 
 
 def _listed(variables: Sequence[Variable]) -> list[list[Any]]:
-    return [[each.name, each.channels, each.order] for each in variables]
+    return [[variable.name, variable.channels, variable.order] for variable in variables]
 
 
 def _sizes(fields: list[list[Any]], constants: list[list[Any]], parameters: Any) -> set[str]:

@@ -79,7 +79,7 @@ def middle_plane(y: Tensor, prediction: Tensor) -> np.ndarray:
 
 def animation(planes: Sequence[np.ndarray], axis_names: Sequence[str], channel: str) -> bytes:
     """A GIF of the truth beside the prediction, on the truth's scale."""
-    low, high = np.nanmin([each[0] for each in planes]), np.nanmax([each[0] for each in planes])
+    low, high = np.nanmin([plane[0] for plane in planes]), np.nanmax([plane[0] for plane in planes])
     limits = (float(low), float(high)) if low < high else (float(low) - 1, float(high) + 1)
     figure, images = new_figure(7.5, 3.3), []
     canvas, panels = FigureCanvasAgg(figure), figure.subplots(1, 2)

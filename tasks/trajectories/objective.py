@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tdtrain.data import Batch, Description
-from tdtrain.data.objectives import Objective, Tally, require_shape
+from tdtrain.data.objectives import MOST_TARGETS, Objective, Tally, have_same_units, require_shape
 from tdtrain.data.task import Forward
 
 from .features import Features
@@ -29,9 +29,11 @@ def vrmse(prediction: Tensor, y: Tensor, floor: float | Tensor = EPSILON) -> Ten
 
 
 class NextFrames(Objective):
-    """`y` is one frame, or several side by side as channels. The model's output is the change to each."""
+    """`y` is one frame, or several side by side as channels. The model's output is the change to each.
 
-    names = ("vrmse", "mse")
+    Each field is also scored by itself. Their squared errors are pooled only if they vary about equally.
+    """
+
     metric = "vrmse"
 
     def __init__(self, description: Description) -> None:
@@ -39,6 +41,10 @@ class NextFrames(Objective):
         self.features = Features(**description.facts["features"])
         std = description.input_scaling.std[: description.d_output]
         self.floor = FLAT * torch.tensor(std, dtype=getattr(torch, self.features.precision)).square()
+        channels = self.features.channel_names(description.lattice.names)
+        self.targets = channels if 1 < len(channels) <= MOST_TARGETS else []
+        pooled = ("vrmse", "mse") if have_same_units(std) else ("vrmse",)
+        self.names = (*pooled, *(f"{kind}_{target}" for kind in ("vrmse", "mse") for target in self.targets))
 
     def output(self, forward: Forward, batch: Batch) -> Tensor:
         x, changes = batch.x, [forward(batch.x, None)]
@@ -61,10 +67,15 @@ class NextFrames(Objective):
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
         prediction, y = prediction.double(), batch.y.double()
-        return {
-            "vrmse": Tally.per_sample(vrmse(prediction, y), _scored_channels(y)),
-            "mse": Tally.per_sample((prediction - y).square(), ~y.isnan()),
+        errors = {
+            "vrmse": (vrmse(prediction, y), _scored_channels(y)),
+            "mse": ((prediction - y).square(), ~y.isnan()),
         }
+        tallies = {kind: Tally.per_sample(*parts) for kind, parts in errors.items()}
+        for kind, parts in errors.items() if self.targets else ():
+            by_frame = (part.unflatten(-1, (-1, len(self.targets))) for part in parts)
+            tallies |= Tally.per_target(kind, self.targets, *by_frame)
+        return tallies
 
     def _steps(self, batch: Batch) -> int:
         return batch.y.shape[-1] // self.features.n_channels

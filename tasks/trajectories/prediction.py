@@ -142,12 +142,12 @@ class Rollout:
 
         for first in range(0, len(trajectories), at_once):
             own = trajectories[first : first + at_once]
-            x = torch.stack([features.read(each, self.start, 0, self.lattice)[0] for each in own])
+            x = torch.stack([features.read(trajectory, self.start, 0, self.lattice)[0] for trajectory in own])
             for lead, frames in enumerate(rolled_out(step, features, x, self.steps)):
-                for each, frame in zip(own, frames, strict=True):
+                for trajectory, frame in zip(own, frames, strict=True):
                     if not frame.isfinite().all():
-                        blown_up.setdefault(each.number, lead + 1)
-                    yield each.number, lead, torch.where(exists, frame, torch.nan).numpy()
+                        blown_up.setdefault(trajectory.number, lead + 1)
+                    yield trajectory.number, lead, torch.where(exists, frame, torch.nan).numpy()
         if blown_up:
             note(
                 f"{len(blown_up):,} rollout(s) blew up, and hold NaN or infinity from step "

@@ -11,7 +11,7 @@ from tdtrain.data import Split, Task
 from tdtrain.errors import UsageError, note, require_choice
 
 from ..arrays.files import HDF5, open_hdf5
-from ..samples.split_names import SplitNames, split_named
+from ..samples.split_names import OTHERS, SplitNames, split_named
 from ..values import ValueRules, as_array
 from .arrays import LONE, array_source, read_arrays
 from .pdebench import pdebench_source
@@ -30,7 +30,7 @@ class Trajectory(NamedTuple):
         return f"trajectory {self.number} of {self.source}"
 
 
-class Reader(NamedTuple):
+class TrajectoryReader(NamedTuple):
     rank: int | None
     ignore: Sequence[str]
     split_names: SplitNames
@@ -65,6 +65,13 @@ class Reader(NamedTuple):
             raise UsageError(f"{key}={data}: there is no file there that ends in {', '.join(HDF5 + ARRAYS)}.")
         if others := [file for file in found if not is_readable(file)]:
             note(f"{len(others):,} file(s) in {root} are not trajectories, such as {others[0].name}.")
+        named = (
+            {*self.split_names} - {OTHERS}
+            if isinstance(self.split_names, dict) and key == "task.path"
+            else set()
+        )
+        if lacking := named.difference(*(file.parent.parts for file in files)):
+            raise UsageError(f"task.split_names has {min(lacking)}, which is no folder of {data}.")
         splits = {file: _split_of(file, root, self.split_names) for file in files}
         if any(splits.values()) and (stray := [file for file in files if not splits[file]]):
             raise UsageError(f"{stray[0]} lies outside the train, valid and test folders. Move it into one.")

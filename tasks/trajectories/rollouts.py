@@ -49,16 +49,19 @@ def rollout_findings(
 
     for first in range(0, len(trajectories), batch_size):
         own = trajectories[first : first + batch_size]
-        x = torch.stack([features.read(each, start, 0, lattice)[0] for each in own])
+        x = torch.stack([features.read(trajectory, start, 0, lattice)[0] for trajectory in own])
         for lead, frame in enumerate(rolled_out(step, features, x, steps)):
             y = torch.stack(
-                [features._replace(context=1).read(each, start + lead, 1, lattice)[1] for each in own]
+                [
+                    features._replace(context=1).read(trajectory, start + lead, 1, lattice)[1]
+                    for trajectory in own
+                ]
             )
             for row, prediction in zip(errors, (frame, features.last_frame(x)), strict=True):
                 row[first : first + len(own), lead] = vrmse(prediction.double(), y.double())
             if not first:
                 planes.append(middle_plane(y[0], frame[0]))
-        spectra.append(torch.stack([energy_spectrum(each, lattice) for each in (y, frame)]))
+        spectra.append(torch.stack([energy_spectrum(field, lattice) for field in (y, frame)]))
 
     model, persistence = errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
     blown = (model > BLOWN_UP * persistence.clamp(min=1)).any(2)  # (trajectories, steps)
@@ -75,8 +78,10 @@ def rollout_findings(
     )
     by_trajectory = pd.DataFrame(
         {
-            "file": [each.source.path.name if each.source.path else "" for each in trajectories],
-            "trajectory": [each.number for each in trajectories],
+            "file": [
+                trajectory.source.path.name if trajectory.source.path else "" for trajectory in trajectories
+            ],
+            "trajectory": [trajectory.number for trajectory in trajectories],
             "rollout_vrmse": model.mean((1, 2)),
             "persistence": persistence.mean((1, 2)),
             "blown_up": blown.any(1),

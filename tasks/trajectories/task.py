@@ -25,13 +25,13 @@ from .cataloguing import catalog_of
 from .features import Features, describe, valid_cells
 from .objective import NextFrames
 from .prediction import Rollout
-from .reading import Reader, Trajectory, every_trajectory, is_readable, sources_of
+from .reading import Trajectory, TrajectoryReader, every_trajectory, is_readable, sources_of
 from .rollouts import rollout_findings
 from .source import Source
 from .turning import Turner
 
 Data = str | Path | np.ndarray | Tensor
-Found = dict[Split, Sequence[Trajectory]]
+BySplit = dict[Split, Sequence[Trajectory]]
 EXAMPLE_STEPS = 500
 
 
@@ -54,8 +54,8 @@ class TrajectoryKeys(SplitKeys):
     n_val: PositiveInt = 512
 
     @property
-    def reader(self) -> Reader:
-        return Reader(self.rank, self.ignore, self.split_names, self.rules)
+    def reader(self) -> TrajectoryReader:
+        return TrajectoryReader(self.rank, self.ignore, self.split_names, self.rules)
 
 
 class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):
@@ -81,8 +81,9 @@ class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):
 
     keys: TrajectoryKeys
     automatic = ("rank", "periodic")
+    for_training = ("unroll", "symmetries", "vectors", "pseudo", "n_val")
 
-    def read(self) -> Found:
+    def read(self) -> BySplit:
         found = self._narrowed(self._at_path() | self._at_test_path(), check=True)
         if 0 < (count := len(found.get("train", ()))) <= 3 - len(found):
             raise UsageError(
@@ -91,7 +92,7 @@ class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):
             )
         return found
 
-    def read_to_evaluate(self) -> Found:
+    def read_to_evaluate(self) -> BySplit:
         found = self._at_test_path() or self._at_path()
         in_memory = isinstance(self.keys.path, np.ndarray | Tensor)
         return self._narrowed(all_to_test(found) if in_memory else found, check=False)
@@ -136,7 +137,8 @@ class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):
             ]
             self.windows["val"] = self.windows["val"][kept.sort().values.numpy()]
         self.start, self.rollout = _rollout_span(self.splits["test"], keys.context, keys.start, keys.rollout)
-        self.features.note_other_interval(self.splits["test"][0].source)
+        if mismatch := self.features.other_interval(self.splits["test"][0].source):
+            note(mismatch)
         self.objective = NextFrames(self.description)
         self.block = len(self.windows["test"]) // len(self.splits["test"])
 
@@ -198,7 +200,7 @@ class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):
         lattice, tested = self.description.lattice, self.splits["test"]
         return rollout_findings(predict, self.features, lattice, tested, self.start, self.rollout, batch_size)
 
-    def _at_path(self) -> Found:
+    def _at_path(self) -> BySplit:
         path = self.keys.path
         return (
             {"train": every_trajectory([example()])}
@@ -206,11 +208,11 @@ class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):
             else self.keys.reader.by_split(path, "task.path")
         )
 
-    def _at_test_path(self) -> Found:
+    def _at_test_path(self) -> BySplit:
         path = self.keys.test_path
         return {} if path is None else all_to_test(self.keys.reader.by_split(path, "task.test_path"))
 
-    def _narrowed(self, found: Found, check: bool) -> Found:
+    def _narrowed(self, found: BySplit, check: bool) -> BySplit:
         self.keys.reader.narrow(
             sources_of([trajectory for own in found.values() for trajectory in own]), check
         )
@@ -223,7 +225,10 @@ class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):
         features, source = Features(**self.description.facts["features"]), self.keys.reader.source(data)
         self.keys.reader.narrow([source], check=False)
         features.align(source)
-        features.note_other_interval(source)
+        if mismatch := features.other_interval(source):
+            raise UsageError(
+                f"{mismatch} The rollout's times would be wrong. Give frames at the run's interval."
+            )
         start = self.keys.start or source.length
         if not features.context <= start <= source.length:
             raise UsageError(

@@ -17,9 +17,9 @@ from torch import Tensor
 from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description
 from tdtrain.data.draws import Draw
+from tdtrain.data.listing import users_files
 from tdtrain.data.objectives import Objective
 from tdtrain.errors import UsageError, without_notes
-from tdtrain.files import is_output_folder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -240,9 +240,4 @@ class Task(ABC):
         if not path.exists():
             matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
             return [file for match in matches if match.exists() for file in cls.data_files(match)]
-        if not path.is_dir():
-            return [path]
-        if is_output_folder(path):
-            return []
-        children = (child for child in sorted(path.iterdir()) if not child.name.startswith("."))
-        return [file for child in children if child.exists() for file in cls.data_files(child)]
+        return [file for file in users_files(path) if file.exists()]

@@ -123,6 +123,17 @@ def test_evaluate_never_tests_on_training_samples(tmp_path, refused, change):
     assert "trained on" in refused("evaluate", f"run={tmp_path / 'run'}", change)
 
 
+@pytest.mark.usefixtures("no_figures")
+def test_arrays_train_where_torch_defaults_to_float64(tmp_path):
+    torch.set_default_dtype(torch.float64)
+    try:
+        task = Arrays(x=X, y=(X.sum((1, 2)) > 0), flip=True, symmetries=["flip"])
+        run = tdtrain.train(task, model={"n_layers": 1}, trainer={"max_steps": 2}, out=tmp_path)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert run.result["steps"] == 2 and {"linear", "nearest_neighbours"} < run.result["baselines"].keys()
+
+
 def test_symmetries_move_input_and_target_together(tmp_path):
     x = np.tile(np.arange(25.0).reshape(5, 5), (10, 1, 1))
     task = Arrays(saved(tmp_path, x=x, y=-x), symmetries=["flip", "transpose"], allow_copies=True)

@@ -148,6 +148,19 @@ def test_training_through_a_rollout_feeds_back_predictions_and_their_gradients()
     torch.testing.assert_close(*((each, torch.autograd.grad(each.sum(), weight)) for each in (got, expected)))
 
 
+def test_fields_in_different_units_are_scored_each_by_itself(tmp_path):
+    np.savez(path := tmp_path / "a.npz", p=1000 * noise(N, T, 9), u=noise(N, T, 9, seed=1))
+    task = Trajectories(path)
+    batch = whole(task)
+    tallies = task.objective.tally(guess := task.baselines()["persistence"](batch), batch)
+    assert task.objective.names == ("vrmse", "vrmse_p", "vrmse_u", "mse_p", "mse_u")
+    for channel, name in enumerate("pu"):
+        total, n = tallies[f"mse_{name}"]
+        error = (guess - batch.y)[..., channel].double().square().mean()
+        assert float(total.sum() / n.sum()) == pytest.approx(float(error))
+        torch.testing.assert_close(tallies[f"vrmse_{name}"].total.float(), vrmse(guess, batch.y)[:, channel])
+
+
 def test_a_wave_has_its_energy_in_its_own_shell():
     lattice, place = Lattice((16, 16), ("x", "y"), periodic=["x", "y"]), torch.arange(16) * torch.pi / 8
     spectrum = energy_spectrum((3 * place[:, None] + 4 * place).sin()[None, ..., None], lattice)
@@ -167,6 +180,8 @@ def test_a_wave_has_its_energy_in_its_own_shell():
         (None, {"ignore": ["densty"]}, "Did you mean 'density'"),
         (None, {"symmetries": ["shift_y"]}, "only a periodic axis"),
         (None, {"symmetries": ["transpose"]}, "axes that are alike"),
+        (None, {"shuffle": True}, "has all three splits"),
+        (None, {"split_names": {"holdout": "test"}}, "holdout"),
         (None, {"start": T}, "task.start"),
     ],
 )

@@ -119,7 +119,12 @@ def test_what_was_left_out_is_not_passed_off_as_a_prediction(tmp_path, caplog):
     run = tdtrain.train(Trajectories(path, ignore=["v"]), out=tmp_path / "run", **SMALL)
     assert "apart in time" not in caplog.text
     np.savez(other := tmp_path / "b.npz", **dict(np.load(path), t=np.arange(T)))
-    written = np.load(run.predict(other, tmp_path / "c.npz", rollout=2))
-    assert "lie 1 apart in time, but the model steps by 0.5" in caplog.text
-    assert written["t"].tolist() == [T, T + 1] and written["u"].shape == written["v"].shape == (N, 2, 9)
+    with pytest.raises(tdtrain.UsageError, match=r"lie 1 apart in time, but the model steps by 0\.5"):
+        run.predict(other, tmp_path / "c.npz")
+    written = np.load(run.predict(path, tmp_path / "c.npz", rollout=2))
+    assert written["t"].tolist() == [T / 2, (T + 1) / 2] and written["u"].shape == written["v"].shape == (
+        N,
+        2,
+        9,
+    )
     assert np.isnan(written["v"]).all() and np.isfinite(written["u"]).all()
