@@ -18,7 +18,7 @@ MOVED = {("tdtrain.mixers.autocast", "Linear"): ("tdtrain.ops", "Linear")}
 def loads(data: bytes) -> Any:
     unpickler = _Unpickler(io.BytesIO(data))
     loaded = unpickler.load()
-    for part in unpickler.memo.copy().values():  # type: ignore[attr-defined]
+    for part in unpickler.memo.copy().values():
         for name, value in _gained(part).items():
             vars(part).setdefault(name, value)
     return loaded
