@@ -61,8 +61,10 @@ class ValueRules(NamedTuple):
         tags = getattr(values, "attrs", {}) if tags is None else tags
         array = as_array(values)
         require_real(array.dtype, what)
+        if not (self.missing or tags or np.ma.isMaskedArray(array)):
+            return array
         stored, tags = np.ma.getdata(array), tags if self.mask_and_scale else {}
-        tagged = [float(code) for tag in CODE_TAGS for code in np.ravel(tags.get(tag, ()))]
+        tagged = [code for tag in CODE_TAGS for code in _numbers_in(tags.get(tag, ()))]
         codes = [*(self.missing or ()), *(code for code in tagged if code not in self.not_missing)]
         missing = is_code(stored, codes) if codes else np.False_
         if self.mask_and_scale:
@@ -127,3 +129,11 @@ def needs_double(values: np.ndarray, detail: np.ndarray | None = None) -> bool:
     spread = np.fmax.reduce(detail, cells, dtype=float) - np.fmin.reduce(detail, cells, dtype=float)
     is_blurred = ((size > BLURRED * spread) & (spread > 0)).any()
     return bool(is_blurred) and not np.array_equal(values, values.astype(np.float32), equal_nan=True)
+
+
+def _numbers_in(tag: Any) -> list[float]:
+    """A tag may be text, and text such as "none" marks no number."""
+    try:
+        return np.ravel(tag).astype(float).tolist()
+    except ValueError:
+        return []

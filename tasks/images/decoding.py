@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tdtrain.errors import UsageError
 
-from ..rasters import Bands, Raster
+from ..rasters import Bands, Raster, decoding
 from ..rasters.raster import LUMA
 from ..values import ValueRules
 from .pictures import Picture
@@ -27,14 +27,24 @@ class Decoder(NamedTuple):
     floats_in_range: bool
     """Whether floats have the units of `value_range`. Otherwise they run from 0 to 1."""
 
+    @property
+    def _size(self) -> tuple[int, int]:
+        return self.shape[1], self.shape[0]
+
     def pixels(self, pictures: list[Picture], dtype: type) -> np.ndarray:
         """`(pictures, height, width, channels)` on a scale of 0 to 255."""
         pixels: np.ndarray = np.empty((len(pictures), *self.shape, self.channels), dtype)
         for place, picture in enumerate(pictures):
-            levels = self._resized(self._levels(picture))
+            levels = self._decoded(picture.loaded())
             is_rounded = dtype == np.uint8 != levels.dtype
             pixels[place] = levels.round().clip(0, 255) if is_rounded else levels
         return pixels
+
+    def _decoded(self, picture: Picture) -> np.ndarray:
+        with decoding(picture.where):
+            if self.bands != "all" and not self.rules.missing and (jpeg := picture.jpeg()):
+                return self._resized_colour(ImageOps.exif_transpose(jpeg))  # with no copy at full size
+        return self._resized(self._levels(picture))
 
     def _levels(self, picture: Picture) -> np.ndarray:
         """Bytes, or float32 on their scale."""
@@ -67,15 +77,17 @@ class Decoder(NamedTuple):
 
     def _resized(self, levels: np.ndarray) -> np.ndarray:
         """Colour becomes grey here. Grey becomes colour by broadcasting."""
-        size = self.shape[1], self.shape[0]
         if levels.dtype == np.uint8 and levels.shape[-1] == 3:
-            image = Image.fromarray(levels)
-            image = image.convert("L") if self.channels == 1 else image
-            return np.atleast_3d(np.asarray(image.resize(size, self.resample)))
+            return self._resized_colour(Image.fromarray(levels))
         planes = np.moveaxis(levels @ LUMA if levels.shape[-1] > self.channels else levels, -1, 0)
         return np.stack(
-            [np.asarray(Image.fromarray(plane).resize(size, self.resample)) for plane in planes], -1
+            [np.asarray(Image.fromarray(plane).resize(self._size, self.resample)) for plane in planes], -1
         )
+
+    def _resized_colour(self, image: Image.Image) -> np.ndarray:
+        mode = "L" if self.channels == 1 else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
+        return np.atleast_3d(np.asarray(image.resize(self._size, self.resample)))
 
 
 def _in_8_bits(raster: Raster) -> Raster:

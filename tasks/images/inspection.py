@@ -1,6 +1,5 @@
 """Reading every image once before it is needed, and what that shows."""
 
-import io
 import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from tdtrain.errors import UsageError, note
 
@@ -25,7 +23,6 @@ FACTS = np.dtype(
         ("thumbnail", "f4", (8, 8, 3)),
     ]
 )
-JPEG_START = b"\xff\xd8\xff"
 AT_ONCE = 32
 MAX_THREADS = 8
 NAMED = 3
@@ -96,14 +93,13 @@ def _inspect_part(
 
 
 def _facts(picture: Picture, bands: Bands, rules: ValueRules) -> tuple[object, ...]:
-    shape, content = None, picture.content()
-    known_by = digest(content) if isinstance(content, bytes) else 0
-    if isinstance(content, bytes) and content.startswith(JPEG_START):
-        with decoding(picture.where):
-            content = Image.open(io.BytesIO(content))
-        shape = content.size[::-1]
-        content.draft(None, (1, 1))  # it is read to its end, at a fraction of the cost
-    raster = picture._replace(stored=content).raster(bands)
+    shape, picture = None, picture.loaded()
+    known_by = digest(picture.stored) if isinstance(picture.stored, bytes) else 0
+    with decoding(picture.where):
+        if jpeg := picture.jpeg():
+            shape, picture = jpeg.size[::-1], picture._replace(stored=jpeg)
+            jpeg.draft(None, (8, 8))  # it is read to its end, at a fraction of the cost
+    raster = picture.raster(bands)
     values, stored = raster.channels(bands, rules, picture.where)[0], raster.values.dtype
     if raster.is_wide:
         rules.refuse_codes([values], stored, picture.where, is_image=True)

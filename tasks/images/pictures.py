@@ -1,5 +1,6 @@
 """A set of labelled images, wherever they are kept, and opening one of them."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 IN_MEMORY = "the given images"
+JPEG_START = b"\xff\xd8\xff"
 Content = bytes | Image.Image | Raster
 """An image file's bytes, an opened image, or an array's values."""
 
@@ -27,17 +29,27 @@ class Picture(NamedTuple):
     where: str
     stored: Content | Path | None
 
-    def content(self) -> Content:
+    def loaded(self) -> "Picture":
+        """With its file's bytes in place of its path."""
         with decoding(self.where):
             if self.stored is None:
                 raise OSError("it is empty")
-            return self.stored.read_bytes() if isinstance(self.stored, Path) else self.stored
+            return self._replace(stored=self.stored.read_bytes()) if isinstance(self.stored, Path) else self
+
+    def jpeg(self) -> Image.Image | None:
+        """Not yet decoded, if it is one. It has no tags, bands or bits that Pillow would lose."""
+        if not isinstance(self.stored, bytes) or not self.stored.startswith(JPEG_START):
+            return None
+        return Image.open(io.BytesIO(self.stored), formats=["JPEG"])
 
     def raster(self, bands: Bands) -> Raster:
-        if isinstance(content := self.content(), Raster):
-            return content
+        content: Any = self.loaded().stored
         with decoding(self.where):
-            return read_raster(content, first_page=bands == "visible")
+            return (
+                content
+                if isinstance(content, Raster)
+                else read_raster(content, first_page=bands == "visible")
+            )
 
 
 @dataclass(frozen=True)

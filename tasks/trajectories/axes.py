@@ -34,6 +34,8 @@ def by_coordinates(
     times = coordinates.get("t")
 
     def has_the_cells(shape: tuple[int, ...]) -> bool:
+        if 1 < len(space) < len(shape):  # a file that has two coordinates has them all
+            return False
         if in_order:
             return all(shape[axis : axis + 1] == (length,) for axis, length in space.items())
         return all(shape.count(length) >= [*space.values()].count(length) for length in space.values())
