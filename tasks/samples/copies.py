@@ -16,6 +16,7 @@ IN_A_ROW = 1 / 3  # of the usual distance, for a sample to continue the one befo
 BLOCK, SEARCHES = 1024, 2  # samples that are all compared with each other, and ways of dividing them so
 FEWEST = 8  # samples, to tell what is usual
 LONGEST_STRETCH = 32
+SIEVE_BITS = 20  # of a hash, which are looked up before it is searched for
 CHANCE = 1 / 10  # the share of the overlaps that may be coincidence
 
 
@@ -41,8 +42,8 @@ def from_the_row(sketches: np.ndarray, classes: np.ndarray, count: int) -> Pairs
     """Where the first `count` samples lie in a row: the others that are as close to one as its neighbours."""
     points, found, rng = standardised(sketches), [NO_PAIRS], np.random.RandomState(0)
     for members in members_of(classes):
-        steps, reach = _steps(points[members[members < count]])
-        for block in _blocks(points, members, rng) if reach else ():
+        steps, reach = _steps(row := points[members[members < count]])
+        for block in _blocks(points, members, rng) if reach and not is_sweep(row) else ():
             is_near = _distances(points[block]) < min(2 * np.median(steps), reach)
             found.append(block[np.stack(np.nonzero(is_near & (block[:, None] < count) & (block >= count)))])
     return np.concatenate(found, 1)
@@ -51,6 +52,18 @@ def from_the_row(sketches: np.ndarray, classes: np.ndarray, count: int) -> Pairs
 def overlapping_windows(profiles: list[np.ndarray]) -> Pairs:
     """Samples that hold the start of another, further along some axis."""
     return np.concatenate([NO_PAIRS, *map(_overlaps, profiles)], 1)
+
+
+def is_sweep(points: np.ndarray) -> bool:
+    """Whether they follow one parameter smoothly, so that twice as far in order is twice as far apart."""
+    lag = max(len(points) // 16, 1)
+    near, far = (np.median(distances_at(points, steps)) for steps in (lag, 2 * lag))
+    return bool(1.7 * near < far < 2.3 * near)
+
+
+def distances_at(points: np.ndarray, lag: int) -> np.ndarray:
+    """Not squared."""
+    return np.linalg.norm(points[lag:] - points[:-lag], axis=1)
 
 
 def standardised(sketches: np.ndarray) -> np.ndarray:
@@ -122,10 +135,12 @@ def _holding(profiles: np.ndarray, stretches: np.ndarray) -> Pairs:
     varied = np.flatnonzero(2 * np.count_nonzero(np.diff(stretches), axis=1) >= length)
     multipliers = np.random.RandomState(0).randint(2**62, size=length, dtype=np.int64) | 1
     hashes, first = np.unique(stretches[varied].view(np.int32) @ multipliers, return_index=True)
-    found = [NO_PAIRS]
-    for start in range(1, profiles.shape[1] - length + 1) if len(hashes) else ():
+    found, may_be_known = [NO_PAIRS], np.zeros(2**SIEVE_BITS, bool)
+    may_be_known[hashes >> 64 - SIEVE_BITS] = True
+    for start in range(1, profiles.shape[1] - length + 1):
         held = profiles[:, start : start + length].view(np.int32) @ multipliers
-        nearest = hashes.searchsorted(held).clip(max=len(hashes) - 1)
-        holders = np.flatnonzero(hashes[nearest] == held)
-        found.append(np.stack([holders, varied[first[nearest[holders]]]], dtype=np.int32))
+        holders = np.flatnonzero(may_be_known[held >> 64 - SIEVE_BITS])
+        nearest = hashes.searchsorted(held[holders]).clip(max=len(hashes) - 1)
+        pairs = np.stack([holders, varied[first[nearest]]], dtype=np.int32)
+        found.append(pairs[:, hashes[nearest] == held[holders]])
     return np.concatenate(found, 1)

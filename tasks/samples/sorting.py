@@ -3,7 +3,7 @@
 import numpy as np
 
 from .catalog import Catalog
-from .copies import standardised
+from .copies import distances_at, is_sweep, standardised
 
 RANGES = 10  # of a sorted target, each of which is split as a class is
 
@@ -21,6 +21,6 @@ def sorted_ranges(catalog: Catalog) -> np.ndarray:
 def _wanders(sketches: np.ndarray, steps: np.ndarray) -> bool:
     """Whether the inputs drift, in steps unrelated to the target's. Then both only follow the time."""
     points = standardised(sketches)
-    near, far = (np.linalg.norm(points[lag:] - points[:-lag], axis=1) for lag in (1, 4))
+    near, far = distances_at(points, 1), distances_at(points, 4)
     in_step = near.std() > 0 and steps.std() > 0 and np.corrcoef(near, steps)[0, 1] > 0.5
-    return bool(np.median(far) > 1.5 * np.median(near) and not in_step)
+    return bool(np.median(far) > 1.5 * np.median(near) and not (in_step or is_sweep(points)))

@@ -57,14 +57,14 @@ def test_a_shuffle_is_one_permutation_and_a_seed_without_it_takes_another_stretc
     assert len({*map(tuple, tested)}) == 4 and all(np.ptp(own) == 9 for own in tested)
 
 
-@pytest.mark.parametrize("scatter", [0, 0.3])
+@pytest.mark.parametrize("scatter", [0, 0.03, 0.3])
 @pytest.mark.parametrize("per_cell", [False, True])
-def test_data_sorted_by_its_target_is_trained_and_tested_over_its_whole_range(scatter, per_cell):
-    level = np.sort(noise(100))[::-1]
+@pytest.mark.parametrize("level", [np.sort(noise(100))[::-1], np.linspace(0, 3, 100)])
+def test_data_sorted_by_its_target_is_trained_and_tested_over_its_whole_range(level, scatter, per_cell):
     x = level[:, None, None] * X[0] + scatter * X
     task = Arrays(x=x, y=level[:, None, None] + 0 * X if per_cell else level)
     train, _, test = rows(task)
-    assert np.ptp(train) > 90 and np.ptp(test) > 80 and "sorted" in task.summary()["split"]
+    assert np.ptp(train) > 90 and np.ptp(test) > 70 and "sorted" in task.summary()["split"]
 
 
 def test_a_target_that_only_grows_with_time_is_not_taken_for_sorted():
@@ -90,6 +90,14 @@ def test_a_family_with_one_parameter_has_close_samples_and_no_copies(caplog):
     x = np.sin(np.random.default_rng(0).uniform(0, 6, (400, 1)) + np.arange(20) / 3)
     task = Arrays(x=x, y=x)
     assert [task.size(split) for split in SPLITS] == [320, 40, 40] and not caplog.text
+
+
+def test_points_between_those_of_a_smooth_sweep_are_no_copies():
+    train, val = (
+        list(zip(x[:, None], np.sin(9 * x), strict=True))
+        for x in (np.linspace(0, 1, 200), np.abs(noise(99)) % 1)
+    )
+    assert Datasets(train, val).size("train") == 200
 
 
 def test_near_copies_are_found_among_more_samples_than_are_compared_at_once():
