@@ -74,10 +74,8 @@ def train(task: Any = None, **keys: Any) -> "Run":
         else:
             path = call_on_devices(partial(_fit, config, digests), count, nodes)
         run = Run(path, trust_code=True)  # its code is the caller's own, or was trusted to get here
-        run._live = config
-        if hasattr(config.model.spec, "load_state_dict") and not isinstance(config.model.spec, type):
-            _ = run.model  # gives the caller's object the tested weights
-        if ranks.rank == 0 and RunFolder(path).result_file.exists():  # on another node, it may not
+        run._trained_with(config)
+        if ranks.rank == 0 and RunFolder(path).result_file.exists():  # it may lie on another node
             say_scores(path, run.result)
         return run
 
@@ -142,7 +140,8 @@ def compare(
 
         keywords |= own | {"jobs": jobs, "launcher": launcher, "slurm": slurm}
         out = Path(
-            config.out or new_folder("compare" if sweep is None else "study", config.task.spec)
+            config.out
+            or new_folder("compare" if sweep is None else "study", (config.datamodule or config.task).spec)
         ).expanduser()
         if sweep is not None or (out / STUDY_FILE).exists():
             study = run_study(out, sweep, keywords)
@@ -170,7 +169,7 @@ def cost(task: Any = None, candidates: Any = None, **keys: Any) -> "pd.DataFrame
 def new_run_folder(config: Config) -> Path:
     parent = config.trainer.options.get("default_root_dir") or "outputs"
     parts = (config.module or config.model, config.datamodule or config.task)
-    return new_folder(*(part.spec for part in parts), parent=parent)
+    return new_folder(*(part.spec for part in parts if part.spec is not None), parent=parent)
 
 
 def new_folder(*parts: Any, parent: str = "outputs") -> Path:

@@ -46,7 +46,8 @@ def require_count(what: str, given: object) -> None:
 
 
 def suggestion(given: str, known: Iterable[str]) -> str:
-    nearest = get_close_matches(given, list(known), n=1)
+    close = get_close_matches(given, list(known))
+    nearest = sorted(close, key=lambda name: sorted(name) != sorted(given))  # swapped letters come first
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

@@ -48,7 +48,7 @@ def config_of(*arguments):
 
 def train(out, *arguments, figures=False):
     """In this process. Returns result.json. Figures would take most of the time, so none is rendered."""
-    with nullcontext() if figures else patch("tdtrain.training.fit.save_figure"):
+    with nullcontext() if figures else patch("tdtrain.training.results.save_figure"):
         command("train", *TINY, *arguments, f"out={out}")
     return result(out)
 

@@ -90,7 +90,7 @@ def cards(request):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing would take most of a tiny run's time."""
-    monkeypatch.setattr("tdtrain.training.fit.save_figure", lambda figure, path: None)
+    monkeypatch.setattr("tdtrain.training.results.save_figure", lambda figure, path: None)
 
 
 @pytest.fixture

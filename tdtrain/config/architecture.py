@@ -24,7 +24,7 @@ from tdtrain.config.targets import (
 )
 from tdtrain.data.description import Description
 from tdtrain.data.scaled_model import ScaledModel
-from tdtrain.errors import UsageError, require_choice
+from tdtrain.errors import UsageError, note, require_choice
 from tdtrain.lattice.geometry import TIME
 from tdtrain.mixers import MIXERS
 from tdtrain.models.fno import FNO
@@ -112,7 +112,9 @@ class Architecture:
             unmet["model.pool"] = "the task has a target for each cell"
         given = {".".join(key.split(".")[:depth]) for key in config._given for depth in (1, 2)}
         for key, reason in unmet.items():
-            if key in given or key == "model.directions":  # ignoring that one may leak the target
+            if key in given and key == "model.n_heads":  # so that one size serves a sweep over mixers
+                note(f"{key} has no effect: {reason}.")
+            elif key in given or key == "model.directions":  # ignoring that one may leak the target
                 raise UsageError(f"{key} cannot be obeyed: {reason}.")
 
     @property

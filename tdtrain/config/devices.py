@@ -1,8 +1,13 @@
 """What `auto` means on this machine. torch is imported only to ask about GPUs."""
 
+from typing import TYPE_CHECKING
+
 from tdtrain.config.schema import TrainerConfig
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
 
 
 def process_count(trainer: TrainerConfig) -> int:
@@ -50,6 +55,12 @@ def device_names(trainer: TrainerConfig) -> list[str]:
     return [
         f"cuda:{i % gpus}" for i in (trainer.devices if isinstance(trainer.devices, list) else range(count))
     ]
+
+
+def own_device(trainer: TrainerConfig) -> "torch.device":
+    import torch
+
+    return torch.device(device_names(trainer)[DistInfo.detect().local_rank])
 
 
 def _gpus(trainer: TrainerConfig) -> int:

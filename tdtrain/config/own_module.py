@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tdtrain.config.keys import TARGET, is_whole_model
-from tdtrain.config.targets import locate, parameters_of
+from tdtrain.config.targets import instantiate, locate, parameters_of
+from tdtrain.errors import UsageError
 
 USUAL_MONITOR = "val/loss"
 RISING = re.compile(
@@ -38,9 +39,29 @@ class OwnModule:
         if self.is_built or "model" in self.section or not callable(self.found):
             return False
         parameters = parameters_of(self.found)
-        hands_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         only_positional = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values())
-        return "model" in parameters or (self.is_lattice_module and (hands_on or only_positional))
+        return "model" in parameters or (self.is_lattice_module and (self._hands_on or only_positional))
+
+    def build(self, model: Any) -> Any:
+        from lightning import LightningModule
+
+        section = {**self.section, TARGET: self.found}
+        if model is not None:
+            section |= (
+                {"model": model}
+                if "model" in parameters_of(self.found) or self._hands_on
+                else {"_args_": [model]}
+            )
+        module = instantiate(section, "module")
+        if not isinstance(module, LightningModule):
+            raise UsageError(f"module must be a LightningModule, not {module!r}. Give a network as model=.")
+        return module
+
+    @property
+    def _hands_on(self) -> bool:
+        return any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in parameters_of(self.found).values()
+        )
 
     def replaces(self, method: str) -> bool:
         """Whether it has a method of its own, which does not go on to tdtrain's or Lightning's."""
@@ -55,6 +76,31 @@ class OwnModule:
         return False
 
 
+def brings_data(stated: Mapping[str, Any]) -> bool:
+    """Whether a DataModule, or the module's own loaders, take the place of a task."""
+    if stated.get("datamodule") or stated.get("task") or stated.get("experiment"):
+        return bool(stated.get("datamodule"))
+    module = OwnModule(stated.get("module"))
+    return inspect.isclass(module.kind) and module.replaces("train_dataloader")
+
+
+def needs_sizes(config: Any) -> bool:
+    """Whether the model is built to fit the data."""
+    if TARGET not in (section := config.model.values()):
+        return True
+    from torch import nn
+
+    found = locate(section[TARGET], nn.Module)
+    sizes = {"lattice", "d_input", "d_output"} - section.keys()
+    return not isinstance(found, nn.Module) and bool(sizes & parameters_of(found).keys())
+
+
+def bare_model(target: Any, options: Mapping[str, Any]) -> Any:
+    from torch import nn
+
+    return instantiate({**options, TARGET: locate(target, nn.Module)}, "model")
+
+
 def unused_keys(stated: Mapping[str, Any]) -> dict[str, str]:
     """By top-level key, why this run has no use for it."""
     module, reasons = OwnModule(stated.get("module")), dict[str, str]()
@@ -67,13 +113,11 @@ def unused_keys(stated: Mapping[str, Any]) -> dict[str, str]:
         reasons |= dict.fromkeys(("optim", "scheduler"), "the module configures its own optimisers")
     if not module.is_lattice_module:
         reasons["loss"] = "the module computes its own loss"
-    if module.replaces("validation_step") or (stated.get("datamodule") and not module.is_lattice_module):
+    if module.replaces("validation_step") or (brings_data(stated) and not module.is_lattice_module):
         reasons["metrics"] = "the module scores itself"
-    if stated.get("datamodule"):
+    if brings_data(stated):
         own = ("task", "experiment", "standardize", "batch_size", "num_workers")
-        reasons |= dict.fromkeys(
-            own, "the datamodule makes the batches, with its own keys under datamodule.*"
-        )
+        reasons |= dict.fromkeys(own, "your own loaders make the batches")
     return reasons
 
 
@@ -82,7 +126,9 @@ def implied_keys(stated: Mapping[str, Any]) -> dict[str, Any]:
     module, keys = OwnModule(stated.get("module")), dict[str, Any]()
     if not module.is_lattice_module:
         keys["trainer.gradient_clip_val"] = None
-    if module.replaces("validation_step") or (stated.get("datamodule") and module.is_lattice_module):
+    if brings_data(stated) or module.replaces("configure_optimizers"):  # its schedulers may count on that
+        keys["trainer.val_check_interval"] = 1.0
+    if module.replaces("validation_step") or (brings_data(stated) and module.is_lattice_module):
         keys["monitor"] = USUAL_MONITOR
     if monitor := stated.get("monitor") or keys.get("monitor"):
         keys["monitor_mode"] = (

@@ -23,7 +23,7 @@ from tdtrain.config.keys import (
     unflatten,
 )
 from tdtrain.config.keywords import expanded, section_of, task_arguments
-from tdtrain.config.own_module import implied_keys, unused_keys
+from tdtrain.config.own_module import brings_data, implied_keys, unused_keys
 from tdtrain.config.schema import HARDWARE, OPTIONAL, Config
 from tdtrain.config.targets import FileTarget, locate, parameters_of
 from tdtrain.errors import UsageError
@@ -68,7 +68,9 @@ class Request:
         values = merge(usual, stated) | {key: None for key in unused if key in OPTIONAL}
         config = self._checked(values, allow_missing)
         keys, settled = flatten(config.values()), flatten(stated).keys() | _implied(stated).keys()
-        if config.task.spec not in presets.choices("task"):  # its `defaults` may have any key
+        if config.uses("task") and config.task.spec not in presets.choices(
+            "task"
+        ):  # its `defaults` may have any key
             tuned = presets.preset("experiment", config.experiment) if config.experiment else {}
             config._open = frozenset(keys.keys() - settled - flatten(tuned).keys())
         automatic = (automatic - settled) | {key for key, value in keys.items() if is_auto(value)}
@@ -178,7 +180,7 @@ def _defaults(stated: Mapping[str, Any]) -> tuple[dict[str, Any], frozenset[str]
             chosen[group] = composition if composition in presets.choices(group) else "axial"
         elif name not in (None, AUTO):
             own[group] = section.get(TARGET)
-    has_no_preset = "task" in own or stated.get("datamodule")
+    has_no_preset = "task" in own or brings_data(stated)
     config, automatic, named = presets.composed(chosen | ({"task": None} if has_no_preset else {}))
     config.setdefault("task", {})
     optimiser_keys = presets.preset("optim", named["optim"])["optim"]  # a task may tune one that it lacks

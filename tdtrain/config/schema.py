@@ -370,6 +370,17 @@ class Config(_Closed):
     def uses(self, key: str) -> bool:
         return key not in self._unused
 
+    def without(self, *keys: str) -> "Config":
+        """A copy in which these are null, because the module has its own."""
+        config = self.changed(**{key: None for key in keys if key not in OPTIONAL})
+        config._unused = self._unused | {*keys}.intersection(OPTIONAL)
+        return config
+
+    @property
+    def has_epochs(self) -> bool:
+        """Without, the training batches are one endless epoch."""
+        return self.trainer.in_epochs or not self.uses("task") or not self.uses("scheduler")
+
     def values(self) -> dict[str, Any]:
         return super().values() | dict.fromkeys(self._unused)
 

@@ -40,6 +40,27 @@ class Batch(NamedTuple):
         return Batch(*map(_joined, zip(*batches, strict=True)))
 
 
+class Pair(NamedTuple):
+    """A `Batch` that has no more, for a module of the user's: it unpacks as `x, y`."""
+
+    x: Tensor
+    y: Tensor
+
+    present = extra = inputs = property(lambda self: None)  # type: ignore[misc]
+    size = property(lambda self: len(self.x))  # type: ignore[misc]
+
+
+class MaskedPair(NamedTuple):
+    """The same, as `x, y, present`."""
+
+    x: Tensor
+    y: Tensor
+    present: Tensor
+
+    extra = inputs = property(lambda self: None)  # type: ignore[misc]
+    size = property(lambda self: len(self.x))  # type: ignore[misc]
+
+
 def _mapped(change: Callable[[Tensor], Tensor], field: Any) -> Any:
     if isinstance(field, dict):
         return {name: change(tensor) for name, tensor in field.items()}

@@ -11,9 +11,11 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
-from tdtrain.data.batch import Batch
+from tdtrain.data.batch import Batch, MaskedPair, Pair
+from tdtrain.data.calling import zero_where_absent
 from tdtrain.data.draws import Draw
-from tdtrain.data.evaluator import SplitBatches
+from tdtrain.data.evaluator import SAMPLE, SplitBatches
+from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.data.synthetic import SyntheticTask
 from tdtrain.data.task import Split, Task
 from tdtrain.errors import UsageError, require_count
@@ -54,7 +56,7 @@ class LatticeDataModule(LightningDataModule):
         length = self.steps_per_epoch(per_step) * per_step
         indexer = getattr(trainer and trainer.lightning_module, "mask_indexer", lambda: None)()
         batches = ShardedBatches(
-            self.task, self.seed, self.batch_size, per_step, length, *self._place, indexer
+            self.task, self.seed, self.batch_size, per_step, length, *self._rank_and_world, indexer
         )
 
         def start() -> int:
@@ -79,20 +81,22 @@ class LatticeDataModule(LightningDataModule):
         return self._in_order("test")
 
     def split_batches(self, split: Split) -> SplitBatches:
-        key = (split, self.batch_size, *self._place)
+        key = (split, self.batch_size, *self._rank_and_world)
         if key not in self._splits or self._splits[key].task is not self.task:
             self._splits[key] = SplitBatches(self.task, *key)
         return self._splits[key]
 
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        """A `LatticeModule` takes its mask on the CPU, where index tables need no wait for the device."""
-        if device.type == "cpu":
-            return batch
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Any:
+        module = self.trainer and self.trainer.lightning_module
+        if not isinstance(getattr(module, "model", None), ScaledModel):
+            batch = self._without_absent_values(batch)
         if device.type == "mps":  # which has no float64
             batch = batch.map(lambda field: field.float() if _is_double(field) else field)
-        if not hasattr(self.trainer and self.trainer.lightning_module, "mask_indexer"):
+        if not hasattr(module, "mask_indexer"):
+            return _for_unpacking(batch.to(device))
+        if device.type == "cpu" or not module.takes_mask_on_cpu:  # type: ignore[union-attr]
             return batch.to(device)
-        extra = dict(batch.extra or {})
+        extra = dict(batch.extra or {})  # there, index tables need no wait for the device
         kept = {MASK_INDEX: extra.pop(MASK_INDEX)} if MASK_INDEX in extra else {}
         moved = batch._replace(present=None, extra=extra).to(device)
         return moved._replace(present=batch.present, extra=(moved.extra or {}) | kept)
@@ -107,8 +111,19 @@ class LatticeDataModule(LightningDataModule):
         self._restored_step = state_dict["step"]
 
     @property
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_world(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _without_absent_values(self, batch: Batch) -> Batch:
+        """For a network that knows nothing of the lattice: a mask, and 0 at absent cells."""
+        lattice, present = self.task.description.lattice, batch.present
+        if not lattice.is_dense:
+            present = lattice.mask.expand(batch.x.shape[:-1]) & (True if present is None else present)
+        return (
+            batch
+            if present is None
+            else batch._replace(x=zero_where_absent(batch.x, present), present=present)
+        )
 
     def _is_endless(self) -> bool:
         trainer = self.trainer
@@ -121,6 +136,7 @@ class LatticeDataModule(LightningDataModule):
             and isinstance(trainer.val_check_interval, int)
             and isinstance(trainer.limit_train_batches, float)
             and trainer.limit_train_batches == 1
+            and all(schedule.interval == "step" for schedule in trainer.lr_scheduler_configs)
         )
 
     def _in_order(self, split: Split) -> DataLoader[Batch]:
@@ -202,6 +218,12 @@ class _Epoch(_From):
 def _contiguous(batch: Any) -> Batch:
     """Pinning keeps a tensor's strides, and so fails on one that is expanded."""
     return batch.map(lambda field: field.contiguous() if isinstance(field, Tensor) else field)
+
+
+def _for_unpacking(batch: Batch) -> Batch | Pair | MaskedPair:
+    if batch.inputs or (batch.extra or {}).keys() - {SAMPLE}:
+        return batch
+    return Pair(*batch[:2]) if batch.present is None else MaskedPair(batch.x, batch.y, batch.present)
 
 
 def _is_double(field: Any) -> bool:

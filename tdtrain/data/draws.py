@@ -1,9 +1,11 @@
 """Randomness as a pure function of integers, which is what makes resuming and sharding exact."""
 
 import hashlib
+import random
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +17,14 @@ def mix_seed(*parts: int | str) -> int:
 
 def generator(*parts: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(mix_seed(*parts))
+
+
+def seed_all(*parts: int | str) -> None:
+    """The CPU's generators: torch's, NumPy's and Python's. `torch.manual_seed` would be far slower."""
+    seed = mix_seed(*parts)
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
 class Draw(NamedTuple):

@@ -35,7 +35,7 @@ class SplitBatches(Dataset[Batch]):
 
     def __getitem__(self, index: int) -> Batch:
         if index in self._cache:
-            return self._cache[index]
+            return _copied(self._cache[index])
         start = range(len(self))[index] * self.batch_size
         samples = torch.arange(start, min(start + self.batch_size, self.task.size(self.split)))
         if self.task.mixed_sizes:  # the processes take turns, and mark time with one small training sample
@@ -48,8 +48,13 @@ class SplitBatches(Dataset[Batch]):
         batch = batch._replace(extra=extra)
         self._room -= sum(tensor.nbytes for tensor in (batch.x, batch.y, *extra.values()))
         if self._room > 0:
-            self._cache[index] = batch
+            self._cache[index] = _copied(batch)
         return batch
+
+
+def _copied(batch: Batch) -> Batch:
+    """A user's module may write into its batch."""
+    return batch._replace(x=batch.x.clone(), y=batch.y.clone())
 
 
 class Score(NamedTuple):
@@ -88,7 +93,7 @@ class Evaluator:
             self._sums.append(torch.stack(parts))
             pairs = scored_pairs(*pairs) if self.metrics else pairs
         for metric in self.metrics.values() if len(pairs[1]) else ():
-            metric.update(*(each.to(self.device) for each in pairs))
+            metric.update(*(tensor.to(self.device) for tensor in _as_taken(metric, *pairs)))
 
     def compute(self) -> Score:
         shares: list[Any] = [(self._samples, self._sums, self._loss)]
@@ -169,6 +174,15 @@ class _OfWholeSplit(Metric):
 
     def compute(self) -> Any:
         return self.function(dim_zero_cat(self.predictions).cpu(), dim_zero_cat(self.targets).cpu())
+
+
+def _as_taken(metric: Metric, prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """torchmetrics' binary metrics take the second class's probability, in place of two logits."""
+    is_binary = any(kind.__name__.startswith("Binary") for kind in type(metric).mro())
+    return prediction.softmax(-1)[..., 1] if is_binary and prediction.shape == (
+        *y.shape,
+        2,
+    ) else prediction, y
 
 
 def _fresh(name: str, metric: Any) -> Metric:

@@ -21,9 +21,9 @@ import yaml
 from torch import Tensor
 
 from tdtrain.config.architecture import Architecture
-from tdtrain.config.keys import flatten, is_object, is_placeholder, plain
+from tdtrain.config.keys import TARGET, flatten, is_object, is_placeholder, plain
 from tdtrain.config.schema import Config
-from tdtrain.config.targets import FileTarget, is_target, require_trust
+from tdtrain.config.targets import FileTarget, is_target, require_trust, targets_in
 from tdtrain.data.description import Description
 from tdtrain.errors import UsageError, note
 from tdtrain.files import write_bytes, write_json, write_text
@@ -47,7 +47,7 @@ class RunFolder:
         self.checkpoint, self.scores = self.path / "checkpoints" / "last.ckpt", self.path / "scores.npz"
         self.figures, self.tables = self.path / "figures", self.path / "tables"
         self.code, self.earlier = self.path / "code", self.path / "earlier"
-        self.refit = self.path / "refit"
+        self.refit, self.module_weights = self.path / "refit", self.path / "module.safetensors"
 
     @property
     def parts(self) -> list[Path]:
@@ -83,16 +83,20 @@ class RunFolder:
         with reading(self.config_file):
             return Config.check(keys).plain()
 
-    def read_weights(self) -> dict[str, Tensor]:
-        self._require_finished(self.weights)
-        with reading(self.weights):
-            return safetensors.torch.load_file(self.weights)
+    def read_weights(self, file: Path | None = None) -> dict[str, Tensor]:
+        self._require_finished(file := file or self.weights)
+        with reading(file):
+            return safetensors.torch.load_file(file)
 
     def description(self) -> Description:
+        if self._stored_record()["description"] is None:
+            raise UsageError(f"{self.path} trained a module on its own data, so it knows of no lattice. Use `run.module`.")
         return self._upgraded()[1] if self._is_outdated else self._stored_description(self.arrays)
 
     def architecture(self, trust_code: bool) -> Architecture:
-        stored = Architecture(**self.record()["architecture"])
+        if (fields := self.record()["architecture"]) is None:
+            raise UsageError(f"{self.path} trained a module that has its own network. Give that as module=.")
+        stored = Architecture(**fields)
         if any(map(is_placeholder, flatten(vars(stored)).values())):
             fields = self._unpickled("model", trust_code)
             return Architecture(**upgraded_architecture(fields) if self._is_outdated else fields)
@@ -107,21 +111,35 @@ class RunFolder:
         require_trust([spec] * is_target(spec), trust_code)
         return spec
 
+    def module(self, trust_code: bool) -> dict[str, Any]:
+        """The `module` section: the user's LightningModule and its arguments."""
+        section = self.record()["module"]
+        if any(map(is_placeholder, flatten(section).values())):
+            return self._unpickled("module", trust_code)
+        require_trust(targets_in(section), trust_code)
+        return section | {TARGET: self._own_copy(section[TARGET])}
+
     def begin(
-        self, facts: dict[str, Any], task: Any, description: Description, architecture: Architecture
+        self, facts: dict[str, Any], config: Config, description: Description | None, architecture: Architecture | None
     ) -> None:
         """Write the record, and keep the user's files and objects that loading the run will need."""
 
         def copy_of(spec: Any) -> Any:
             return str(file.stored()) if (file := FileTarget.parse(spec)) else spec
 
-        values, arrays = description.stored()
-        parts = {"task": plain(copy_of(task)), "architecture": plain(vars(architecture.with_parts(copy_of)))}
+        task, module = config.task.spec, config.module and config.module.values()
+        values, arrays = description.stored() if description else (None, {})
+        parts = {
+            "task": plain(copy_of(task)),
+            "architecture": architecture and plain(vars(architecture.with_parts(copy_of))),
+            "module": module and plain(module | {TARGET: copy_of(module[TARGET])}),
+        }
         write_json(self.record_file, {"format": FORMAT} | facts | parts | {"description": values})
         write_arrays(self.arrays, arrays)
-        for file in filter(None, map(FileTarget.parse, (task, *architecture.targets))):
+        named = [task, *(architecture.targets if architecture else ()), *targets_in(module)]
+        for file in filter(None, map(FileTarget.parse, named)):
             write_bytes(self.path / file.stored().file, file.source())
-        for name, value in {"task": task, "model": vars(architecture)}.items():
+        for name, value in {"task": task, "model": architecture and vars(architecture), "module": module}.items():
             try:
                 if is_object(value):
                     write_bytes(self.code / f"{name}.pkl", cloudpickle.dumps(value))
@@ -145,8 +163,11 @@ class RunFolder:
         write_arrays(self.arrays, arrays)
         write_json(self.record_file, record | {"description": values})
 
-    def write_weights(self, weights: dict[str, Tensor]) -> None:
-        write_bytes(self.weights, safetensors.torch.save(weights, {"tdtrain_format": "1"}))
+    def amend(self, facts: dict[str, Any]) -> None:
+        write_json(self.record_file, self.record() | facts)
+
+    def write_weights(self, weights: dict[str, Tensor], file: Path | None = None) -> None:
+        write_bytes(file or self.weights, safetensors.torch.save(weights, {"tdtrain_format": "1"}))
 
     @property
     def _is_outdated(self) -> bool:

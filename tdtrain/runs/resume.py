@@ -10,7 +10,7 @@ from tdtrain.config.devices import resolve_devices
 from tdtrain.config.keys import AUTO, TARGET, flatten, is_placeholder
 from tdtrain.config.request import Request
 from tdtrain.config.schema import HARDWARE, Config
-from tdtrain.config.targets import is_target, require_trust, targets_in
+from tdtrain.config.targets import is_target, locate, parameters_of, require_trust, targets_in
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError, note
 from tdtrain.runs.digests import difference
@@ -160,6 +160,11 @@ def _require_extendable(
         0 <= (old.get(key) or 0) < (new.get(key) or 0) and old.get(key) is not None for key in changes
     ):
         refuse_changes(folder.path, "a finished run", changes, " It can be extended, but not shortened.")
+    if TARGET in (scheduler := config.scheduler.values()) and _ends_with_the_run(scheduler):
+        raise UsageError(
+            f"The scheduler of {folder.path} was laid out for its length, and cannot go on. "
+            "To build on its weights, use init_from=."
+        )
     if not folder.checkpoint.exists() and old["trainer.max_steps"]:
         raise UsageError(
             f"{folder.path} has no checkpoint to go on from. To build on its weights, use init_from=."
@@ -171,6 +176,17 @@ def _require_extendable(
             f"{folder.path} stopped early, at step {result['steps']}, so a later end would change nothing. "
             "To build on its weights, use init_from=."
         )
+
+
+def _ends_with_the_run(scheduler: dict[str, Any]) -> bool:
+    """Such as OneCycleLR, which refuses a further step, or a cosine that was given the run's steps."""
+    found = locate(scheduler[TARGET])
+    takes = parameters_of(found) if callable(found) else {}
+    return (
+        "total_steps" in takes
+        or hasattr(found, "total_steps")
+        or ("T_max" in takes and "T_max" not in scheduler)
+    )
 
 
 def _require_room(folder: RunFolder, config: Config) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, cached_property
@@ -14,16 +15,19 @@ from torch import Tensor, nn
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import build_each
 from tdtrain.config.keys import flatten, is_object, is_placeholder, simplified
+from tdtrain.config.own_module import bare_model
 from tdtrain.config.request import task_arguments
 from tdtrain.config.schema import Config
+from tdtrain.data.calling import Caller, output_and_loss, weight_of
 from tdtrain.data.description import Description
 from tdtrain.data.draws import Draw
-from tdtrain.data.scaled_model import ScaledModel
+from tdtrain.data.scaled_model import ScaledModel, load_weights
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, note, require_count
 from tdtrain.files import output_file, write_bytes, write_folder, write_json
 from tdtrain.lattice.geometry import OTHER_SHAPES, Lattice
 from tdtrain.runs.folder import RESULT_FORMAT, RunFolder
+from tdtrain.runs.own_module import load_module, predictor_of
 from tdtrain.runs.scores import run_html
 from tdtrain.runs.stored_task import StoredTask
 from tdtrain.terminal import say, say_facts
@@ -55,12 +59,18 @@ class Run:
         trust_code: bool = False,
         model: nn.Module | None = None,
     ) -> None:
-        self._folder = self._trained = RunFolder(Path(path))
+        self._folder = self._trained = RunFolder(Path(path).expanduser().absolute())
         self._record = self._folder.record()
-        self.path: Path = self._folder.path
+        self._path = Path(path).expanduser()
         self.device, self.trust_code, self._model = _device(str(device)), trust_code, model
         self._live: Config | None = None
         """The config with its objects, if this process trained the run."""
+        self._unpicklable: dict[str, Any] = {}
+
+    @property
+    def path(self) -> Path:
+        """The folder, as it was named for as long as that name leads to it."""
+        return self._path if self._path.absolute() == self._folder.path else self._folder.path
 
     @property
     def result(self) -> dict[str, Any]:
@@ -85,7 +95,22 @@ class Run:
 
         A user's own model is returned bare, unless the task wraps scaling or masks round it.
         """
+        if self._record["description"] is None:
+            return self.module if self._record["architecture"] is None else self._bare_model()
         return _unwrapped(self._scaled)
+
+    @cached_property
+    def module(self) -> Any:
+        """The LightningModule that the run was given as `module`, with the tested weights, in eval mode."""
+        if not self._record.get("module"):
+            raise UsageError(f"{self.path} was given no module. Its network is `run.model`.")
+        section = self._as_given("module", lambda: self._folder.module(self.trust_code))
+        if self._record["architecture"] is None:
+            model = None
+        else:
+            model = self._bare_model() if self._record["description"] is None else self._network()
+        with torch.random.fork_rng(devices=[]):
+            return load_module(self._folder, section, model).to(self.device)
 
     def predict(
         self,
@@ -101,6 +126,8 @@ class Run:
         `data` may also be a path. With `output`, that file's predictions are written there instead.
         `task_keys` say how to read it, as in `decimal="comma"`. `other_shape` overrides the model's.
         """
+        if self._record["task"] is None:
+            return self._predict_tensor(data, output, task_keys)
         run, data = self._for_predicting, simplified(data) if isinstance(data, os.PathLike) else data
         trained = run._description
         kind, options = self._task.kind, self._task.options_to_predict(task_keys)
@@ -257,21 +284,25 @@ class Run:
         device: torch.device | None = None,
         other_shape: str | None = None,
     ) -> ScaledModel:
+        """What maps the task's `x` to its `y`."""
+        has_network = self._record["architecture"] is not None
+        if self._record.get("own_forward") or not has_network:
+            if predictor := predictor_of(copy.deepcopy(self.module), None, self._description):
+                return predictor.to(device or self.device).eval()
+            if not has_network:
+                raise UsageError(
+                    f"The module of {self.path} has no forward(x) to predict with. Use `run.module`."
+                )
+        return self._network(lattice, device, other_shape)
+
+    def _network(
+        self,
+        lattice: Lattice | None = None,
+        device: torch.device | None = None,
+        other_shape: str | None = None,
+    ) -> ScaledModel:
         weights, description = self._trained.read_weights(), self._description
-        if self._model is not None:
-            architecture = Architecture(
-                model=self._model, standardize=self._record["architecture"].get("standardize", True)
-            )
-        elif self._live and is_object(vars(live := Architecture.choose(self._live, description))):
-            architecture = (
-                live
-                if live.model is not None
-                else replace(live, options=self._record["architecture"]["options"])
-            )
-        else:
-            architecture = self._folder.architecture(self.trust_code)
-        if self._trained is not self._folder:  # a user's own object keeps the tested weights
-            architecture = replace(architecture, model=copy.deepcopy(architecture.model))
+        architecture = self._architecture()
         if other_shape is not None:
             architecture = architecture.reading_other_shapes_as(other_shape)
         if lattice is not None:
@@ -289,8 +320,72 @@ class Run:
             raise UsageError(f"The weights of {self.path} do not fit the model: {error}") from None
         return model.to(device or self.device).eval()
 
+    def _bare_model(self) -> nn.Module:
+        """A model of the user's that was trained on their own loaders."""
+        architecture = self._architecture()
+        model = bare_model(architecture.model, architecture.options)
+        load_weights(model, self._folder.read_weights())
+        return model.to(self.device).eval()
+
+    def _architecture(self) -> Architecture:
+        if self._model is not None:
+            standardize = Architecture(**self._record["architecture"]).standardize
+            is_refit = self._trained is not self._folder  # the user's own object keeps the tested weights
+            return Architecture(
+                model=copy.deepcopy(self._model) if is_refit else self._model, standardize=standardize
+            )
+        return self._as_given("model", lambda: self._folder.architecture(self.trust_code))
+
+    def _as_given(self, name: str, stored: Callable[[], Any]) -> Any:
+        """From the folder. If it could not keep an object, a copy of the one that this process trained."""
+        try:
+            return stored()
+        except UsageError:
+            if name not in self._unpicklable:
+                raise
+            return _copied(self._unpicklable[name])
+
+    def _trained_with(self, config: Config) -> None:
+        """Give the caller's own objects the tested weights, which other processes may have found."""
+        self._live = config
+        if config._task is not None and not config._task.is_current:
+            config._task = None
+        given = {"model": config.model.spec, "module": config.module and config.module.spec}
+        for name, network in given.items():
+            if isinstance(network, nn.Module) and self._folder.weights.exists():
+                if hasattr(network, "adopt_average"):
+                    network.adopt_average()  # type: ignore[operator]
+                load_weights(network, self._folder.read_weights(), strict=name == "model")
+        if self._record["architecture"] and not (self._folder.code / "model.pkl").exists():
+            architecture = _live_architecture(config, self._record)
+            self._unpicklable |= {"model": _copied(architecture)} if is_object(vars(architecture)) else {}
+        if (
+            config.module
+            and is_object(config.module.values())
+            and not (self._folder.code / "module.pkl").exists()
+        ):
+            self._unpicklable["module"] = _copied(config.module.values())
+
+    def _predict_tensor(self, data: Any, output: FilePath | None, task_keys: dict[str, Any]) -> Any:
+        """For a run with no task."""
+        if output is not None or task_keys or isinstance(data, str | os.PathLike):
+            raise UsageError(
+                f"{self.path} has no task to read or write files. From Python, predict on a tensor."
+            )
+        model, dtype = self.model, weight_of(self.model).dtype
+        caller = Caller(model)
+
+        def forward(x: Tensor, present: Tensor | None, **inputs: Tensor) -> Tensor:
+            with torch.no_grad():
+                x = x.to(self.device, dtype if x.is_floating_point() else None)
+                return output_and_loss(caller(model, x, present, **inputs))[0].cpu()
+
+        return Task.predict_data(None, {}, forward, data)  # type: ignore[arg-type]
+
     @cached_property
     def _task(self) -> StoredTask:
+        if self._record["task"] is None:
+            raise UsageError(f"{self.path} has no task to score on. Give `run.module` to a Trainer's `test`.")
         return StoredTask(self._folder, self.trust_code, self._live)
 
     def _metrics(self) -> dict[str, Any]:
@@ -306,7 +401,9 @@ class Run:
 
     def _inputs(self, *others: Any) -> list[Path]:
         digested = [
-            each for key, each in self.config["task"].items() if f"task.{key}" in self._record["digests"]
+            each
+            for key, each in (self.config["task"] or {}).items()
+            if f"task.{key}" in self._record["digests"]
         ]
         return [Path(each).expanduser() for each in (*digested, *others) if isinstance(each, str | Path)]
 
@@ -335,6 +432,27 @@ def load(
     unless `other_shape` does. `trust_code` lets the run's own classes run.
     """
     return _unwrapped(Run(run, trust_code=trust_code)._load(lattice, torch.device(device), other_shape))
+
+
+def _live_architecture(config: Config, record: dict[str, Any]) -> Architecture:
+    """The stored one, with the objects in place of their names."""
+    stored = Architecture(**record["architecture"])
+    if stored.model is not None:
+        return replace(stored, model=config.model.spec, options=stored.options | config.model.options)
+    mixers = {
+        "mixer": config.mixer.spec,
+        "mixer_options": config.mixer.options,
+        "mixers": config.model.mixers or {},
+    }  # type: ignore[union-attr]
+    return replace(stored, composition=config.model.composition, **mixers)  # type: ignore[union-attr]
+
+
+def _copied(value: Any) -> Any:
+    """What cannot be pickled may not be copied either."""
+    try:
+        return copy.deepcopy(value)
+    except TypeError:
+        return value
 
 
 def _unwrapped(scaled: ScaledModel) -> nn.Module:

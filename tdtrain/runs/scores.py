@@ -7,6 +7,7 @@ from typing import Any
 
 from tdtrain.terminal import number, say, table_text, warn
 
+MOST_COLUMNS = 9
 TRENDS = {
     "improving": "It was still improving. To go on, give the same out= and trainer.max_steps={longer}.",
     "overfitted": "It overfitted after step {best}. Raise optim.weight_decay or model.dropout, or add data.",
@@ -14,15 +15,25 @@ TRENDS = {
 
 
 def score_rows(result: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """A column for each metric. Several targets or classes would make that too wide, and get rows instead."""
     names = [name for name in result["test"] if name != "count"]
-    scores = {"model": result["test"]} | {name: each["test"] for name, each in result["baselines"].items()}
+    scores = {"model": result["test"]} | {
+        name: splits["test"] for name, splits in result["baselines"].items()
+    }
+    if len(names) > MOST_COLUMNS:
+        return ["test", *scores], [
+            [name, *(number(own.get(name)) for own in scores.values())] for name in names
+        ]
     return ["test", *names], [
-        [row, *(number(values.get(name)) for name in names)] for row, values in scores.items()
+        [row, *(number(own.get(name)) for name in names)] for row, own in scores.items()
     ]
 
 
 def scores_text(result: dict[str, Any]) -> str:
-    return f"{table_text(*score_rows(result))}{result['test']['count']:,} scored targets\n"
+    if not result["test"]:
+        return "Nothing was tested: that needs a test_step that logs, and a loader for it."
+    count = f"{int(result['test']['count']):,} scored targets\n" if "count" in result["test"] else ""
+    return f"{table_text(*score_rows(result))}{count}"
 
 
 def say_scores(path: Path, result: dict[str, Any]) -> None:
@@ -35,8 +46,8 @@ def say_scores(path: Path, result: dict[str, Any]) -> None:
 def doubts(result: dict[str, Any]) -> list[str]:
     """What should make a reader think twice about a run's scores."""
     metric, sign = result["metric"], -1 if result["higher_is_better"] else 1
-    own = result["test"][metric]
-    levels = {name: each["test"][metric] for name, each in result["baselines"].items()}
+    own = result["test"].get(metric)
+    levels = {name: splits["test"][metric] for name, splits in result["baselines"].items()}
     gaps = {name: sign * (level - own) for name, level in levels.items() if None not in (own, level)}
     remarks: list[str] = []
     for verb, names in (

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdtrain.config import presets
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import task_class
 from tdtrain.config.keys import AUTO, TARGET, flatten, is_placeholder, merge
@@ -31,8 +30,8 @@ Weights = dict[str, Tensor]
 def new_config(request: Request) -> Config:
     """For a new run, with what `init_from` or `model.pretrained` brings. Neither replaces a given key."""
     config = request.config(allow_missing=True)
-    if config.init_from:
-        inherited, preprocessing = _from_run(request, RunFolder(config.init_from), config.trust_code)
+    if config.init_from and config.uses("model") and RunFolder(config.init_from).record()["description"]:
+        inherited, preprocessing = _from_run(request, RunFolder(config.init_from), config)
     elif getattr(config.model, "pretrained", None):
         inherited, preprocessing = _from_pretrained(request, config)
     else:
@@ -40,7 +39,10 @@ def new_config(request: Request) -> Config:
     config = request.config(inherited)
     if "task" in inherited:
         config._task = None  # it was built without those keys
-    if not preprocessing or not preprocessing.keys() <= key_types(task_class(config.task.spec)).keys():
+    if (
+        not (preprocessing and config.uses("task"))
+        or not preprocessing.keys() <= key_types(task_class(config.task.spec)).keys()
+    ):
         return config
     options = config.task.options
     config = config.changed(
@@ -75,9 +77,9 @@ def starting_model(
 ) -> ScaledModel:
     """The model before its first step. A `resumed` one is about to get its checkpoint's weights."""
     torch.manual_seed(mix_seed("weights", config.seed))
-    scaled = architecture.build(description)
+    scaled, fresh = architecture.build(description), set()
     if config.init_from and not resumed:
-        _copy_weights(scaled, RunFolder(config.init_from))
+        fresh = _copy_weights(scaled, RunFolder(config.init_from))
     if not isinstance(config.model, ModelConfig) or not isinstance(model := scaled.model, LatticeModel):
         return scaled
     if config.model.pretrained and not (resumed or config.init_from):
@@ -96,13 +98,15 @@ def starting_model(
             raise UsageError(
                 "model.freeze=true would keep random weights. Add model.pretrained= or init_from=."
             )
-        model.requires_grad_(False).head.requires_grad_(True)
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(name.partition(".")[0] in {"head", *fresh})
     return scaled
 
 
-def _from_run(request: Request, source: RunFolder, trust_code: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def _from_run(request: Request, source: RunFolder, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its model's keys, and its task's too unless `task` chooses one."""
-    source.record(), source.read_weights()  # an unfinished or foreign folder is refused by name
+    source.read_weights()  # an unfinished run is refused by name
+    trust_code = config.trust_code
     stored, description = source.config(), source.description()
     inherited: dict[str, Any] = {"standardize": stored["standardize"]}
     own_model = request.given.get("model", {}).get(TARGET)
@@ -126,14 +130,16 @@ def _from_run(request: Request, source: RunFolder, trust_code: bool) -> tuple[di
             inherited["model"] = inherited["model"] | {"other_shape": AUTO}  # it was the task's choice
     elif identity("model", request.given["model"]) == identity("model", stored["model"]):
         inherited["model"] = stored["model"]
-    if identity("task", request.given.get("task")) is None:
+    has_tasks, given_task = (
+        config.uses("task") and stored["task"],
+        identity("task", request.given.get("task")),
+    )
+    if has_tasks and given_task is None:
         options = {key: each for key, each in stored["task"].items() if key not in ("name", TARGET)}
         inherited["task"] = _chosen(source.task(trust_code)) | options
-    if identity("task", request.given.get("task")) in (None, name := stored["task"].get("name")):
+    if has_tasks and given_task in (None, name := stored["task"].get("name")):
         # The weights fit only the inputs that they were trained on, so what the task chose then stays.
-        kept = {key: stored["task"][key] for key in presets.former(name)} | description.facts.get(
-            "chosen", {}
-        )
+        kept = description.facts.get("chosen", {})
         inherited = merge(inherited, {"task": {"name": name} | kept} if kept else {})
     given = flatten(request.given)
     for key, value in flatten(inherited).items():
@@ -185,8 +191,8 @@ def _has_other_labels(description: Description, trained: Description) -> bool:
     return bool(labels and known) and labels != known
 
 
-def _copy_weights(scaled: ScaledModel, source: RunFolder) -> None:
-    """Only the ends may differ: a new task may have other inputs or outputs."""
+def _copy_weights(scaled: ScaledModel, source: RunFolder) -> set[str]:
+    """Returns the parts that start anew. Only the ends may: a new task may have other inputs or outputs."""
     own, theirs = scaled.model.state_dict(), source.read_weights()
     model, description, trained = scaled.model, scaled.description, source.description()
     if _has_other_labels(description, trained):
@@ -214,6 +220,12 @@ def _copy_weights(scaled: ScaledModel, source: RunFolder) -> None:
     )
     if fresh:
         say(f"This task has other inputs or outputs, so these start anew: {', '.join(sorted(fresh))}.")
+    has_new_cells = _has_other_labels(description, trained) or _grows(model, trained)
+    return fresh | ({"positions"} if has_new_cells else set())
+
+
+def _grows(model: Any, trained: Description) -> bool:
+    return getattr(model, "other_shape", None) == "larger" and model.lattice.shape != trained.lattice.shape
 
 
 def _positions_by_label(own: Weights, theirs: Weights, labels: Labels, known: Labels) -> Weights:

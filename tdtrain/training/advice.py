@@ -1,20 +1,24 @@
 """What a user should hear about their model before it trains, and about its curve afterwards."""
 
 import statistics
+import textwrap
 
 import torch
 
 from tdtrain.compose import AxialKernel
 from tdtrain.config.architecture import Architecture
-from tdtrain.config.keys import plain
+from tdtrain.config.keys import flatten, is_auto, plain, simplified
+from tdtrain.config.overrides import as_argument
 from tdtrain.config.schema import Config, ModelConfig
 from tdtrain.data.calling import evaluating
 from tdtrain.data.scaled_model import ScaledModel
+from tdtrain.data.task import Task
 from tdtrain.errors import UsageError
 from tdtrain.mixers.base import Mixer
 from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.terminal import say, warn
 
+LINE_WIDTH = 100
 FAR_FROM_STANDARD = 30  # times
 GAIN, LOSS = 0.15, 0.05  # changes of the validation error that are worth a remark
 SOLVED = 0.002  # of the untrained model's error
@@ -30,11 +34,7 @@ def advise(config: Config, architecture: Architecture, scaled: ScaledModel) -> N
         "optim.state_space_lr": "there is no S4D or Mamba mixer" * (not has_dynamics),
         "optim.pretrained_scale": "model.pretrained is not set"
         * (not getattr(config.model, "pretrained", None)),
-        "model.pool": "the task has a target for each cell"
-        * (not description.pooled and architecture.model is None),
-        "model.join_time": "the task has no time" * (not lattice.time and architecture.model is None),
         "trainer.limit_predict_batches": "training predicts nothing",
-        "trainer.inference_mode": "Lightning does not use it in training",
     }
     for key, reason in idle.items():
         if reason and key in config._given:
@@ -62,6 +62,21 @@ def advise(config: Config, architecture: Architecture, scaled: ScaledModel) -> N
         )
     if architecture.targets and lattice.time and config.model.causal:
         _require_causal(model)
+
+
+def say_choices(config: Config, task: Task | None, architecture: Architecture | None) -> None:
+    """Each key that `--cfg` shows as `auto`, with what the data or the machine made of it."""
+    values = flatten(config.plain()) | flatten({"task": simplified(task.choices()) if task else {}})
+    if architecture and "checkpoint" in architecture.options:
+        values["model.checkpoint"] = bool(architecture.options["checkpoint"])
+    chosen = [
+        f"{key}={as_argument(plain(value))}"
+        for key, value in values.items()
+        if key in config._automatic and not is_auto(value)
+    ]
+    if chosen:
+        lines = textwrap.wrap(" ".join(chosen), LINE_WIDTH, break_long_words=False, break_on_hyphens=False)
+        say("\n  ".join(["Chosen for this data and machine:", *lines]))
 
 
 def trend(rows: list[dict[str, float]], metric: str, higher_is_better: bool) -> str | None:

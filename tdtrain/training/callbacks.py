@@ -11,11 +11,13 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import CheckpointIO
 from torch import Tensor, distributed
 
-from tdtrain.data.draws import mix_seed
+from tdtrain.config.keys import is_object
+from tdtrain.data.draws import mix_seed, seed_all
 from tdtrain.errors import Diverged, Interrupted, UsageError
 from tdtrain.files import write_bytes
 from tdtrain.processes import SignalFlag
 from tdtrain.runs.migrate.checkpoint import upgraded
+from tdtrain.training.losses import loss_count, mean_of
 
 BATCH_PROGRESS = "epoch_loop.batch_progress"
 
@@ -52,22 +54,25 @@ class ExactResume(Callback):
     """Saves to `path` so that `trainer.fit(..., ckpt_path=path)` ends with the bits of an unbroken run.
 
     It saves between steps, after any validation: every `every_n_steps`, at the end, and when `StopOnSignal`
-    stops the run. Dropout's noise becomes a function of `seed` and the step. Batches must be one too, as
-    those of `LatticeDataModule` are. List it before callbacks that keep state in `on_train_batch_start`.
+    stops the run. The noise of torch, NumPy and `random` becomes a function of `seed` and the step. Batches
+    must be one too, as those of `LatticeDataModule` are. List it before callbacks that keep state in
+    `on_train_batch_start`.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None, every_n_steps: int = 200, seed: int = 0) -> None:
         self.path, self.every_n_steps, self.seed = path, every_n_steps, seed
         self._ended: list[int | None] | None = None
         """The limits under which training ended, if it has."""
-        self._between_steps = self._resumed = False
+        self._between_steps = self._resumed = self._is_saving = False
+        self._logged: dict[str, Tensor] = {}
+        """The last values, which a callback or a scheduler may ask for before they are logged again."""
         self._saved_step = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ended": self._ended}
+        return {"ended": self._ended, "logged": self._logged}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._ended, self._resumed = state_dict["ended"], True
+        self._ended, self._logged, self._resumed = state_dict["ended"], state_dict.get("logged", {}), True
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         trainer.should_stop |= self._resumed and self._ended == [trainer.max_steps, trainer.max_epochs]
@@ -76,19 +81,22 @@ class ExactResume(Callback):
         self._ended, self._saved_step, self._is_first = None, trainer.global_step, True
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
-        step, part = trainer.global_step, index % trainer.accumulate_grad_batches
+        step, part, loop = trainer.global_step, index % trainer.accumulate_grad_batches, trainer.fit_loop
+        # Under manual optimisation, a batch may take any number of steps.
+        count = step if module.automatic_optimization else loop.epoch_loop.batch_progress.total.completed
         if self._is_first:
             self._is_first = False
-            trainer.fit_loop.epoch_loop._batches_that_stepped = step  # a resume may count one twice
-            if trainer.world_size > 2:
+            loop.epoch_loop._batches_that_stepped = count  # a resume may count one twice
+            loop._restarting = False  # or this epoch would not step a scheduler that waits for a plateau
+            trainer.callback_metrics.update(self._logged | trainer.callback_metrics)
+            if trainer.world_size > 2 and module.automatic_optimization:
                 _settle_buckets(trainer, module, batch)
-        if not part and step % self.every_n_steps == 0:
+        if not part and step // self.every_n_steps > self._saved_step // self.every_n_steps:
             self._save(trainer, between_steps=True)
-        noise = mix_seed("dropout", self.seed, step, part, trainer.global_rank)
-        # torch.manual_seed takes 300 times as long, because it visits every kind of device.
-        (torch.cuda.manual_seed if module.device.type == "cuda" else torch.default_generator.manual_seed)(
-            noise
-        )
+        noise = ("dropout", self.seed, count, part, trainer.global_rank)
+        seed_all(*noise)
+        if module.device.type == "cuda":
+            torch.cuda.manual_seed(mix_seed(*noise))
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._ended, self._saved_step = [trainer.max_steps, trainer.max_epochs], -1
@@ -99,18 +107,33 @@ class ExactResume(Callback):
     ) -> None:
         if self._between_steps:  # Lightning has counted the next batch as begun
             _count_only(checkpoint["loops"]["fit_loop"][BATCH_PROGRESS], "completed")
+        if (
+            self._is_saving
+        ):  # a resume needs none of them, and an object among them would not load as plain data
+            for key in checkpoint.keys() & {"hparams_type", "datamodule_hparams_type"}:
+                del checkpoint[key]
+            for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+                checkpoint[key] = {
+                    name: value for name, value in checkpoint[key].items() if not is_object(value)
+                }
 
     def _save(self, trainer: Trainer, between_steps: bool) -> None:
         if trainer.global_step == self._saved_step or (between_steps and self._ended):
             return
-        if not torch.stack([each.isfinite().all() for each in trainer.lightning_module.parameters()]).all():
+        if not torch.stack(
+            [weight.isfinite().all() for weight in trainer.lightning_module.parameters()]
+        ).all():
             raise diverged(trainer)
         self._saved_step, self._between_steps = trainer.global_step, between_steps
+        self._is_saving, self._logged = (
+            True,
+            {name: value.cpu() for name, value in trainer.callback_metrics.items()},
+        )
         try:
             if self.path is not None:
                 trainer.save_checkpoint(Path(self.path), weights_only=False)
         finally:
-            self._between_steps = False
+            self._between_steps = self._is_saving = False
 
 
 class StopOnSignal(Callback):
@@ -169,30 +192,32 @@ class GlobalLossCount(Callback):
     """Weighs each batch by its number of scored targets, so that a step is that of one large batch.
 
     Without it, Lightning averages the means of processes and of accumulated batches, which is wrong once
-    masks differ. The module gives that number as `loss_count`, as `LatticeModule` does.
+    masks differ. The module gives that number as `loss_count`, as `LatticeModule` does. Without one, a task's
+    batches are weighed by their samples.
     """
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._counts: list[Tensor] = []
 
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
+        self._batch = batch
+
     def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
-        if trainer.world_size * trainer.accumulate_grad_batches == 1:
+        count = loss_count(module, getattr(self, "_batch", None))
+        if trainer.world_size * trainer.accumulate_grad_batches == 1 or count is None:
             return
-        own = module.loss_count.to(torch.promote_types(loss.dtype, torch.float32))
+        own = torch.as_tensor(count).to(loss.device, torch.promote_types(loss.dtype, torch.float32))
         self._counts.append(trainer.strategy.reduce(own.clone(), reduce_op="sum"))
         # The step's whole count is not known yet. Its first batch's is near it, which float16 needs.
-        weight = own * trainer.world_size / self._counts[0].clamp(min=1)
+        weight = mean_of(own * trainer.world_size, self._counts[0])
         loss.register_hook(lambda gradient: gradient * weight.to(gradient.dtype))
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Any) -> None:
         counts, self._counts = self._counts, []
-        if trainer.accumulate_grad_batches > 1:
-            scale = (
-                trainer.accumulate_grad_batches
-                * counts[0].clamp(min=1)
-                / torch.stack(counts).sum().clamp(min=1)
-            )
-            gradients = [each.grad for each in module.parameters() if each.grad is not None]
+        if trainer.accumulate_grad_batches > 1 and counts:
+            first = torch.where(counts[0] > 0, counts[0], 1)
+            scale = mean_of(trainer.accumulate_grad_batches * first, torch.stack(counts).sum())
+            gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
             torch._foreach_mul_(gradients, scale.to(gradients[0].real.dtype))
 
 
@@ -213,7 +238,8 @@ def _settle_buckets(trainer: Trainer, module: LightningModule, batch: Any) -> No
     output: Any = trainer.strategy.training_step(batch, 0)
     (output["loss"] if isinstance(output, dict) else output).backward()
     module.zero_grad()
-    module.on_train_start()
+    if hasattr(module, "_step_loss"):
+        module.on_train_start()  # forgets that loss
     for buffer, kept in zip(module.buffers(), buffers, strict=True):
         buffer.copy_(kept)
 

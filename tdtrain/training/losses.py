@@ -1,28 +1,59 @@
 """The loss as a sum and a count, for a task's objective or a user's function, on anybody's batches."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed, nn
+from torch.utils._pytree import tree_leaves
 
-from tdtrain.data.batch import Batch
+from tdtrain.data.batch import Batch, MaskedPair, Pair
+from tdtrain.data.datamodule import LatticeDataModule
 from tdtrain.data.description import Scaling
 from tdtrain.data.objectives import Classification, Objective, Regression, scored_pairs
 from tdtrain.errors import UsageError
 
 
-def as_batch(batch: Any, needs_y: bool = True) -> Batch:
-    """From a loader's `(x, y)` or `(x, y, present)`. Targets at absent cells are not scored."""
-    if isinstance(batch, Batch):
-        return batch
-    fields = [batch] if isinstance(batch, Tensor) else list(batch) if isinstance(batch, tuple | list) else []
-    if not 1 + needs_y <= len(fields) <= 3:
-        raise UsageError(f"A batch is (x, y) or (x, y, present), not this {type(batch).__name__}.")
-    x, y, present = cast(tuple[Tensor, Tensor, Tensor | None], (*fields, None, None)[:3])
-    if present is not None and y.shape[: present.ndim] == present.shape:
-        exists = present.bool().view(*present.shape, *[1] * (y.ndim - present.ndim))
-        y = torch.where(exists, y, torch.nan if y.is_floating_point() else -1)
-    return Batch(x, y, None if present is None else present.bool())
+class StepLoss:
+    """The mean loss of a step, over all its batches and processes. Only `mean` waits for a GPU."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[Tensor, Tensor | int]] = []
+        self._finished = self._pending
+
+    def add(self, mean: Tensor, count: Tensor | int | None) -> None:
+        self._pending.append((mean.detach(), 1 if count is None else count))
+
+    def end_step(self) -> None:
+        self._finished, self._pending = self._pending, []
+
+    def mean(self, device: torch.device) -> float | None:
+        """None if no batch had a loss. All processes must call it."""
+        pairs = [(float(mean), float(count)) for mean, count in self._finished]
+        tally = [sum(mean * count for mean, count in pairs), sum(count for _, count in pairs), len(pairs)]
+        if distributed.is_initialized():
+            distributed.all_reduce(shared := torch.tensor(tally, dtype=torch.float64, device=device))
+            tally = shared.tolist()
+        return tally[0] / (tally[1] or 1) if tally[2] else None
+
+
+def loss_count(module: Any, batch: Any) -> Tensor | int | None:
+    """What the module's last loss is the mean of: its own count, or else the samples of a task's batch."""
+    if (count := getattr(module, "loss_count", None)) is not None:
+        return count
+    return batch.size if isinstance(batch, Batch | Pair | MaskedPair) else None
+
+
+def sample_count(trainer: Any, batch: Any) -> int:
+    """Over all processes."""
+    if isinstance(trainer.datamodule, LatticeDataModule):
+        return trainer.datamodule.batch_size
+    first = next((leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim), ())
+    return len(first) * trainer.world_size
+
+
+def mean_of(total: Tensor, count: Tensor) -> Tensor:
+    """0 if nothing was scored. A count of class weights may lie below 1."""
+    return total / torch.where(count > 0, count, 1)
 
 
 def inferred_objective(output: Tensor, batch: Batch) -> tuple[Objective | None, Tensor, Batch]:
@@ -73,5 +104,19 @@ def _own_loss(loss: Any, prediction: Tensor, y: Tensor, has_task: bool) -> tuple
     count = torch.full((), y.numel(), device=y.device)
     if not y.numel():
         return prediction.sum() * 0, count
-    value = loss(prediction, y)
-    return value if getattr(loss, "reduction", None) == "sum" else value.mean() * y.numel(), count
+    if isinstance(loss, nn.BCEWithLogitsLoss) and prediction.shape == (
+        *y.shape,
+        2,
+    ):  # two classes, as one logit
+        prediction, y = prediction[..., 1] - prediction[..., 0], y.to(prediction.dtype)
+    value, reduction = loss(prediction, y), getattr(loss, "reduction", None)
+    if reduction == "mean" and not y.is_floating_point():
+        count = _class_weights(loss, y).sum()
+    return value if reduction == "sum" else value.mean() * count, count
+
+
+def _class_weights(loss: Any, y: Tensor) -> Tensor:
+    """torch's losses of classes divide by the weights of the targets that they do not ignore."""
+    counted, weight = y != getattr(loss, "ignore_index", -1), getattr(loss, "weight", None)
+    is_by_class = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and weight is not None
+    return weight[y * counted] * counted if is_by_class else counted  # type: ignore[index]

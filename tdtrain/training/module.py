@@ -1,38 +1,46 @@
 """The LightningModule."""
 
 import copy
-import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from lightning import LightningModule
-from lightning.pytorch.callbacks import Timer
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from tdtrain.compose.stack import MLP
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import build_each, build_loss, with_task_defaults
+from tdtrain.config.keys import is_object
 from tdtrain.config.request import Request
 from tdtrain.config.schema import Config
 from tdtrain.data.batch import Batch
-from tdtrain.data.calling import Caller
+from tdtrain.data.calling import Caller, output_and_loss, zero_where_absent
 from tdtrain.data.datamodule import MASK_INDEX, LatticeDataModule
 from tdtrain.data.evaluator import Evaluator, Score
 from tdtrain.data.objectives import Objective
+from tdtrain.data.own_loaders import as_batch
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, require_choice
 from tdtrain.mixers.base import Mixer
+from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.ops.library import kernels_in_use
 from tdtrain.runs.migrate.checkpoint import upgraded_hyperparameters
 from tdtrain.runs.transfer import choose_architecture, new_config, starting_model
 from tdtrain.training import hyperparameters
-from tdtrain.training.losses import as_batch, inferred_objective, loss_sum
-from tdtrain.training.optim import Clock, WarmupSchedule, build_optimizer, build_scheduler
+from tdtrain.training.losses import StepLoss, inferred_objective, loss_sum, mean_of
+from tdtrain.training.optim import (
+    NEVER,
+    WarmupSchedule,
+    build_optimizer,
+    build_scheduler,
+    clock_of,
+    total_steps,
+)
 
 TASK_KEYS = (
     *hyperparameters.KEYS,
@@ -47,13 +55,14 @@ TASK_KEYS = (
 
 
 class LatticeModule(LightningModule):
-    """Trains a model that maps channels-last `x` to `y`, on batches of `(x, y)` or `(x, y, present)`.
+    """Trains a model that maps channels-last `x` to `y`, on `(x, y)`, `(x, y, present)` or dicts.
 
     It logs `train/loss`, `val/loss`, `val/METRIC` and `test/METRIC`. A target of NaN or -1 (for
-    classes) is not scored.
+    classes) is not scored. A subclass may replace any step or hook, and need not call this class's.
 
     Args:
-        model: any `nn.Module`. It is given `present` only if its `forward` takes that.
+        model: any `nn.Module`. It gets `present` and a dict's other entries if its `forward` takes them.
+            It may return a loss of its own beside its output, which is added.
         loss: a function of (prediction, target). By default the task's; without a task, the squared error
             of numbers or the cross-entropy of classes.
         metrics: torchmetrics metrics by name, beside the task's own.
@@ -75,19 +84,26 @@ class LatticeModule(LightningModule):
     ) -> None:
         super().__init__()
         given = {"loss": loss, "metrics": metrics, "optim": optim, "scheduler": scheduler}
-        request = Request({key: each for key, each in given.items() if each is not None})
+        request = Request({key: value for key, value in given.items() if value is not None})
+        self.own_keys = set(request.given)
+        """Those that `tdtrain.train` must leave as they are."""
         self._stored = upgraded_hyperparameters(stored or {})
         self.model = hyperparameters.restored_model(model, self._stored, trust_code)
         self.objective: Objective | None = None
         self.scores: Score | None = None
         """Of the last validation or test, in full precision."""
+        self.loss_count: Tensor | None = None
+        """The number of terms that this class's `training_step` last took the mean of."""
         self.grad_norm: Tensor | None = None
         """Of the last step, before any clipping."""
-        self._caller, self._compiled = Caller(self.model), False
-        self._pending: list[tuple[Tensor, Tensor]] = []
-        """The loss's sum and count in each batch of the step under way."""
-        config, self._lacking = hyperparameters.restored_config(request, self._stored, trust_code)
-        self._configure(config)
+        self.main_group = 0
+        """The optimiser's group that learns at `lr`."""
+        self._caller, self._compiled, self._step_loss = Caller(self.model), False, StepLoss()
+        self._evaluators: dict[int, Evaluator] = {}
+        self._config, self._lacking = hyperparameters.restored_config(request, self._stored, trust_code)
+        self.lr, self._metrics = self._config.optim.lr, build_each("metrics", self._config.metrics)
+        self.loss = None if "loss" in self._lacking else build_loss(self._config)
+        self._start_average()
 
     @classmethod
     def for_task(cls, task: Task, **keys: Any) -> Self:
@@ -102,32 +118,61 @@ class LatticeModule(LightningModule):
         architecture = choose_architecture(config, task.description)
         with torch.random.fork_rng(devices=[]):
             model = starting_model(config, task.description, architecture)
-        return cls._for_config(config, model, architecture, task.objective)
-
-    @classmethod
-    def _for_config(
-        cls, config: Config, model: ScaledModel, built: Architecture, objective: Objective
-    ) -> Self:
-        module = cls(model)
-        module.objective, module._stored = objective, hyperparameters.stored_model(built, model.description)
-        module._configure(config)
+        architecture.require_obeyed(config, model)
+        module = cls(model).join_run(config, task.objective, architecture)
+        module.own_keys |= {"optim", "scheduler", *(["loss"] if config.loss else [])}
         return module
 
-    def _configure(self, config: Config) -> None:
-        self.config, self.lr = config, config.optim.lr
-        self.loss = None if "loss" in self._lacking else build_loss(config)
-        self.metrics = build_each("metrics", config.metrics)
-        self.average = copy.deepcopy(self.model).requires_grad_(False).eval() if config.optim.ema else None
-        state = self.model.state_dict().keys()
-        self._state_buffers = [name for name, _ in self.model.named_buffers() if name in state]
+    def join_run(
+        self, config: Config, objective: Objective | None, architecture: Architecture | None
+    ) -> Self:
+        """Take a run's settings, but for those that this module was built with."""
+        kept = {key: getattr(self._config, key) for key in self.own_keys - {"metrics"}}
+        for key in kept.keys() & {name.partition(".")[0] for name in config._given}:
+            raise UsageError(f"The module has its own {key}. Leave out {key}= and its keys.")
+        if "optim" not in kept and config.uses("optim") and self.lr == self._config.optim.lr:
+            self.lr = config.optim.lr
+        if config.loss:
+            self.loss = build_loss(config)
+        self._metrics |= build_each("metrics", config.metrics)
+        unused = {key: getattr(self._config, key) for key in ("optim", "scheduler") if not config.uses(key)}
+        self._config, self.objective = config.changed(**unused | kept), objective
+        self._config._unused = config._unused - {"optim", "scheduler"}
+        if architecture and isinstance(self.model, ScaledModel):
+            self._stored = hyperparameters.stored_model(architecture, self.model.description)
+        self._start_average()
+        return self
 
     @property
     def evaluated(self) -> Any:
         """The weights that are validated, tested and used: the running average, if `optim.ema` keeps one."""
         return self.model if self.average is None else self.average
 
-    def forward(self, x: Tensor, present: Any = None) -> Tensor:
-        return self._caller(self.model if self.training else self.evaluated, x, present)
+    def adopt_average(self) -> None:
+        """After training, the running average becomes the model."""
+        if self.average is not None:
+            self.model.load_state_dict(self.average.state_dict())
+            self.average = None
+
+    def forward(self, x: Tensor, present: Any = None, **inputs: Tensor) -> Any:
+        if self.training and self._config.compile and not self._compiled:
+            compile_in_place(self.model, varying_mask=present is not None)
+            self._compiled = True
+        if present is not None and not isinstance(self.model, ScaledModel | LatticeModel):
+            x = zero_where_absent(x, present)
+        return self._caller(self.model if self.training else self.evaluated, x, present, **inputs)
+
+    def output(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
+        """The output for a batch, for which a task may call the model often, and the model's own loss."""
+        call, own_losses = self._own_forward, []
+
+        def forward(x: Tensor, present: Any) -> Tensor:
+            output, loss = output_and_loss(call(self, x, present, **batch.inputs or {}))
+            own_losses.extend([] if loss is None else [loss])
+            return output
+
+        output = self.objective.output(forward, batch) if self.objective else forward(batch.x, batch.present)
+        return output, torch.stack(own_losses).mean() if own_losses else 0.0
 
     def setup(self, stage: str) -> None:
         if self.trainer.strategy.root_device.type == "cpu":
@@ -143,61 +188,53 @@ class LatticeModule(LightningModule):
             )
 
     def configure_optimizers(self) -> Any:
-        trained = nn.ModuleList(each for each in (self.model, self.loss) if isinstance(each, nn.Module))
-        config, pretrained = self.config, set()
+        parts = [part for part in self.children() if part is not self.average]
+        trained = nn.ModuleList([*parts, nn.ParameterList(self.parameters(recurse=False))])
+        config, pretrained = self._config, set()
         if getattr(config.model, "pretrained", None) and not config.init_from:
             pretrained = {
-                each for name, each in self.model.named_parameters() if not name.startswith("model.head.")
+                weight for name, weight in self.model.named_parameters() if not name.startswith("model.head.")
             }
         # Lightning leaves a fused optimiser's float16 gradients scaled, so they could not be clipped.
         fused = self.trainer.precision != "16-mixed"
         optimizer = build_optimizer(
             trained, config.optim.model_copy(update={"lr": self.lr}), pretrained, fused
         )
-        self._main_group = next(
+        self.main_group = next(
             (i for i, group in enumerate(optimizer.param_groups) if group.get("lr") == self.lr), 0
         )
-        self.total_steps = self._total_steps()
+        if self.average is not None:
+            optimizer.register_step_post_hook(self._update_average)
+        steps = total_steps(self.trainer)
         scheduler = build_scheduler(
-            optimizer, config.scheduler, config.optim.warmup, self.total_steps, self._clock()
+            optimizer, config.scheduler, config.optim.warmup, steps, clock_of(self.trainer)
         )
         return {"optimizer": optimizer, "lr_scheduler": scheduler}
 
     def on_train_start(self) -> None:
-        self._pending = []
+        self._step_loss = StepLoss()
         if isinstance(schedule := self.lr_schedulers(), WarmupSchedule):
             schedule.move_to(self.global_step)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch = as_batch(batch)
-        if self.config.compile and not self._compiled:
-            compile_in_place(self.model, varying_mask=batch.present is not None)
-            self._compiled = True
-        output = self._output(
-            self.model, batch._replace(present=(batch.extra or {}).get(MASK_INDEX, batch.present))
+        output, own_loss = self.output(
+            batch._replace(present=(batch.extra or {}).get(MASK_INDEX, batch.present))
         )
-        total, count = loss_sum(self.loss, self.objective, output, batch)
-        self._pending.append((total.detach(), count))
-        return total / count.clamp(min=1)
-
-    @property
-    def loss_count(self) -> Tensor:
-        """The number of terms that the last `training_step` took the mean of."""
-        return self._pending[-1][1]
+        total, self.loss_count = loss_sum(self.loss, self.objective, output, batch)
+        loss = mean_of(total, self.loss_count)
+        loss = loss + own_loss if isinstance(own_loss, Tensor) else loss
+        self._step_loss.add(loss, self.loss_count)
+        return loss
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        self._finished, self._pending = self._pending, []
-        self.step_lr = optimizer.param_groups[self._main_group].get("lr", math.nan)
+        self._step_loss.end_step()
         step, every = self.global_step + 1, self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if step in (1, self.trainer.max_steps) or (every and step % every == 0):  # reading it waits for a GPU
-            self.log("train/loss", self.step_loss(), prog_bar=True)
-
-    def step_loss(self) -> Tensor:
-        """The last step's mean loss, over all its batches and processes. All of them must call it."""
-        tally = torch.stack([torch.stack([total, count.to(total)]) for total, count in self._finished]).sum(0)
-        if distributed.is_initialized():
-            distributed.all_reduce(tally)
-        return tally[0] / tally[1].clamp(min=1)
+        is_logged = step in (1, self.trainer.max_steps) or (
+            every and step % every == 0
+        )  # reading waits for a GPU
+        if is_logged and (loss := self._step_loss.mean(self.device)) is not None:
+            self.log("train/loss", _logged(loss, self.device), prog_bar=True)
 
     def configure_gradient_clipping(
         self,
@@ -209,7 +246,7 @@ class LatticeModule(LightningModule):
         gradients = [
             p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
         ]
-        gradients = [each._values() if each.is_sparse else each for each in gradients]
+        gradients = [grad._values() if grad.is_sparse else grad for grad in gradients]
         self.grad_norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if gradient_clip_val and gradient_clip_algorithm == "value":
             for gradient in gradients:
@@ -217,32 +254,24 @@ class LatticeModule(LightningModule):
         elif gradient_clip_val:
             torch._foreach_mul_(gradients, (gradient_clip_val / self.grad_norm).clamp(max=1))
 
-    def optimizer_step(self, *arguments: Any, **options: Any) -> None:
-        super().optimizer_step(*arguments, **options)
-        if self.average is None:
-            return
-        step = self.global_step + 1  # Lightning counts it once this returns
-        decay = min(self.config.optim.ema, step / (step + 9))  # forgets the start
-        with torch.no_grad():
-            torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - decay)
-            for name in self._state_buffers:
-                self.average.get_buffer(name).copy_(self.model.get_buffer(name))
-
     def on_validation_epoch_start(self) -> None:
-        self._evaluators: dict[int, Evaluator] = {}
+        self._evaluators, self.scores = {}, None
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Scores use the weights' own precision, never half, and are added up on the CPU."""
         batch = as_batch(batch)
+        if not batch_idx:
+            self._evaluators.pop(dataloader_idx, None)
         with torch.autocast(self.device.type, enabled=False), torch.compiler.set_stance("force_eager"):
-            output = self._output(self.evaluated, batch)
-            loss = loss_sum(self.loss, self.objective, output, batch)
+            output, own_loss = self.output(batch)
+            total, count = loss_sum(self.loss, self.objective, output, batch)
+            loss = total + own_loss * count, count
             output, batch = output.cpu(), batch.to(torch.device("cpu"))
             objective = self.objective
             if objective is None:
                 objective, output, batch = inferred_objective(output, batch)
             if dataloader_idx not in self._evaluators:
-                self._evaluators[dataloader_idx] = Evaluator(objective, self.metrics, self.device)
+                self._evaluators[dataloader_idx] = Evaluator(objective, self._metrics, self.device)
             prediction = objective.predict(output, batch) if objective else output
             self._evaluators[dataloader_idx].update(prediction, batch, loss)
         return prediction
@@ -252,10 +281,10 @@ class LatticeModule(LightningModule):
 
     def on_validation_end(self) -> None:
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            for each in self.trainer.lr_scheduler_configs:
-                if isinstance(each.scheduler, ReduceLROnPlateau):
-                    require_choice("scheduler.monitor", each.monitor, self.trainer.callback_metrics)
-                    each.scheduler.step(self.trainer.callback_metrics[str(each.monitor)])
+            for schedule in self.trainer.lr_scheduler_configs:
+                if schedule.frequency == NEVER and isinstance(schedule.scheduler, ReduceLROnPlateau):
+                    require_choice("scheduler.monitor", schedule.monitor, self.trainer.callback_metrics)
+                    schedule.scheduler.step(self.trainer.callback_metrics[str(schedule.monitor)])
 
     on_test_epoch_start = on_validation_epoch_start
     test_step = validation_step
@@ -267,20 +296,28 @@ class LatticeModule(LightningModule):
         """Values in the task's units, or the logits of classes. A batch may also be `x` alone."""
         batch = as_batch(batch, needs_y=False)
         if self.objective and batch.y is not None:
-            return self.objective.predict(self._output(self.evaluated, batch), batch)
-        return self._caller(self.evaluated, batch.x, batch.present)
+            return self.objective.predict(self.output(batch)[0], batch)
+        return output_and_loss(self._own_forward(self, batch.x, batch.present, **batch.inputs or {}))[0]
+
+    @property
+    def takes_mask_on_cpu(self) -> bool:
+        """A subclass's own steps get it on the device, with the rest of the batch."""
+        steps = ("training_step", "validation_step", "test_step", "forward")
+        is_usual = all(getattr(type(self), name) is getattr(LatticeModule, name) for name in steps)
+        return is_usual and isinstance(self.model, ScaledModel)
 
     def mask_indexer(self) -> Callable[[Tensor], Any] | None:
         """With it, a loader's workers build the index tables of each batch's mask."""
-        packs = isinstance(self.model, ScaledModel) and self.model.packs and self.device.type != "cpu"
+        packs = self.takes_mask_on_cpu and self.model.packs and self.device.type != "cpu"
         return self.model.model.mask_indexer() if packs else None  # type: ignore[union-attr, operator]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        keys = hyperparameters.stored_config(self.config.changed(optim={"lr": self.lr}), self.loss)
-        checkpoint["hyper_parameters"] = {"stored": self._stored | keys}
+        keys = hyperparameters.stored_config(self._config.changed(optim={"lr": self.lr}), self.loss)
+        subclass = {key: value for key, value in self.hparams.items() if not is_object(value)}
+        checkpoint["hyper_parameters"] = subclass | {"stored": self._stored | keys}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if {each.dtype for each in checkpoint["state_dict"].values() if each.is_floating_point()} == {
+        if {value.dtype for value in checkpoint["state_dict"].values() if value.is_floating_point()} == {
             torch.float64
         }:
             self.double()  # before the weights are copied in
@@ -291,37 +328,51 @@ class LatticeModule(LightningModule):
         stored = self.state_dict().keys()
         return [name for name, _ in self.named_buffers() if name not in stored]
 
-    def _output(self, model: nn.Module, batch: Batch) -> Tensor:
-        forward = partial(self._caller, model)
-        return self.objective.output(forward, batch) if self.objective else forward(batch.x, batch.present)
+    @cached_property
+    def _own_forward(self) -> Caller:
+        """A subclass's `forward` may take less than this class's."""
+        return Caller(self)
+
+    def _start_average(self) -> None:
+        self.average = (
+            copy.deepcopy(self.model).requires_grad_(False).eval() if self._config.optim.ema else None
+        )
+        state = self.model.state_dict().keys()
+        self._state_buffers = [name for name, _ in self.model.named_buffers() if name in state]
+
+    @torch.no_grad()
+    def _update_average(self, *step_arguments: Any) -> None:
+        if self.average is None:
+            return
+        step = self.global_step + 1  # Lightning counts it once this returns
+        decay = min(self._config.optim.ema, step / (step + 9))  # forgets the start
+        torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - decay)
+        for name in self._state_buffers:
+            self.average.get_buffer(name).copy_(self.model.get_buffer(name))
 
     def _log_scores(self, split: str) -> None:
         for index, evaluator in sorted(self._evaluators.items(), reverse=True):
             self.scores = evaluator.compute()
             suffix = f"/dataloader_idx_{index}" if len(self._evaluators) > 1 else ""
             values = {"loss": self.scores.loss} | self.scores.metrics
-            logged = {f"{split}/{name}{suffix}": float(each) for name, each in values.items()}
-            self.log_dict(logged, sync_dist=True, reduce_fx="max")  # all processes have the same values
+            logged = {f"{split}/{name}{suffix}": float(value) for name, value in values.items()}
+            # All processes have the same values.
+            self.log_dict(logged, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
 
-    def _clock(self) -> Clock | None:
-        """That of `max_time`, as the first process reads it, so that all use one rate."""
-        trainer: Any = self.trainer
-        for timer in trainer.callbacks:
-            if isinstance(timer, Timer) and (limit := timer._duration):
-                return lambda timer=timer: trainer.strategy.broadcast(timer.time_elapsed() / limit)  # type: ignore[misc]
-        return None
 
-    def _total_steps(self) -> float:
-        trainer = self.trainer
-        if trainer.max_epochs in (None, -1):  # Lightning's estimate would start the loaders
-            return trainer.max_steps if trainer.max_steps >= 0 else math.inf
-        return trainer.estimated_stepping_batches
+def scoring_metrics(config: Config, module: LightningModule) -> dict[str, Any]:
+    return module._metrics if isinstance(module, LatticeModule) else build_each("metrics", config.metrics)
+
+
+def _logged(value: float, device: torch.device) -> Tensor:
+    """Lightning would round a plain number to float32."""
+    return torch.tensor(value, dtype=torch.float32 if device.type == "mps" else torch.float64)
 
 
 def compile_in_place(model: nn.Module, varying_mask: bool) -> None:
     """One graph for the whole model. If masks vary, so do the rows, and the packing stays eager."""
     parts: list[nn.Module] = [
-        each for each in model.modules() if varying_mask and isinstance(each, Mixer | MLP)
+        part for part in model.modules() if varying_mask and isinstance(part, Mixer | MLP)
     ]
     for part in parts or [model]:
         part.compile(dynamic=bool(parts))

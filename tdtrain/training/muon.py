@@ -24,7 +24,7 @@ class Muon(Optimizer):
     """A group with `orthogonal=True` gets Muon, with Nesterov momentum. Any other gets AdamW."""
 
     def __init__(self, groups: list[dict[str, Any]], betas: tuple[float, float], fused: bool) -> None:
-        super().__init__(groups, {"betas": betas, "fused": fused, "orthogonal": False})
+        super().__init__(groups, {"betas": betas, "fused": fused, "orthogonal": False, "weight_decay": 0.0})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

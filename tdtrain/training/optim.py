@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import Timer
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
@@ -102,7 +104,7 @@ def build_scheduler(
     """As Lightning's `configure_optimizers` returns it."""
     if TARGET not in (options := config.values()):
         require_keys("scheduler", config.options, ["fit_time"])
-        if not isinstance(fits := options.get("fit_time", False), bool):
+        if not isinstance(fits := options["fit_time"], bool):
             raise UsageError(f"scheduler.fit_time is true or false, not {fits!r}.")
         schedule = WarmupSchedule(optimizer, config.spec, warmup, total_steps, clock if fits else None)
         return {"scheduler": schedule, "interval": "step"}
@@ -126,10 +128,27 @@ def build_scheduler(
             "scheduler": scheduler,
             "interval": "step",
             "frequency": NEVER,
+            "strict": False,  # a resume at the start of an epoch counts 0, before anything is logged
             "monitor": monitor or "val/loss",
         }
     require_keys("scheduler", ["monitor"] * bool(monitor), ())
     return {"scheduler": scheduler, "interval": interval}
+
+
+def total_steps(trainer: Trainer) -> float:
+    if trainer.max_epochs in (None, -1):  # Lightning's estimate would start the loaders
+        return trainer.max_steps if trainer.max_steps >= 0 else math.inf
+    estimate = trainer.estimated_stepping_batches
+    return estimate if estimate >= 0 else math.inf  # a loader with no length
+
+
+def clock_of(trainer: Any) -> Clock | None:
+    """That of `max_time`, as the first process reads it, so that all use one rate."""
+    for timer in trainer.callbacks:
+        if isinstance(timer, Timer) and (remaining := timer.time_remaining()) is not None:
+            limit = remaining + timer.time_elapsed()
+            return lambda timer=timer, limit=limit: trainer.strategy.broadcast(timer.time_elapsed() / limit)  # type: ignore[misc]
+    return None
 
 
 class WarmupSchedule(LambdaLR):
@@ -157,7 +176,8 @@ class WarmupSchedule(LambdaLR):
 
     def get_lr(self) -> list[Any]:
         share = self.lr_lambdas[0](self.last_epoch)  # once, so that all groups get one reading of the clock
-        return [base * share for base in self.base_lrs]
+        # A fine-tuning callback may add a group on the way.
+        return [group.setdefault("initial_lr", group["lr"]) * share for group in self.optimizer.param_groups]
 
     def move_to(self, step: int) -> None:
         """A checkpoint has the rates of its own schedule, which is shorter if the run is extended."""

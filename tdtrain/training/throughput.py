@@ -15,7 +15,7 @@ from torch import nn
 
 from tdtrain.costs.estimate import PASSES
 from tdtrain.costs.meter import FlopMeter
-from tdtrain.training.losses import as_batch
+from tdtrain.data.own_loaders import as_batch
 from tdtrain.training.module import LatticeModule
 
 PRODUCT_TYPES = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32, "64": torch.float64}

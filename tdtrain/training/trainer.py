@@ -2,28 +2,46 @@
 
 import inspect
 import logging
+import os
+import random
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch import callbacks as stock
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch import nn
 
 from tdtrain.config.build import build_each
-from tdtrain.config.devices import device_names
-from tdtrain.config.schema import Config
+from tdtrain.config.devices import device_names, own_device
+from tdtrain.config.schema import Config, TrainerConfig
 from tdtrain.config.targets import instantiate, require_keys
 from tdtrain.distributed import DistInfo
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, note
+from tdtrain.terminal import say
 from tdtrain.training.callbacks import AtomicCheckpointIO
-from tdtrain.training.process_group import cluster_environment
+from tdtrain.training.process_group import Peers, cluster_environment, joined
 
+PASSED_ON = {
+    *("accelerator", "precision", "max_steps", "accumulate_grad_batches", "gradient_clip_val"),
+    *("log_every_n_steps", "enable_progress_bar"),
+}
+UNSUITABLE = {
+    stock.BatchSizeFinder: "would make config.yaml untrue; `tdtrain cost` tells what fits",
+    stock.LearningRateFinder: "would make config.yaml untrue; `tdtrain compare` searches the rate",
+    stock.GradientAccumulationScheduler: "would change what a step is, and forgets that on a resume",
+    stock.ModelPruning: "renames the weights, so that neither a checkpoint nor the best weights would load",
+    stock.SpikeDetection: "cannot load its own state, so the run could not resume",
+}
+"""Those of Lightning's callbacks with which a run could not keep its guarantees."""
 QUIET = (
     "does not have many workers",
     "GPU available but not used",
@@ -32,6 +50,10 @@ QUIET = (
     "LeafSpec",
     "The `srun` command is available",
     "is smaller than the logging interval",
+    "but have no `validation_step`",
+    "but have no `val_dataloader`",
+    "ReduceLROnPlateau conditioned on",
+    "it is recommended to use `Trainer.devices=1",
     "Detected call of `lr_scheduler.step",
 )
 
@@ -39,75 +61,124 @@ QUIET = (
 def own_callbacks(config: Config) -> list[Callback]:
     more = instantiate(config.trainer.options.get("callbacks"), "trainer.callbacks")
     callbacks = [*build_each("callbacks", config.callbacks).values(), *_listed(more)]
-    for each in callbacks:
-        if not isinstance(each, Callback):
-            raise UsageError(f"callbacks must be Lightning Callbacks, not {each!r}.")
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise UsageError(f"callbacks must be Lightning Callbacks, not {callback!r}.")
+        for kind, reason in UNSUITABLE.items():
+            if isinstance(callback, kind):
+                raise UsageError(
+                    f"{kind.__name__} {reason}. Use it under a Trainer of your own, with LatticeModule."
+                )
     return callbacks
 
 
-def build_trainer(config: Config, callbacks: list[Callback], loggers: list[Logger]) -> Trainer:
-    """`config.trainer` has no `auto` left. Its intervals count steps, where Lightning's count batches."""
-    keys, place = config.trainer, DistInfo.detect()
+def build_trainer(
+    config: Config, callbacks: list[Callback], loggers: list[Logger], module: LightningModule | None = None
+) -> Trainer:
+    """`config.trainer` has no `auto` left."""
+    keys = config.trainer
     require_keys("trainer", keys.options, inspect.signature(Trainer).parameters)
     options: dict[str, Any] = {
+        "default_root_dir": config.out,
         "enable_model_summary": False,
+        "enable_autolog_hparams": False,
         "num_sanity_val_steps": 0,
-        "use_distributed_sampler": False,
+        "use_distributed_sampler": not config.uses("task"),
+        "inference_mode": False,  # what a model caches in the test may be needed to train it again
+        "sync_batchnorm": _syncs_batchnorm(keys, module),
     }
-    options |= {"default_root_dir": config.out, "enable_autolog_hparams": False}
     options |= instantiate(
-        {key: each for key, each in keys.options.items() if key not in ("callbacks", "logger")}, "trainer"
+        {key: value for key, value in keys.options.items() if key not in ("callbacks", "logger")}, "trainer"
     )
-    if isinstance(options.get("max_time"), int | float):
-        options["max_time"] = {"seconds": options["max_time"]}
-    if keys.max_steps < 0 and not (
-        options.get("max_time") or (options.get("max_epochs") or 0) > 0 or options.get("max_epochs") == 0
+    options |= keys.model_dump(include=PASSED_ON)
+    options |= _intervals(config, options) | _processes(
+        keys, _listed(options.get("plugins")), config.trust_code
+    )
+    for key, kind in {"enable_checkpointing": Checkpoint, "enable_progress_bar": ProgressBar}.items():
+        options[key] = options.get(key, True) and any(isinstance(callback, kind) for callback in callbacks)
+    if (
+        module
+        and not module.automatic_optimization
+        and (keys.gradient_clip_val or keys.accumulate_grad_batches > 1)
     ):
-        raise UsageError("trainer.max_steps=-1 needs another end: trainer.max_epochs or trainer.max_time.")
-    if keys.in_epochs and isinstance(keys.val_check_interval, float):
-        options["val_check_interval"] = keys.val_check_interval
-    elif keys.max_steps < 0 and isinstance(keys.val_check_interval, float):
-        raise UsageError("A run that is not counted in steps needs a whole trainer.val_check_interval.")
-    else:
-        options = {"check_val_every_n_epoch": None} | options
-        options["val_check_interval"] = keys.validate_every * keys.accumulate_grad_batches
-    plugins = _listed(options.pop("plugins", None))
-    if not any(isinstance(each, CheckpointIO) for each in plugins):
-        plugins.append(AtomicCheckpointIO(config.trust_code))
-    if place.world == 1:
-        plugins.append(cluster_environment())
-        options["devices"] = keys.devices
-    else:
-        options["strategy"] = DDPStrategy(
-            parallel_devices=[torch.device(name) for name in device_names(keys)],
-            cluster_environment=cluster_environment(),
-            find_unused_parameters=keys.strategy == "ddp_find_unused_parameters_true",
+        raise UsageError(
+            "Under manual optimisation the module clips and accumulates for itself. "
+            "Leave out trainer.gradient_clip_val and trainer.accumulate_grad_batches."
         )
-        options |= {"devices": 1 if keys.accelerator == "cuda" else place.per_node, "num_nodes": place.nodes}
-    options["enable_checkpointing"] = options.get("enable_checkpointing", True) and any(
-        isinstance(each, Checkpoint) for each in callbacks
-    )
     try:
-        return Trainer(
-            **options,
-            **keys.model_dump(
-                include={
-                    "accelerator",
-                    "precision",
-                    "max_steps",
-                    "accumulate_grad_batches",
-                    "gradient_clip_val",
-                    "log_every_n_steps",
-                }
-            ),
-            enable_progress_bar=keys.enable_progress_bar
-            and any(isinstance(each, ProgressBar) for each in callbacks),
-            callbacks=callbacks,
-            logger=loggers,
-            plugins=plugins,
-        )
+        trainer = Trainer(**options, callbacks=callbacks, logger=loggers)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UsageError(f"Lightning refuses these trainer.* settings: {error}") from None
+    if options.get("profiler") and not trainer.profiler.filename:  # type: ignore[attr-defined]
+        trainer.profiler.dirpath, trainer.profiler.filename = config.out, "profile"  # type: ignore[attr-defined]
+        say(f"The profiler's report will be in {config.out}/fit-profile*.txt")
+    return trainer
+
+
+def _intervals(config: Config, options: dict[str, Any]) -> dict[str, Any]:
+    """tdtrain's count steps, where Lightning's count batches."""
+    keys, limit, epochs = config.trainer, options.get("max_time"), options.get("max_epochs")
+    if keys.max_steps < 0 and not (limit or (epochs is not None and epochs >= 0)):
+        raise UsageError("trainer.max_steps=-1 needs another end: trainer.max_epochs or trainer.max_time.")
+    intervals = {"max_time": {"seconds": limit}} if isinstance(limit, int | float) else {}
+    if isinstance(keys.val_check_interval, float):
+        if config.has_epochs:
+            return intervals | {"val_check_interval": keys.val_check_interval}
+        if keys.max_steps < 0:
+            raise UsageError("A run that is not counted in steps needs a whole trainer.val_check_interval.")
+    return intervals | {
+        "val_check_interval": keys.validate_every * keys.accumulate_grad_batches,
+        "check_val_every_n_epoch": options.get("check_val_every_n_epoch"),
+    }
+
+
+def _processes(keys: TrainerConfig, plugins: list[Any], trust_code: bool) -> dict[str, Any]:
+    ranks = DistInfo.detect()
+    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+        plugins.append(AtomicCheckpointIO(trust_code))
+    if ranks.world == 1:
+        return {"plugins": [*plugins, cluster_environment()], "devices": keys.devices}
+    strategy = DDPStrategy(
+        parallel_devices=[torch.device(name) for name in device_names(keys)],
+        cluster_environment=cluster_environment(),
+        find_unused_parameters=keys.strategy == "ddp_find_unused_parameters_true",
+    )
+    devices = 1 if keys.accelerator == "cuda" else ranks.per_node
+    return {"plugins": plugins, "strategy": strategy, "devices": devices, "num_nodes": ranks.nodes}
+
+
+def _syncs_batchnorm(keys: TrainerConfig, module: LightningModule | None) -> bool:
+    parts = module.modules() if module and DistInfo.detect().world > 1 else ()
+    if not any(isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) for part in parts):
+        return False
+    if keys.accelerator != "cuda":
+        note(
+            "BatchNorm can be synchronised only on GPUs. Here each process normalises its own share of a "
+            "batch, so the weights depend on the number of processes."
+        )
+    return keys.accelerator == "cuda"
+
+
+@contextmanager
+def run_scope(config: Config) -> Iterator[Peers]:
+    """Join the run's processes, and afterwards leave this one's global state as it was found."""
+    require_keys("trainer", config.trainer.options, inspect.signature(Trainer).parameters)
+    generators = np.random.get_state(), random.getstate()
+    try:
+        with (
+            trainer_globals(config.trainer.tf32),
+            torch.random.fork_rng(devices=[]),
+            torch.enable_grad(),
+            joined(own_device(config.trainer)) as peers,
+        ):
+            os.environ |= {
+                "PL_GLOBAL_SEED": str(config.seed % 2**32),
+                "PL_SEED_WORKERS": "1",
+            }  # for users' loaders
+            yield peers
+    finally:
+        np.random.set_state(generators[0])
+        random.setstate(generators[1])
 
 
 @contextmanager
@@ -116,7 +187,9 @@ def trainer_globals(tf32: bool) -> Iterator[None]:
 
     Lightning's banners and tips are about choices that are made here on purpose.
     """
-    loggers = {each: each.level for each in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))}
+    loggers = {
+        logger: logger.level for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))
+    }
     exact = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),

@@ -34,7 +34,7 @@ def test_every_config_is_accepted(choice):
     [
         ("model=flaten", "Did you mean 'flatten'"),
         ("optim.rl=1", "no key optim.rl"),
-        ("modl=axial", "Did you mean 'model'"),
+        ("modle=axial", "Did you mean 'model'"),
         ("+model.d_modle=4", "Did you mean 'd_model'"),
         ("+task.colour=1", "task.colour"),
         ("batch_size=0", "batch_size=0"),

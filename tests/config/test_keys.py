@@ -143,7 +143,7 @@ def usual_outcome(preset):
 
 @pytest.fixture(autouse=True)
 def no_findings(monkeypatch):
-    monkeypatch.setattr("tdtrain.training.fit.curves_figure", lambda *arguments: None)
+    monkeypatch.setattr("tdtrain.training.results.curves_figure", lambda *arguments: None)
     monkeypatch.setattr(Task, "findings", lambda *arguments: Findings())
 
 
@@ -179,7 +179,7 @@ def test_keys_that_leave_the_result_alone_do_their_job(monkeypatch, caplog):
         def on_save_checkpoint(self, trainer, module, checkpoint):
             seen.setdefault("saved", []).append(trainer.global_step)
 
-    monkeypatch.setattr("tdtrain.training.fit.check_memory", lambda *arguments: seen.update(estimated=True))
+    monkeypatch.setattr("tdtrain.training.build.check_memory", lambda *arguments: seen.update(estimated=True))
     outcome(BASE | {"callbacks": [Watch()]})
     assert seen == {
         "model": (None, None),

@@ -41,13 +41,14 @@ def run_command(words):
         assert key not in ("out", "output") or Path(value).exists()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/own-module.md"])
 def test_the_python_examples_learn(page):
     names = {}
     for language, text in blocks(page):
         if language == "python":
             exec(text, names)
-    assert names["run"].result["test"]["r2"] > 0.5
+    test = names["run"].result["test"]
+    assert test["r2"] > 0.5 if "r2" in test else test["loss"] < 0.5
 
 
 @pytest.mark.parametrize("guide", GUIDES)

@@ -145,7 +145,7 @@ def test_the_learning_rate_finder_sets_the_rate():
     )
     assert found.results["lr"][-1] > 1000 * found.results["lr"][0]
     trainer.fit(module, datamodule=data)
-    assert module.step_lr == found.suggestion() != 0.01
+    assert trainer.optimizers[0].param_groups[module.main_group]["lr"] == found.suggestion() != 0.01
 
 
 @pytest.mark.parametrize("length", [{"max_steps": 12, "val_check_interval": 4}, {"max_epochs": 3}])

@@ -1,5 +1,7 @@
 """Muon against its definition, and the defaults that follow the data."""
 
+import os
+
 import pytest
 import torch
 from commands import SMALL_LATTICE, TINY, TINY_KEYS, finish, start, train, weight_bytes, weight_gap
@@ -24,7 +26,9 @@ def by_singular_values(matrix):
 
 
 def muon_for(model, **keys):
-    return build_optimizer(model, Request({"optim": {"name": "muon"} | keys}).config().optim)
+    return build_optimizer(
+        model, Request({"optim": {"name": "muon", "adamw_scale": 1.0} | keys}).config().optim
+    )
 
 
 def orthogonal_names(model):
@@ -83,7 +87,7 @@ def test_under_muon_positions_move_in_proportion_to_their_size(name, scale, rate
 def test_adamw_scale_speeds_up_what_muon_leaves_and_belongs_to_muon_alone():
     def rates(**optim):
         module = tdtrain.LatticeModule.for_task(Cumsum(), optim={"lr": 0.01, **optim})
-        groups = build_optimizer(module.model, module.config.optim).param_groups
+        groups = build_optimizer(module.model, module._config.optim).param_groups
         return {(group.get("orthogonal", False), round(group["lr"], 6)) for group in groups}
 
     assert rates(name="muon") == {(True, 0.01), (False, 0.03), (False, 0.24)}
@@ -117,10 +121,12 @@ def test_muon_resumes_exactly_and_does_not_depend_on_the_processes(tmp_path, sto
 
 
 class Opinionated(Cumsum):
-    steps = 7
-
     def defaults(self):
-        return {"trainer": {"max_steps": self.steps}, "model": {"d_model": 12, "n_heads": 3}, "batch_size": 5}
+        return {
+            "trainer": {"max_steps": int(os.environ.get("OPINIONATED_STEPS", 7))},
+            "model": {"d_model": 12, "n_heads": 3},
+            "batch_size": 5,
+        }
 
 
 @pytest.mark.usefixtures("no_figures")
@@ -129,7 +135,7 @@ def test_a_tasks_defaults_yield_to_given_keys_and_leave_a_stored_run_alone(tmp_p
     stop_at(3)
     with pytest.raises(tdtrain.Interrupted):
         tdtrain.train(task, model={"n_heads": 2}, out=tmp_path / "a")
-    monkeypatch.setattr(Opinionated, "steps", 9)
+    monkeypatch.setenv("OPINIONATED_STEPS", "9")
     run = tdtrain.train(task, out=tmp_path / "a")
     model = run.config["model"]
     assert (run.result["steps"], run.config["batch_size"], model["d_model"], model["n_heads"]) == (
@@ -140,7 +146,7 @@ def test_a_tasks_defaults_yield_to_given_keys_and_leave_a_stored_run_alone(tmp_p
     )
     own = tdtrain.train(task, model=nn.Linear(1, 1), trainer={"max_epochs": 1}, out=tmp_path / "b")
     assert own.result["steps"] == 100
-    assert tdtrain.LatticeModule.for_task(task).config.model.d_model == 12
+    assert tdtrain.LatticeModule.for_task(task).model.model.stack.d_model == 12
     assert tdtrain.cost(task, ["flatten"], **TINY_KEYS).attrs["batch_size"] == 6
     assert tdtrain.cost(task, ["flatten"]).attrs["batch_size"] == 5
 

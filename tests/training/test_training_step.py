@@ -128,7 +128,7 @@ def test_bf16_training_is_scored_in_float32(tmp_path):
 @pytest.mark.parametrize(("name", "position_rate"), [("adamw", 0.1), ("muon", 0.8)])
 def test_state_space_parameters_have_their_own_rate_and_no_decay(mixer, name, position_rate):
     model = tdtrain.LatticeModel(tdtrain.Lattice((3, 4)), 1, 1, mixer=mixer, d_model=8)
-    keys = {"optim": {"name": name, "lr": 0.1, "weight_decay": 0.5}}
+    keys = {"task": "arrays", "optim": {"name": name, "lr": 0.1, "weight_decay": 0.5}}
     optimiser = build_optimizer(model, Request(keys).config().optim)
     rule = {
         p: (group["lr"], group["weight_decay"]) for group in optimiser.param_groups for p in group["params"]

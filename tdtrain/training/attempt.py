@@ -1,0 +1,152 @@
+"""One attempt at a run: the callbacks and loggers that keep its guarantees, and its hold on the folder."""
+
+import os
+import secrets
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger
+
+from tdtrain.config.architecture import Architecture
+from tdtrain.config.schema import Config, WandbConfig
+from tdtrain.errors import Interrupted, note
+from tdtrain.ops.library import kernels_in_use
+from tdtrain.processes import SignalFlag
+from tdtrain.runs.folder import RunFolder, locked
+from tdtrain.runs.own_module import has_own_forward
+from tdtrain.runs.provenance import environment
+from tdtrain.runs.resume import Status, keep_result, run_status
+from tdtrain.terminal import say
+from tdtrain.training.best_weights import BestWeights
+from tdtrain.training.callbacks import ExactResume, GlobalLossCount, StopOnSignal
+from tdtrain.training.loggers import SafeWandbLogger, build_loggers
+from tdtrain.training.metrics_csv import MetricsCSV, StepLog
+from tdtrain.training.process_group import Peers
+from tdtrain.training.progress_bar import StepBar
+from tdtrain.training.replay import ReplayLoaders
+from tdtrain.training.throughput import Throughput
+from tdtrain.training.trainer import own_callbacks
+
+OPENINGS = {"new": "Writing to", "unfinished": "Resuming", "extended": "Extending"}
+
+
+class Attempt:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        peers: Peers,
+        architecture: Architecture | None,
+        best: BestWeights,
+    ) -> None:
+        self.config, self.folder, self.peers = config, folder, peers
+        self.architecture, self.best = architecture, best
+        self.checkpoint: Path | None = None
+        """The one to go on from, once the folder is opened."""
+        is_wandb = isinstance(config.logger, WandbConfig)
+        self.wandb = SafeWandbLogger(config.logger, folder.path) if is_wandb else None  # type: ignore[arg-type]
+        self.own_loggers = build_loggers(config, folder.path)
+        chosen: list[Logger] = [*self.own_loggers, *filter(None, [self.wandb])]
+        self.loggers = [*chosen, csv := MetricsCSV(folder.metrics, best.history)]
+        best.csv, users = csv, own_callbacks(config)
+        self.callbacks = [*guarantees(config, folder), StepLog(csv), *users, best]
+        if chosen:
+            self.callbacks.append(Throughput(chosen))
+        if config.trainer.enable_progress_bar and not any(isinstance(own, ProgressBar) for own in users):
+            self.callbacks.append(StepBar(best))
+
+    @contextmanager
+    def opened(self, trainer: Trainer, digests: dict[str, str]) -> Iterator[bool]:
+        """Lock the folder and start the loggers. Yields False if another attempt has finished the run."""
+        self.best.require_batches(trainer)
+        # Asking compiles them, which then takes nothing from `max_time`.
+        kernels = (
+            kernels_in_use() if self.architecture and trainer.strategy.root_device.type == "cpu" else None
+        )
+        with ExitStack() as stack:
+            status = None
+            if self.peers.is_first:
+                stack.enter_context(locked(self.folder.path))
+                status = self._begin(digests, kernels)
+            if (status := self.peers.from_first(status)) == "finished":
+                yield False
+                return
+            if status != "new" and self.folder.checkpoint.exists():
+                self.checkpoint = self.folder.checkpoint
+            flag = stack.enter_context(
+                SignalFlag()
+            )  # from here on, a signal waits for W&B and for the result
+            if self.wandb and self.peers.is_first:
+                self.wandb.trainer = trainer  # type: ignore[assignment]
+                stack.enter_context(self.wandb.open(self.folder.record()["id"], self.config.plain()))
+            for logger in self.own_loggers:
+                logger.log_hyperparams(self.config.plain())
+            if flag.signal and trainer.world_size == 1:
+                raise Interrupted(flag.signal)
+            with _advising_resume(self.folder):
+                yield True
+
+    def _begin(self, digests: dict[str, str], kernels: str | None) -> Status:
+        folder, config = self.folder, self.config
+        if (status := run_status(folder, config, digests)) == "finished":
+            return status
+        if status == "new":
+            facts = {"id": self._run_id(), "digests": digests, "cpu_kernels": kernels} | environment()
+            task, model, module = self.best.task, self.best.model, self.best.module
+            facts |= {"own_forward": has_own_forward(module)} if config.module else {}
+            if model is not None and getattr(config.model, "freeze", False):
+                facts["unfrozen"] = [
+                    name for name, weight in model.named_parameters() if weight.requires_grad
+                ]
+            description = task.description if task else getattr(model, "description", None)
+            folder.begin(facts, config, description, self.architecture)
+        if status == "extended":
+            keep_result(folder)
+        folder.write_config(config)
+        if (before := folder.record().get("cpu_kernels", kernels)) != kernels:
+            note(
+                f"The run began with {before or 'no'} CPU kernels, and goes on with {kernels or 'none'}. "
+                "They round differently, so its weights will not be an unbroken run's to the last bit."
+            )
+            folder.amend({"cpu_kernels": kernels, "earlier_cpu_kernels": before})
+        say(f"{OPENINGS[status]} {folder.path}")
+        return status
+
+    def _run_id(self) -> str:
+        if (
+            "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ
+        ):  # a sweep's agent has made the run
+            return os.environ["WANDB_RUN_ID"]
+        killed_before_saving = (
+            self.folder.config_file.exists() and self.folder.config() == self.config.plain()
+        )
+        return self.folder.record()["id"] if killed_before_saving else secrets.token_hex(4)
+
+
+def guarantees(config: Config, folder: RunFolder) -> list[Callback]:
+    """A clean stop, an exact resume, and the same step on any number of processes."""
+    saves = config.trainer.options.get("enable_checkpointing", True)
+    resume = ExactResume(folder.checkpoint if saves else None, config.checkpoint.every_n_steps, config.seed)
+    return [
+        StopOnSignal(),
+        resume,
+        GlobalLossCount(),
+        *([] if config.uses("task") else [ReplayLoaders(config.seed)]),
+    ]
+
+
+@contextmanager
+def _advising_resume(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as stop:
+        advice = f"{stop} To continue, run it again with out={folder.path}"
+        raise Interrupted(stop.signal, advice, stop.is_agreed) from None
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning's answer to one
+            raise Interrupted(signal.SIGINT) from None
+        raise
