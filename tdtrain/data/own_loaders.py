@@ -57,14 +57,12 @@ def describe(datamodule: LightningDataModule | None, seed: int) -> Description:
         raise UsageError("The datamodule's x must be (samples, *lattice, channels), to build a model for it.")
     x, y, shape = batch.x, batch.y, tuple(batch.x.shape[1:-1])
     if len(shape) == 2 and shape[0] in (1, 3) and shape[1] == x.shape[-1] > 4:
-        raise UsageError(
-            f"The datamodule's x is {tuple(x.shape)}, so channels first. Put them last."
-        )
+        raise UsageError(f"The datamodule's x is {tuple(x.shape)}, so channels first. Put them last.")
     is_number, per_cell = y.is_floating_point(), y.shape[1 : 1 + len(shape)] == shape
     if y.ndim != 1 + is_number + (len(shape) if per_cell else 0):
         raise UsageError(
-            f"The datamodule's y is {tuple(y.shape)}, and its x {tuple(x.shape)}. Give numbers a last axis of "
-            "channels and classes none, for each cell or for each sample."
+            f"The datamodule's y is {tuple(y.shape)}, and its x {tuple(x.shape)}. Give numbers a last axis "
+            "of channels and classes none, for each cell or for each sample."
         )
     d_output = (
         y.shape[-1]

@@ -90,7 +90,7 @@ class RunFolder:
 
     def description(self) -> Description:
         if self._stored_record()["description"] is None:
-            raise UsageError(f"{self.path} trained a module on its own data, so it knows of no lattice. Use `run.module`.")
+            raise UsageError(f"{self.path} trained a module on its own data, and knows no lattice.")
         return self._upgraded()[1] if self._is_outdated else self._stored_description(self.arrays)
 
     def architecture(self, trust_code: bool) -> Architecture:
@@ -120,7 +120,11 @@ class RunFolder:
         return section | {TARGET: self._own_copy(section[TARGET])}
 
     def begin(
-        self, facts: dict[str, Any], config: Config, description: Description | None, architecture: Architecture | None
+        self,
+        facts: dict[str, Any],
+        config: Config,
+        description: Description | None,
+        architecture: Architecture | None,
     ) -> None:
         """Write the record, and keep the user's files and objects that loading the run will need."""
 
@@ -139,7 +143,11 @@ class RunFolder:
         named = [task, *(architecture.targets if architecture else ()), *targets_in(module)]
         for file in filter(None, map(FileTarget.parse, named)):
             write_bytes(self.path / file.stored().file, file.source())
-        for name, value in {"task": task, "model": architecture and vars(architecture), "module": module}.items():
+        for name, value in {
+            "task": task,
+            "model": architecture and vars(architecture),
+            "module": module,
+        }.items():
             try:
                 if is_object(value):
                     write_bytes(self.code / f"{name}.pkl", cloudpickle.dumps(value))

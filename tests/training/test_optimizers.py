@@ -27,7 +27,7 @@ def by_singular_values(matrix):
 
 def muon_for(model, **keys):
     return build_optimizer(
-        model, Request({"optim": {"name": "muon", "adamw_scale": 1.0} | keys}).config().optim
+        model, Request({"task": "arrays", "optim": {"name": "muon"} | keys}).config().optim
     )
 
 

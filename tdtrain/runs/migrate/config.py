@@ -8,7 +8,7 @@ from tdtrain.runs.migrate.architecture import OTHER_SHAPE, as_flags
 ADDED: dict[int, dict[str, Any]] = {
     2: {
         "optim": {"name": "adamw"},
-        "scheduler": {"name": "cosine"},
+        "scheduler": {"name": "cosine", "fit_time": False},
         "trainer": {"tf32": False},
         "loss": None,
         "metrics": {},
