@@ -80,10 +80,12 @@ def require_fitting(pictures: Pictures, facts: np.ndarray, described: Descriptio
     kept = described.facts["value_range"]
     if kept and tuple(kept) not in (FULL_RANGE, (0, 1)):
         if narrow := int((~facts["wide"]).sum()):
-            note(
-                f"{narrow:,} image(s) of {pictures.source} have only 8 bits. Their black and white are taken "
-                f"for the run's, which are {kept[0]} and {kept[1]}."
-            )
+            fact = f"{narrow:,} image(s) of {pictures.source} have only 8 bits"
+            if described.facts["bands"] == "all" or described.facts["pixels"] == "floats":
+                raise UsageError(
+                    f"{fact}, unlike the others of the run. Give all in the same units and type."
+                )
+            note(f"{fact}. Their black and white are taken for the 16-bit values {kept[0]} and {kept[1]}.")
         return
     used = None if facts["floats"].any() else range_to_keep(pictures, facts, "visible", rules)
     if used and tuple(used) != FULL_RANGE:

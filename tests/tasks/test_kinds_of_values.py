@@ -140,3 +140,15 @@ def test_a_run_on_image_files_takes_the_same_images_from_memory(name, tmp_path):
     task = Images(**stored("images in TIFF", kind, tmp_path)[0])
     masked = np.ma.masked_invalid(kind.stored)
     assert_whole(predicted(task, dict(kind.keys), masked), kind.truth[0], task)
+
+
+def test_bytes_are_not_taken_for_measurements_in_other_units(tmp_path):
+    task = Images(**stored("images in TIFF", KINDS["NaN"], tmp_path)[0])
+    with pytest.raises(UsageError, match="have only 8 bits"):
+        predicted(task, {}, THREE.astype("u1"))
+
+
+@pytest.mark.parametrize("reader", ["images in TIFF", "scans in planar TIFF"])
+def test_a_run_on_any_number_of_bands_has_its_figures(reader, tmp_path):
+    task = READERS[reader].task(**stored(reader, KINDS["seven bands"], tmp_path)[0])
+    assert task.findings(next(iter(task.baselines().values())), 2).figures
