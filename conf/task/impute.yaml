@@ -14,16 +14,18 @@ task:
   covariates: null
   future_covariates: null
   static_covariates: null
-  context: null
+  context: auto
   split: [0.8, 0.1, 0.1]
+  hide_together: true
   quantiles: []
+  bounds: auto
   mark: false
-  frequency: null
-  season: null
+  frequency: auto
+  season: auto
   calendar_features: true
   anchor: auto
   loss: z_mae
-  metric: mae
+  metric: auto
   max_values: 100000000
   seed: 0
   time_format: null

@@ -42,7 +42,7 @@ def interpolate(values: np.ndarray) -> np.ndarray:
         return lines.T
     before, after = Nearest.find(~np.isnan(values))
     before, after = np.where(before < 0, after, before), np.where(after == len(values), before, after)
-    low, high = (np.take_along_axis(values, each.clip(0, len(values) - 1), 0) for each in (before, after))
+    low, high = (np.take_along_axis(values, side.clip(0, len(values) - 1), 0) for side in (before, after))
     share = ((steps[:, None] - before) / np.maximum(after - before, 1)).astype(values.dtype)
     return np.nan_to_num(low + share * (high - low))
 
@@ -102,7 +102,7 @@ def by_distance(index: SeriesIndex, power: float) -> Smoother:
     """On a grid, where a cell's neighbours are those near it."""
     shape = list(index.sizes.values())
     offsets = np.ogrid[tuple(slice(-min(size - 1, REACH), min(size - 1, REACH) + 1) for size in shape)]
-    squares = sum(each.astype(float) ** 2 for each in offsets)
+    squares = sum(offset.astype(float) ** 2 for offset in offsets)
     kernel = np.where(squares > 0, np.maximum(squares, 1) ** -(1 + power / 3), 0)[None, ..., None]
 
     def smoother(values: np.ndarray) -> np.ndarray:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Self, get_args
 import numpy as np
 
 from tdtrain.data.description import Description
-from tdtrain.errors import UsageError
 
 from ..panels.panel import Panel, Schema
+from ..panels.scores import Quantities
 from ..panels.time.cycles import cycle_features
 from . import estimates
 from .estimates import POWERS, Method, Nearest, Smoother, around, climatology, interpolate, weighted_mean
+from .telltales import Telltales
 
-FORMAT = 1
 METHODS: tuple[Method, ...] = get_args(Method)
 
 
@@ -48,8 +48,11 @@ class Filler:
     """`(keys, features)` of the static covariates."""
     likeness: np.ndarray
     """Empty for a grid, and for very many series."""
-    floor: np.ndarray
-    """For each series, 0 if it was never negative, and otherwise minus infinity."""
+    bounds: np.ndarray
+    """The fields of `Bounds`, stacked."""
+    blanks: np.ndarray
+    blank_shares: np.ndarray
+    """`blanks` and `blank_shares` are the fields of `Telltales`."""
     stretch: np.ndarray
     """`(1, quantiles)`: the band's calibration."""
     rank: int = 0
@@ -60,18 +63,32 @@ class Filler:
 
     @classmethod
     def restore(cls, description: Description) -> Self:
-        if (version := description.facts["format"]) > FORMAT:
-            raise UsageError(
-                f"The run has format {version}, and this tdtrain reads {FORMAT}. Upgrade tdtrain."
-            )
-        arrays = {name: each for name, each in description.arrays.items() if name not in ("keys", "exists")}
+        arrays = {
+            name: array for name, array in description.arrays.items() if name in cls.__dataclass_fields__
+        }
         return cls(Schema.restore(description), **description.facts["filler"] | arrays)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         values = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "schema"}
-        arrays = {name: each for name, each in values.items() if isinstance(each, np.ndarray)}
-        facts = {"format": FORMAT, "filler": {name: values[name] for name in values if name not in arrays}}
+        arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        facts = {"filler": {name: values[name] for name in values if name not in arrays}}
         return self.schema.facts() | facts, arrays | self.schema.series.arrays()
+
+    @cached_property
+    def quantities(self) -> Quantities:
+        index = self.schema.series
+        mean, std = (
+            np.where(index.exists, part[:, : len(index.targets)], np.nan) for part in (self.mean, self.std)
+        )
+        return Quantities.of(index, self.schema.conventions.wide, mean, std)
+
+    @property
+    def usual_metric(self) -> str:
+        return "mae" if self.quantities.same_units else "z_mae"
+
+    @property
+    def telltales(self) -> Telltales:
+        return Telltales(self.blanks, self.blank_shares)
 
     def of_series(self, array: np.ndarray) -> np.ndarray:
         """The targets of `(..., keys, channels)`, as `(..., series)`."""
@@ -81,7 +98,7 @@ class Filler:
         return ((values - self.of_series(self.mean)) / self.of_series(self.std)).astype(np.float32)
 
     def estimate(self, z: np.ndarray) -> Estimates:
-        means, shares = zip(*(weighted_mean(z, each) for each in self._smoothers), strict=True)
+        means, shares = zip(*(weighted_mean(z, smoother) for smoother in self._smoothers), strict=True)
         near = (means[1] + means[2]) / 2
         guesses = {
             "climatology": climatology(z, self.season),
@@ -89,7 +106,7 @@ class Filler:
             "neighbours": near,
             "seasonal_neighbours": near + climatology(z - near, self.season, prior=1),
         }
-        fills = {"linear": interpolate(z)} | {name: around(z, each) for name, each in guesses.items()}
+        fills = {"linear": interpolate(z)} | {name: around(z, guess) for name, guess in guesses.items()}
         fills["eof"] = deque(estimates.fills_by_eofs(z, self.rank), maxlen=1)[0][1]
         return Estimates(~np.isnan(z), fills, [*means, guesses["seasonal_neighbours"]], list(shares))
 
@@ -97,27 +114,32 @@ class Filler:
         """`(steps, series, features)`. Ratios without a bound go through arcsinh."""
         anchor, steps = found.fills[self.anchor], np.arange(len(found.seen), dtype=np.int32)[:, None]
         change = np.diff(anchor, axis=0, prepend=anchor[:1], append=anchor[-1:])
-        gaps = [each - anchor for name, each in found.fills.items() if name != self.anchor]
-        gaps += [*(each - anchor for each in found.others), change[:-1], change[1:]]
-        parts = [np.arcsinh(each / (2 * self.unit)) for each in gaps]
-        parts += [np.arcsinh(anchor), found.seen, *(np.sqrt(each) for each in found.shares)]
+        gaps = [fill - anchor for name, fill in found.fills.items() if name != self.anchor]
+        gaps += [*(mean - anchor for mean in found.others), change[:-1], change[1:]]
+        parts = [np.arcsinh(gap / (2 * self.unit)) for gap in gaps]
+        parts += [np.arcsinh(anchor), found.seen, *map(np.sqrt, found.shares)]
         for nearest in Nearest.find(found.seen):
             distance = np.where((nearest < 0) | (nearest == len(steps)), 1000, np.abs(nearest - steps))
             parts += [np.log1p(distance, dtype=np.float32) / 2, distance == 1]
         return np.moveaxis(np.stack(parts, dtype=np.float32), 0, -1).copy()  # faster than on the last axis
 
-    def surroundings(self, panel: Panel) -> tuple[np.ndarray, np.ndarray]:
-        """What no hiding changes: `(steps, features)` of the calendar, and `(steps, keys, features)`."""
-        index, values = panel.index, panel.values[:]
-        parts = [np.broadcast_to(self.attributes, (len(values), *self.attributes.shape))]
-        for i, name in list(enumerate(index.channels))[len(index.targets) :]:
-            if name in index.categories:
-                parts.append(values[..., i, None] == np.arange(len(index.categories[name])))
+    def date_features(self, panel: Panel) -> np.ndarray:
+        """`(steps, features)`."""
+        return cycle_features(panel.calendar, self.cycles, np.arange(panel.calendar.length)).astype(
+            np.float32
+        )
+
+    def covariate_features(self, covariates: np.ndarray) -> np.ndarray:
+        """`(steps, keys, features)`, of the attributes and of `(steps, keys, covariates)`."""
+        index = self.schema.series
+        parts = [np.broadcast_to(self.attributes, (len(covariates), *self.attributes.shape))]
+        for i, values in enumerate(np.moveaxis(covariates, -1, 0), len(index.targets)):
+            if categories := index.categories.get(index.channels[i]):
+                parts.append(values[..., None] == np.arange(len(categories)))
             else:
-                z = (values[..., i] - self.mean[:, i]) / self.std[:, i]
+                z = (values - self.mean[:, i]) / self.std[:, i]
                 parts.append(np.stack([np.arcsinh(interpolate(z)), np.isnan(z)], -1))
-        dates = cycle_features(panel.calendar, self.cycles, np.arange(len(values)))
-        return dates.astype(np.float32), np.concatenate(parts, -1, dtype=np.float32)
+        return np.concatenate(parts, -1, dtype=np.float32)
 
     @cached_property
     def _smoothers(self) -> list[Smoother]:

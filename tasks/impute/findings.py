@@ -12,6 +12,7 @@ from tdtrain.figures.style import literal, new_figure
 
 from ..panels.panel import Panel
 from .estimates import Nearest
+from .objective import z_unit
 from .tiles import Tiles
 
 SHOWN_SERIES = 4
@@ -25,20 +26,25 @@ def impute_findings(
     batches: Iterable[Batch],
     predict: Predict,
     visible: np.ndarray,
+    scaled: bool,
 ) -> Findings:
+    """`scaled` errors are in standard deviations, for targets that share no unit."""
     parts, start = [], 0
     for batch in batches:
         assert batch.extra
         steps, series = np.broadcast_arrays(*tiles.cut(corners[start : start + batch.size]))
         start, scored = start + batch.size, ~batch.y[..., 0].isnan().numpy()
         values = {"actual": batch.y, "model": predict(batch), "linear": batch.extra["linear"]}
+        values["unit"] = z_unit(batch)
         columns = {"step": steps, "series": series} | {
-            name: each[..., 0].numpy() for name, each in values.items()
+            name: tensor[..., 0].numpy() for name, tensor in values.items()
         }
-        parts.append(pd.DataFrame({name: each[scored] for name, each in columns.items()}))
+        parts.append(pd.DataFrame({name: column[scored] for name, column in columns.items()}))
     table = pd.concat(parts, ignore_index=True)
-    before, after = (each[table["step"], table["series"]] for each in Nearest.find(~np.isnan(visible)))
+    before, after = (side[table["step"], table["series"]] for side in Nearest.find(~np.isnan(visible)))
     errors = table[["model", "linear"]].sub(table["actual"], axis=0).abs().add_prefix("mae_")
+    if scaled:
+        errors = errors.div(table["unit"], axis=0).add_prefix("z_")
     groups = errors.groupby(2 ** np.ceil(np.log2(after - before - 1)).astype(int))
     by_length = groups.mean().assign(count=groups.size()).reset_index(names="gap_up_to")
     return Findings({"fills": _fills_figure(panel, table, visible)}, {"errors_by_gap": by_length})

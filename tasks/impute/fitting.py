@@ -6,10 +6,12 @@ import numpy as np
 import pandas as pd
 
 from ..panels.attributes import Attributes
+from ..panels.bounds import Bounds
 from ..panels.panel import Panel
 from ..panels.time.cycles import cycle_lengths
 from .estimates import MOST_PAIRED, fills_by_eofs, likeness
 from .features import Filler
+from .telltales import Telltales
 
 WINDOW_VALUES = 2**11
 
@@ -23,13 +25,14 @@ def fit_filler(
     panel: Panel,
     visible: np.ndarray,
     validation: np.ndarray,
+    telltales: Telltales,
     *,
     context: int,
     season: int,
     quantiles: list[float],
     calendar_features: bool,
     anchor: str,
-    metric: str,
+    metric: str | None,
     on_grid: bool,
 ) -> Filler:
     """`visible` and `validation` are `(steps, series)`. The second chooses the anchor."""
@@ -38,9 +41,9 @@ def fit_filler(
     values[..., : len(index.targets)] = visible.reshape(n_steps, *index.exists.shape)
     table = pd.DataFrame(values.reshape(n_steps, -1))
     mean, std = (
-        pd.DataFrame(each.to_numpy().reshape(values.shape[1:])) for each in (table.mean(), table.std(ddof=0))
+        pd.DataFrame(part.to_numpy().reshape(values.shape[1:])) for part in (table.mean(), table.std(ddof=0))
     )
-    std = std.where(std > 1e-9 * mean.abs())
+    std = std.where(std > 1e-13 * mean.abs())
     # A grid's cells share their unit, so that the difference between neighbours keeps its meaning.
     std = std.where(np.full(std.shape, not on_grid)).fillna(std.median()).fillna(1.0)
     filler = Filler(
@@ -54,7 +57,9 @@ def fit_filler(
         std.to_numpy(),
         Attributes.fit(panel).of_statics(panel),
         likeness=np.zeros(0),
-        floor=np.where((visible < 0).any(0), -np.inf, 0),
+        bounds=np.stack(Bounds.fit(values, n_steps, len(index.targets))),
+        blanks=telltales.blanks,
+        blank_shares=telltales.shares,
         stretch=np.zeros((1, len(quantiles))),
     )
     z, scored = filler.standardised(visible), ~np.isnan(validation)
@@ -65,8 +70,10 @@ def fit_filler(
     filler = replace(filler, rank=min(by_rank, key=by_rank.__getitem__))
     errors = {name: np.abs(fill - held)[scored] for name, fill in filler.estimate(z).fills.items()}
     if anchor == "auto":
+        metric = metric or filler.usual_metric
         size = (
             1 if metric.startswith("z_") else np.broadcast_to(filler.of_series(filler.std), z.shape)[scored]
         )
-        anchor = min(errors, key=lambda name: ((size * errors[name]) ** (1 + metric.endswith("mse"))).sum())
+        power = 2 if metric.endswith("mse") else 1
+        anchor = min(errors, key=lambda name: ((size * errors[name]) ** power).sum())
     return replace(filler, anchor=anchor, unit=max(float(errors[anchor].mean()), 1e-6))

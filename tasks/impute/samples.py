@@ -6,6 +6,7 @@ import torch
 from tdtrain.data.batch import Batch
 from tdtrain.data.task import Forward
 
+from ..panels.bounds import Bounds
 from .features import Filler
 from .objective import ImputeObjective
 from .tiles import Tiles
@@ -14,37 +15,52 @@ FILLED_TOKENS = 2**14  # at once
 
 
 class Masked:
-    """`z` is what may be seen: `(steps, series)` and standardised."""
+    """`values` is what may be seen, as `(steps, series)`."""
 
     def __init__(
-        self, filler: Filler, tiles: Tiles, z: np.ndarray, surroundings: tuple[np.ndarray, np.ndarray]
+        self,
+        filler: Filler,
+        tiles: Tiles,
+        values: np.ndarray,
+        covariates: np.ndarray,
+        dates: np.ndarray,
+        bounds: Bounds,
     ) -> None:
-        self.filler, self.tiles, self.surroundings = filler, tiles, surroundings
-        found = filler.estimate(z)
+        self.filler, self.tiles, self.dates = filler, tiles, dates
+        found = filler.estimate(filler.standardised(values))
         self.features, self.fills = filler.features(found), found.fills
-        self.mean, self.std = filler.of_series(filler.mean), filler.of_series(filler.std)
-        self.floor = np.where(
-            (z < ((0 - self.mean) / self.std).astype(z.dtype)).any(0), -np.inf, filler.floor
-        )
+        self.covariates = filler.covariate_features(covariates)
+        floor, ceiling = _limits(bounds, values)
+        quantity = np.resize(filler.quantities.of_target, values.shape[1])
+        self.by_series = {
+            "mean": filler.of_series(filler.mean),
+            "std": filler.of_series(filler.std),
+            "floor": floor,
+            "ceiling": ceiling,
+            "quantity": quantity,
+            "target_std": filler.quantities.spread[quantity],
+        }
 
     def batch(
         self, corners: np.ndarray, values: np.ndarray, scored: np.ndarray, baselines: tuple[str, ...] = ()
     ) -> Batch:
         """`values` and `scored` are `(steps, series)`."""
         steps, series = np.broadcast_arrays(*self.tiles.cut(corners))
-        dates, covariates = self.surroundings
         keys = series // len(self.filler.schema.series.targets)
-        x = np.concatenate([self.features[steps, series], dates[steps], covariates[steps, keys]], -1)
+        x = np.concatenate(
+            [self.features[steps, series], self.dates[steps], self.covariates[steps, keys]], -1
+        )
         y = np.where(scored[steps, series] & (series >= 0), values[steps, series], np.nan)
         names = {"anchor": self.filler.anchor} | {name: name for name in baselines}
-        mean, std = self.mean[series], self.std[series]
-        extra = {key: mean + std * self.fills[name][steps, series] for key, name in names.items()}
-        extra |= {"std": std, "floor": self.floor[series]}
+        extra = {key: constants[series] for key, constants in self.by_series.items()}
+        extra |= {
+            key: extra["mean"] + extra["std"] * self.fills[name][steps, series] for key, name in names.items()
+        }
         return Batch(
             torch.from_numpy(x),
             _channel(y),
             None if self.tiles.is_whole else torch.from_numpy(series >= 0),
-            {name: _channel(each) for name, each in extra.items()},
+            {name: _channel(array) for name, array in extra.items()},
         )
 
     def fill(self, wanted: np.ndarray, objective: ImputeObjective, forward: Forward) -> np.ndarray:
@@ -60,6 +76,14 @@ class Masked:
                 forward(batch.x, batch.present), batch
             ).numpy()[own]
         return fills
+
+
+def _limits(bounds: Bounds, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each series, the tightest floor and ceiling that none of its values disproves."""
+    floors, ceilings, slack = (part.reshape(values.shape[1], -1) for part in bounds)
+    floors = np.where(np.fmin.reduce(values)[:, None] < floors - slack, -np.inf, floors)
+    ceilings = np.where(np.fmax.reduce(values)[:, None] > ceilings + slack, np.inf, ceilings)
+    return floors.max(-1), ceilings.min(-1)
 
 
 def _channel(array: np.ndarray) -> torch.Tensor:

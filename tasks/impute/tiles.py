@@ -41,7 +41,7 @@ class Tiles:
         """The corners of the tiles that own any of the `(steps, series)` values that are wanted."""
         steps, series = np.nonzero(wanted)
         points = (steps, *self.places[series].T)
-        corners = [owners[each] for owners, each in zip(self._owners, points, strict=True)]
+        corners = [owners[along] for owners, along in zip(self._owners, points, strict=True)]
         flat = np.unique(np.ravel_multi_index(corners, tuple(self.extent)))
         return np.stack(np.unravel_index(flat, tuple(self.extent)), 1)
 

@@ -81,7 +81,7 @@ def rows_text(rows: Sequence[Any] | pd.Index) -> str:
     """A row of a table in several files is a file's name and a number."""
     shown = ", ".join(f"{row[1]} of {row[0]}" if isinstance(row, tuple) else str(row) for row in rows[:3])
     more = f" and {len(rows) - 3:,} more" if len(rows) > 3 else ""
-    return f"row{'s' * (len(rows) > 1)} {shown}{more}"
+    return f"row{'s' if len(rows) > 1 else ''} {shown}{more}"
 
 
 def some(names: Sequence[Any], most: int = 5) -> str:

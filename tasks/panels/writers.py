@@ -57,7 +57,7 @@ def as_dataset(table: pd.DataFrame) -> "xr.Dataset":
         return column.to_numpy() if is_plain else column.astype(str).to_numpy(object)
 
     row = unused_name("row", table)
-    return xr.Dataset({str(name).replace("/", "_"): (row, stored(each)) for name, each in table.items()})
+    return xr.Dataset({str(name).replace("/", "_"): (row, stored(column)) for name, column in table.items()})
 
 
 def _write_netcdf(

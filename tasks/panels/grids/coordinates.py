@@ -21,7 +21,7 @@ LONGITUDES = ("lon", "long", "longitude", "degreeseast", "degreeeast", "degreese
 
 def find_name(source: str, kind: str, name: str, names: list[str], key: str) -> str:
     """The file's own spelling of a variable or dimension."""
-    found = [name] if name in names else [each for each in names if plain_name(each) == plain_name(name)]
+    found = [name] if name in names else [known for known in names if plain_name(known) == plain_name(name)]
     if len(found) != 1:
         raise UsageError(
             f"{source} has no {kind} {name!r}.{suggestion(name, names)} It has {names}. Check {key}."
@@ -46,10 +46,10 @@ def time_dimension(source: str, parts: list["xr.Dataset"], given: list[str]) -> 
         raise UsageError(f"task.time names one dimension of a grid, not {given}.")
     dimensions = list(dict.fromkeys(str(name) for part in parts for name in part.sizes))
     dates = {
-        str(name): each.ndim
+        str(name): coord.ndim
         for part in parts
-        for name, each in part.coords.items()
-        if each.ndim < 2 and holds_dates(each.to_numpy())
+        for name, coord in part.coords.items()
+        if coord.ndim < 2 and holds_dates(coord.to_numpy())
     }
     dated = [name for name in dates if name in dimensions]
     if len(parts) > 1 and not dated:
@@ -64,13 +64,13 @@ def grid_times(
     source: str, coordinates: list["xr.DataArray"], hints: TimeHints
 ) -> tuple[np.ndarray, Timestamps, TimeFormat | None]:
     """As `read_times`, for the coordinates end to end. Decoded dates need no format."""
-    name, pieces = str(coordinates[0].name), [np.atleast_1d(each.to_numpy()) for each in coordinates]
+    name, pieces = str(coordinates[0].name), [np.atleast_1d(coord.to_numpy()) for coord in coordinates]
     kinds = {
-        getattr(each[0], "calendar", "standard") if holds_dates(each) else "none"
-        for each in pieces
-        if len(each)
+        getattr(piece[0], "calendar", "standard") if holds_dates(piece) else "none"
+        for piece in pieces
+        if len(piece)
     }
-    if len(kinds) > 1 or len({each.dtype.kind == "M" for each in pieces}) > 1:
+    if len(kinds) > 1 or len({piece.dtype.kind == "M" for piece in pieces}) > 1:
         raise UsageError(f"The files of {source} are in different calendars: {sorted(kinds)}.")
     times = np.concatenate(pieces)
     if not len(times) or pd.isna(times).any():
@@ -103,7 +103,7 @@ def grid_times(
 
 def coordinate_labels(source: str, coordinate: "xr.DataArray") -> list[Any]:
     values = coordinate.to_numpy()
-    labels = values.tolist() if values.dtype.kind in "iuf" else [str(each) for each in values]
+    labels = values.tolist() if values.dtype.kind in "iuf" else [str(value) for value in values]
     if pd.isna(values).any() or len(set(labels)) < len(labels):
         raise UsageError(
             f"Coordinate {coordinate.name!r} of {source} has a missing or repeated label. Mend it."
@@ -115,12 +115,12 @@ def label_places(source: str, coordinate: "xr.DataArray", known: list[Any]) -> n
     """Each label's place among `known`, or -1. Single precision, or a turn of the globe, changes nothing."""
     labels = coordinate_labels(source, coordinate)
     places = pd.Index(known).get_indexer(labels)
-    if (places >= 0).all() or any(isinstance(each, str) for each in (labels[0], known[0])):
+    if (places >= 0).all() or any(isinstance(label, str) for label in (labels[0], known[0])):
         return places
     order = np.argsort(known)
     ordered = pd.Index(np.array(known, float)[order])
     names = (coordinate.name, coordinate.attrs.get("standard_name"), coordinate.attrs.get("units"))
-    turns = (0, 360, -360) if any(plain_name(each) in LONGITUDES for each in names) else (0,)
+    turns = (0, 360, -360) if any(plain_name(name) in LONGITUDES for name in names) else (0,)
     tolerance = min(2e-7 * max(np.abs(ordered).max(), *turns), np.diff(ordered).min(initial=np.inf) / 4)
     for turn in turns:
         near = ordered.get_indexer(np.array(labels, float) + turn, method="nearest", tolerance=tolerance)
@@ -146,7 +146,7 @@ def aligned(
                 ordered[name] = ordered[name].isel({axis: np.argsort(places)})
                 continue
             problem = f"{name} has other values of {axis!r} than the files before it in {source}"
-            if sum(each.size for part in parts.values() for each in part.data_vars.values()) > max_values:
+            if sum(values.size for part in parts.values() for values in part.data_vars.values()) > max_values:
                 raise UsageError(
                     f"{problem}, and they are too large to join under task.max_values={max_values}."
                 )

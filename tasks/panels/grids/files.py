@@ -1,17 +1,17 @@
 """Opening what `task.path` may be for a grid: xarray, a NetCDF file, a Zarr store, or several of them."""
 
-import glob
 import os
 import re
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
+from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, note
-from tdtrain.files import is_output_folder
 
 from .. import require_extra
 from ..cells import some
@@ -50,26 +50,23 @@ def open_stored(source: Any) -> dict[str, "xr.Dataset"]:
     path = Path(source).expanduser()
     if path.is_file():
         return {path.name: _open(path)}
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not matches:
+    found = _files_and_stores(path)
+    if not found and not path.exists():
         raise UsageError(f"There is no file {source}.")
-    found = list(dict.fromkeys(each for match in matches for each in _files_and_stores(match)))
     grids = list(filter(_is_grid_file, found))
     if not grids:
         raise UsageError(f"{source} holds no NetCDF file or Zarr store.")
-    if others := [each.name for each in found if each not in grids]:
+    if others := [file.name for file in found if file not in grids]:
         note(f"Left out of {path.name}, as neither NetCDF nor Zarr: {some(others)}.")
-    common = os.path.commonpath([each.absolute().parent for each in grids])
-    return {str(each.absolute().relative_to(common)): _open(each) for each in grids}
+    common = os.path.commonpath([file.absolute().parent for file in grids])
+    return {str(file.absolute().relative_to(common)): _open(file) for file in grids}
 
 
 def is_grid(source: Any) -> bool:
     """Whether a source that might be a table is xarray, or has a NetCDF file or Zarr store in it."""
     if not isinstance(source, str | Path):
         return hasattr(source, "coords") and not isinstance(source, pd.DataFrame)
-    path = Path(source).expanduser()
-    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    return any(_is_grid_file(each) for match in matches for each in _files_and_stores(match))
+    return any(map(_is_grid_file, _files_and_stores(Path(source).expanduser())))
 
 
 def _is_grid_file(path: Path) -> bool:
@@ -86,10 +83,15 @@ def reopen_files() -> None:
 
 
 def _files_and_stores(path: Path) -> list[Path]:
-    if not path.is_dir() or any((path / marker).exists() for marker in ZARR_MARKERS):
-        return [path] * path.exists()
-    children = [] if is_output_folder(path) else sorted(path.iterdir())
-    return [each for child in children if not child.name.startswith(".") for each in _files_and_stores(child)]
+    """A Zarr store stands for all the files in it."""
+
+    @cache
+    def is_store(folder: Path) -> bool:
+        return any((folder / marker).exists() for marker in ZARR_MARKERS)
+
+    files = [path] if is_store(path) else Task.data_files(path)
+    around = {file: [folder for folder in file.parents if folder not in path.parents] for file in files}
+    return list(dict.fromkeys(next(filter(is_store, around[file][::-1]), file) for file in files))
 
 
 def _magic(file: Path) -> bytes:

@@ -99,7 +99,7 @@ class GridTask(PanelTask):
         time = time_dimension(source, list(parts.values()), listed(self.time))
         parts = aligned(source, parts, time, self.max_values) if len(parts) > 1 else parts
         variables = {
-            str(name): each for part in reversed(parts.values()) for name, each in part.data_vars.items()
+            str(name): values for part in reversed(parts.values()) for name, values in part.data_vars.items()
         }
         axes, targets, covariates = listed(self.axes), listed(self.target), [*chain(*self._covariates())]
         numeric = [name for name, variable in variables.items() if variable.dtype.kind in "iufb"]
@@ -118,11 +118,11 @@ class GridTask(PanelTask):
                 f"Set task.target to one or more of the variables of {source} that have time: {timed}."
             )
         targets = [
-            find_name(source, "numeric variable in time", each, timed, "task.target")
-            for each in targets or timed
+            find_name(source, "numeric variable in time", name, timed, "task.target")
+            for name in targets or timed
         ]
         dimensions = [str(name) for name in variables[targets[0]].dims if name != time]
-        axes = [find_name(source, "dimension", each, dimensions, "task.axes") for each in axes] or dimensions
+        axes = [find_name(source, "dimension", name, dimensions, "task.axes") for name in axes] or dimensions
         if any(len(set(names)) < len(names) for names in (axes, targets, covariates)):
             raise UsageError("A name stands twice in task.axes, task.target or task.covariates.")
         chosen = Selection(source, parts, variables, time, axes, targets, covariates)
@@ -141,7 +141,7 @@ class GridTask(PanelTask):
     def _covariates(self) -> list[list[str]]:
         if self.schema:
             return [self.schema.series.covariates, self.schema.series.future, self.schema.series.static]
-        return [listed(each) for each in (self.covariates, self.future_covariates, self.static_covariates)]
+        return [listed(names) for names in (self.covariates, self.future_covariates, self.static_covariates)]
 
     def read_cells(self, chosen: Selection) -> Reading:
         source, _, variables, time, axes, targets, covariates = chosen
@@ -168,7 +168,7 @@ class GridTask(PanelTask):
         # Frames stay on disk, so their number is free; but every step of a gap has to be walked through.
         mostly_gap = calendar.longest_gap()[0] > calendar.length / 2
         require_room(source, sizes, calendar, n_cells if mostly_gap else 1, self.max_values)
-        ends = np.cumsum([each.size for each in timed.values()])
+        ends = np.cumsum([times.size for times in timed.values()])
         steps = dict(zip(timed, np.split(calendar.steps[stamp_of], ends[:-1]), strict=True))
         pieces = [
             [

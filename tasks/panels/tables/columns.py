@@ -179,13 +179,13 @@ def of_one_type(cells: pd.Series) -> pd.Series:
     """Dates or whole numbers, if all the cells are; otherwise text."""
     held = cells.dropna().unique()
     if (
-        all(isinstance(each, date | np.datetime64) for each in held)
-        and len({getattr(each, "tzinfo", None) for each in held}) == 1
+        all(isinstance(cell, date | np.datetime64) for cell in held)
+        and len({getattr(cell, "tzinfo", None) for cell in held}) == 1
     ):
         return pd.to_datetime(cells)
     if pd.api.types.infer_dtype(cells, skipna=False) == "integer":
         return cells.infer_objects()
-    return cells.map({each: _cell_text(each) for each in held}).astype(TEXT)
+    return cells.map({cell: _cell_text(cell) for cell in held}).astype(TEXT)
 
 
 def _cell_text(cell: Any) -> str:

@@ -118,7 +118,8 @@ class LongTable:
             if 1 < sizes[outer] <= sizes[inner] and not {outer, inner} & {*nested}:
                 parents = np.zeros(sizes[inner], np.int64)
                 parents[self.codes[inner]] = self.codes[outer]
-                nested += [outer] * bool((parents[self.codes[inner]] == self.codes[outer]).all())
+                if (parents[self.codes[inner]] == self.codes[outer]).all():
+                    nested.append(outer)
         return nested
 
     def series_index(self, targets: list[str], covariates: list[str]) -> SeriesIndex:
@@ -218,7 +219,7 @@ class LongTable:
             and not time.tzinfo
             and time.hour in (23, 0, 1, 2, 3)
         )
-        clocks = " If the clocks went back then, set task.timezone, as in Europe/Berlin." * at_night
+        clocks = " If the clocks went back then, set task.timezone, as in Europe/Berlin." if at_night else ""
         raise UsageError(
             f"{self.table.name} has the time {self.calendar.name(self.steps[row])} more than "
             f"once{self._key(row)}, in {self._rows_text(places == places[row])}. Add the "

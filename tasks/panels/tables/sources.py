@@ -8,7 +8,6 @@ import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -56,7 +55,7 @@ class TableSource:
             return "saved", []
         if (card := path / "README.md").is_file() and re.search(rb"(?m)^configs:", card.read_bytes()):
             return "card", []
-        files = [each for each in Task.data_files(path) if not each.name.startswith(("_", "~$"))]
+        files = [file for file in Task.data_files(path) if not file.name.startswith(("_", "~$"))]
         if not files:
             if path.is_dir():
                 raise UsageError(f"The folder {self.path} holds no table.")
@@ -65,20 +64,20 @@ class TableSource:
             return "hub", []
         # Spark and Hive leave the suffix off, and a .txt file beside other tables is a remark.
         kinds = [
-            _kind_of(each) or ("parquet" if not each.suffix and _is_parquet(each) else "") for each in files
+            _kind_of(file) or ("parquet" if not file.suffix and _is_parquet(file) else "") for file in files
         ]
-        tables = [kind for kind, each in zip(kinds, files, strict=True) if kind and each.suffix != ".txt"]
+        tables = [kind for kind, file in zip(kinds, files, strict=True) if kind and file.suffix != ".txt"]
         if not any(kinds):
             return "card", []
         kind = max(sorted(set(tables)), key=tables.count, default="text")
         used = [
-            each
-            for each, its in zip(files, kinds, strict=True)
-            if its == kind and not (tables and each.suffix == ".txt")
+            file
+            for file, its in zip(files, kinds, strict=True)
+            if its == kind and not (tables and file.suffix == ".txt")
         ]
         if others := sorted(set(files) - set(used)):
             note(
-                f"Left out of {path.name}, as files of another kind: {some([each.name for each in others])}."
+                f"Left out of {path.name}, as files of another kind: {some([file.name for file in others])}."
             )
         return kind, used
 
@@ -129,7 +128,7 @@ class TableSource:
             (
                 key,
                 pa.int64()
-                if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", each) for each in values)
+                if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", value) for value in values)
                 else pa.string(),
             )
             for key, values in folders.items()
@@ -147,55 +146,32 @@ class TableSource:
         """All the splits together: time, not the publisher, decides what is held out."""
         import datasets
 
+        from ...hub import load_from_hub
+
         # A relative folder named `json` would be taken for a builder, whose use `datasets` reports.
-        source, revision = str(self.path if kind == "hub" else Path(self.path).expanduser().resolve()), None
+        source, revision = str(Path(self.path).expanduser().resolve()), None
         try:
             if kind == "saved":
                 loaded = datasets.load_from_disk(source)
             elif kind == "hub":
-                loaded, revision = self._from_hub(source)
+                loaded, revision = load_from_hub(str(self.path), self.config, self.revision)
             elif self.config or Path(source, "README.md").exists():
                 loaded = datasets.load_dataset(source, self.config)
             else:  # every file, not only those whose names look like splits
                 loaded = datasets.load_dataset(source, data_files="**")
-        except (OSError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-            cause = error.__cause__ or error
-            raise UsageError(
-                f"{source} is neither a file nor a data set that can be loaded: {cause}"
-            ) from error
-        except ValueError as error:
-            hint = " task.config names one." if "config" in str(error).lower() else ""
-            raise UsageError(
-                f"Cannot load {source}: {' '.join(str(error).splitlines()[:2])}{hint}"
-            ) from error
+        except UsageError:
+            raise
+        except (OSError, RuntimeError, ValueError, datasets.exceptions.DatasetsError) as error:
+            reason = " ".join(str(error.__cause__ or error).splitlines()[:2])
+            hint = " task.config names one." if "config" in reason.lower() else ""
+            raise UsageError(f"Cannot load {source} as a data set: {reason}{hint}") from error
         splits = loaded.values() if isinstance(loaded, dict) else [loaded]
         joined = pa.concat_tables(
-            [each.with_format("arrow")[:] for each in splits], promote_options="permissive"
+            [split.with_format("arrow")[:] for split in splits], promote_options="permissive"
         )
         table = self._from_arrow(str(self.path), ds.dataset(joined), columns)
         table.revision = revision
         return table
-
-    def _from_hub(self, name: str) -> tuple[Any, str | None]:
-        """The splits, and the commit that they are from."""
-        import datasets
-        from huggingface_hub import HfApi
-
-        try:
-            commit = HfApi().dataset_info(name, revision=self.revision).sha
-        except Exception:  # the client has errors of many kinds; `datasets` names the cause, or has a copy
-            commit = None
-        loaded = datasets.load_dataset(name, self.config, revision=commit or self.revision)
-        if commit is None:  # offline, it takes its latest copy whatever the revision
-            folders = " ".join(file["filename"] for split in loaded.values() for file in split.cache_files)
-            commit = next(iter(re.findall(r"\b[0-9a-f]{40}\b", folders)), None)
-            if self.revision and not (commit or "").startswith(self.revision):
-                raise UsageError(
-                    f"The hub cannot be asked for task.revision={self.revision}, and the copy of {name} on "
-                    f"this machine is of {commit or 'an unknown commit'}. Connect to the hub, or leave that "
-                    "key out."
-                )
-        return loaded, commit
 
     def _from_arrow(self, name: str, dataset: ds.Dataset, columns: Columns) -> RawTable:
         header = dataset.schema.names
@@ -228,7 +204,7 @@ def _exact_frame(arrow: pa.Table) -> pd.DataFrame:
 
 
 def _kind_of(path: Path) -> str | None:
-    suffixes = [each.lower() for each in path.suffixes if each.lower() not in COMPRESSIONS]
+    suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in COMPRESSIONS]
     return KINDS.get(suffixes[-1]) if suffixes else None
 
 

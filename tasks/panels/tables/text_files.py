@@ -40,10 +40,10 @@ def read_text(path: Path, columns: Columns, encoding: str, max_values: int) -> R
         # Decimal commas may outnumber semicolons, so the last separator that splits every line wins.
         first = next((number for number, line in enumerate(lines, 1) if line.strip()), 1)
         widths = {
-            each: [len(row) for (used, _), row in candidates.items() if used == each and row]
-            for each in SEPARATORS
+            mark: [len(row) for (used, _), row in candidates.items() if used == mark and row]
+            for mark in SEPARATORS
         }
-        separator = next((each for each in SEPARATORS[::-1] if min(widths[each], default=0) > 1), ",")
+        separator = next((mark for mark in SEPARATORS[::-1] if min(widths[mark], default=0) > 1), ",")
         if columns.lack_header(row := candidates[separator, first]):
             number, header = 0, [str(i) for i in range(len(row))]
         else:

@@ -95,7 +95,7 @@ def _header_times(table: RawTable, columns: Columns, given: pd.Series, text: pd.
     if isinstance(typed.dtype, pd.PeriodDtype):
         times = typed.dt.start_time
     else:
-        times = text if any(isinstance(each, str) for each in given) else of_one_type(given)
+        times = text if any(isinstance(header, str) for header in given) else of_one_type(given)
     rows = pd.DataFrame({name: times.array}, pd.RangeIndex(1, len(given) + 1))
     originals = {} if times is text else {name: typed}
     return RawTable(f"the header of {table.name}", rows, {name: name}, originals=originals)

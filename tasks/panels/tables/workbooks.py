@@ -27,7 +27,7 @@ def read_workbook(path: Path, columns: Columns, title: str | None) -> RawTable:
     if not path.stat().st_size:
         raise UsageError(f"{path.name} is empty.")
     with zipfile.ZipFile(path) as archive:
-        if (size := max((each.file_size for each in archive.infolist()), default=0)) > SHEET_BYTES:
+        if (size := max((member.file_size for member in archive.infolist()), default=0)) > SHEET_BYTES:
             raise UsageError(
                 f"{path.name} unzips to {size / 2**30:.1f} GiB, and the limit is 1. Save it as CSV."
             )
@@ -79,8 +79,8 @@ def _find_header(source: str, book: Any, columns: Columns, title: str | None) ->
         names, width = likeness[best]
         fitting = {
             name
-            for (name, _), each in likeness.items()
-            if names and each[0] == names and each[1] >= width / 2
+            for (name, _), (known, wide) in likeness.items()
+            if names and known == names and wide >= width / 2
         }
         columns.locate(source, _as_text(found[2]))  # a misspelt name is the likelier mistake
     if len(fitting) > 1:

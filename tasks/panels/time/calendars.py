@@ -177,7 +177,7 @@ class Calendar:
                 beyond = (
                     Timestamps.of(pd.Index([fine.time(step)])).on(stamps.clock) for step in (-1, fine.length)
                 )
-                before, after = ((self.frequency.ticks(each)[0] - self.first) // every for each in beyond)
+                before, after = ((self.frequency.ticks(edge)[0] - self.first) // every for edge in beyond)
                 return [before == 0, after == self.length - 1]
         # Otherwise an edge is cut if it has a longer stretch without data than the steps between have.
         spans = (

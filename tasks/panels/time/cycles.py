@@ -40,7 +40,7 @@ def weekday_surplus(calendar: Calendar, steps: np.ndarray) -> np.ndarray:
     months = calendar.ticks(distinct).astype("datetime64[M]")
 
     def counts(months: np.ndarray) -> np.ndarray:
-        first, after = (each.astype("datetime64[D]") for each in (months, months + 1))
+        first, after = (edge.astype("datetime64[D]") for edge in (months, months + 1))
         return np.stack([np.busday_count(first, after, weekmask=day) for day in np.eye(7, dtype=bool)], -1)
 
     return (counts(months) - counts(months - 12))[places.reshape(steps.shape)]

@@ -113,7 +113,7 @@ def _spelled(times: list[pd.Timestamp], format: str, offset: bool) -> pd.Series:
         if "%K" in format:
             middle = time + timedelta(days=2)  # a week belongs to the year of its Wednesday
             own = own.replace("%G", str(middle.year)).replace("%K", f"{(middle.day_of_year + 6) // 7:02}")
-        return time.strftime(own) + re.sub(r"(..)$", r":\1", time.strftime("%z")) * offset
+        return time.strftime(own) + (re.sub(r"(..)$", r":\1", time.strftime("%z")) if offset else "")
 
     texts = pd.Series([spelled(time) for time in times])
     return texts.astype(int) if texts.str.isdecimal().all() else texts
@@ -148,7 +148,9 @@ def format_of_digits(where: str, text: pd.Series, weeks: str | None) -> str:
     format = COMPACT.get(len(text.iloc[0]))
     if not (format and text.str.match("(18|19|20|21)").all() and text.str.len().nunique() == 1):
         return INTEGER
-    readings = [format] if format != "%Y%m" else [format] * (not weeks) + ["%G%V", "%G%K"]
+    readings = [format]
+    if format == "%Y%m":
+        readings = ["%G%V", "%G%K"] if weeks else [format, "%G%V", "%G%K"]
     for reading in readings:
         if parse_dates(text, reading).notna().all():
             return reading.replace("%K", "%V")
@@ -192,9 +194,9 @@ def formats_for(*samples: str) -> list[str]:
         for day, gap, clock in product(DAYS, " T", CLOCKS)
         if gap == " " or day == DAYS[0]
     ]
-    formats = [*PERIODS, *DAYS, *(timed if any(re.search(r"\d[ T]\d", each) for each in samples) else ())]
-    fitting = [each for each in formats if any(_fits(sample, each) for sample in set(samples))]
-    return sorted(fitting, key=lambda each: -each.count("%"))
+    formats = [*PERIODS, *DAYS, *(timed if any(re.search(r"\d[ T]\d", sample) for sample in samples) else ())]
+    fitting = [format for format in formats if any(_fits(sample, format) for sample in set(samples))]
+    return sorted(fitting, key=lambda format: -format.count("%"))
 
 
 def _fits(sample: str, format: str) -> bool:

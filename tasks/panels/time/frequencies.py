@@ -125,7 +125,7 @@ class Frequency(NamedTuple):
         n, year = len(self.slots), year_days
         if not n:
             weekly = {"microsecond": [DAY, WEEK, year * DAY], "day": [7, year], "weekday": [5, year * 5 / 7]}
-            return weekly.get(self.unit, [12] * (self.unit == "month"))
+            return weekly.get(self.unit, [12] if self.unit == "month" else [])
         if self.unit in ("month", "monthday"):
             return [n] if self.unit == "month" else [n, 12 * n]
         per_day = np.unique(np.unique(np.array(self.slots) // DAY, return_counts=True)[1]).tolist()
@@ -146,14 +146,14 @@ class Frequency(NamedTuple):
     def __str__(self) -> str:
         if self.slots:
             what = {"microsecond": "times a week", "day": "days a week", "monthday": "days a month"}
-            stride = f"every {self.every} of " * (self.every > 1)
+            stride = f"every {self.every} of " if self.every > 1 else ""
             return f"{stride}{len(self.slots):,} {what.get(self.unit, 'months a year')}"
         word, size = next(
             (word, size)
             for word, (unit, size, _) in WORDS.items()
             if unit == self.unit and self.every % size == 0
         )
-        return f"{self.every // size} {word}{'s' * (self.every > size)}"
+        return f"{self.every // size} {word}{'s' if self.every > size else ''}"
 
 
 def offset_named(alias: str) -> pd.DateOffset:
@@ -183,7 +183,7 @@ def infer_frequency(stamps: Timestamps) -> Frequency:
         return frequency
     usual = Frequency(unit, int(np.quantile(gaps, 0.5, method="lower")))
     odd = int((np.diff(ticks) % usual.every != 0).argmax())
-    days = np.median(np.diff(np.unique(stamps.wall))) / DAY * bool(stamps.calendar)
+    days = np.median(np.diff(np.unique(stamps.wall))) / DAY if stamps.calendar else 0
     advice = "month" if 28 < days < 33 else "SMS" if 14 < days < 17 else str(usual).replace(" ", "")
     if (
         usual[:2] == ("day", 7) and stamps.in_pandas
@@ -236,6 +236,8 @@ def _with_slots(regular: Frequency, stamps: Timestamps, even: bool) -> Frequency
     units, cycle = np.unique(stamps.count(unit, local=True)), SLOT_CYCLES[unit]
     ticks, n = regular.ticks(stamps), len(units)
     steps = int(np.ptp(ticks)) // regular.every + 1
+    if unit == "microsecond":  # slots go by the local clock, which lacks the hour that is repeated
+        steps = min(steps, int(np.ptp(units)) // regular.every + 1)
     if cycle % regular.every or steps <= n:
         return None
     # Each choice is its slots, how many of them are free to differ, and the cost of saying which they are.

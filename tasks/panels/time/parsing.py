@@ -67,7 +67,7 @@ def are_times(text: pd.Series, format: str | None) -> pd.Series:
     samples = text[text.str.contains(r"\d")]
     formats = formats_for(*samples.iloc[[0, len(samples) // 2, -1]]) if len(samples) else []
     return max(
-        [text.str.fullmatch(r"\d+"), *(parse_dates(text, each).notna() for each in formats)], key=np.sum
+        [text.str.fullmatch(r"\d+"), *(parse_dates(text, form).notna() for form in formats)], key=np.sum
     )
 
 
@@ -139,21 +139,21 @@ def _read_dates(where: str, given: pd.Series, hints: TimeHints) -> tuple[Timesta
     formats = [format] if format else formats_for(*text.iloc[[0, len(text) // 2, text.str.len().argmax()]])
     if hints.dayfirst is not None:
         formats = [
-            each for each in formats if TimeFormat((), each).dayfirst in (None, hints.dayfirst)
+            form for form in formats if TimeFormat((), form).dayfirst in (None, hints.dayfirst)
         ] or formats
     try:
         formats = [
-            week_format(where, text, each, hints.usual_weeks) if "%V" in each and "%u" not in each else each
-            for each in formats
+            week_format(where, text, form, hints.usual_weeks) if "%V" in form and "%u" not in form else form
+            for form in formats
         ]
-        readings = {each: parse_dates(text, each) for each in formats}
+        readings = {form: parse_dates(text, form) for form in formats}
     except (ValueError, re.error) as error:
         raise UsageError(f"task.time_format={format!r} cannot be used: {error}") from error
     _require_read(
         where, given, min((dates.isna() for dates in readings.values()), key=np.sum, default=given.notna())
     )
     fitting = [
-        TimeFormat((), each, offsets is not None) for each, dates in readings.items() if dates.notna().all()
+        TimeFormat((), form, offsets is not None) for form, dates in readings.items() if dates.notna().all()
     ]
     if {True, False} <= {spelling.dayfirst for spelling in fitting}:
         if hints.usually_dayfirst is None:
@@ -177,7 +177,7 @@ def _split_offsets(where: str, given: pd.Series) -> tuple[pd.Series, pd.Timedelt
     _require_read(where, given, text == given)
     codes, suffixes = pd.factorize(given.str.replace(f"^.*{OFFSET}", r"\2", regex=True))
     digits = [re.sub(r"\D", "", suffix).ljust(4, "0") for suffix in suffixes]
-    sizes = [timedelta(hours=int(each[:2]), minutes=int(each[2:])) for each in digits]
+    sizes = [timedelta(hours=int(hhmm[:2]), minutes=int(hhmm[2:])) for hhmm in digits]
     signed = [-size if suffix[0] == "-" else size for size, suffix in zip(sizes, suffixes, strict=True)]
     return text, pd.TimedeltaIndex(signed)[codes]
 

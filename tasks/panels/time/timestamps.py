@@ -82,7 +82,7 @@ class Timestamps:
             if self.in_pandas:
                 times = self.times - pd.to_timedelta(errors, "us")
             else:
-                times = type(self.times)([self.date(each) for each in self.wall - errors])
+                times = type(self.times)([self.date(wall) for wall in self.wall - errors])
             return replace(self, times=times, instants=self.instants - errors, wall=self.wall - errors)
         return self
 
@@ -168,8 +168,8 @@ class Timestamps:
         if usual_gap > 8 * DAY and len(of_day := np.unique(local.wall % DAY)) == 1 and of_day[0]:
             midnight = Clock(clock.zone, clock.shift + DAY - int(of_day[0]), guessed=True)
             now, then = (
-                max(each.share_on(to_offset(alias)) for alias in ("SMS", "SME", "BMS", "BME"))
-                for each in (local, self.on(midnight))
+                max(stamps.share_on(to_offset(alias)) for alias in ("SMS", "SME", "BMS", "BME"))
+                for stamps in (local, self.on(midnight))
             )
             return midnight if then > 0.9 > now else clock
         return clock

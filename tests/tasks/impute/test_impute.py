@@ -17,7 +17,7 @@ from tdtrain.data.draws import Draw
 from tdtrain.errors import UsageError
 from tdtrain.tasks import Impute
 from tdtrain.tasks.impute import estimates, tiles
-from tdtrain.tasks.impute.masks import like_the_gaps
+from tdtrain.tasks.impute.masks import Hider
 from tdtrain.tasks.panels.examples import drifting_waves
 from tdtrain.testing import check_task
 
@@ -47,10 +47,10 @@ def test_eofs_restore_a_field_of_low_rank():
 def test_hidden_values_have_the_shape_of_the_gaps():
     seen = np.ones((1000, 3), bool)
     seen[100:300, 1] = seen[600:700, 1] = False
-    hidden = like_the_gaps(seen, 4, np.random.default_rng(0))
+    hidden = Hider(4).hide(seen, np.random.default_rng(0))
     assert not (hidden & ~seen).any() and not hidden[:, [0, 2]].any()
     assert (hidden[1:, 1] & hidden[:-1, 1]).sum() > 0.95 * hidden.sum() > 200
-    assert 0.07 < like_the_gaps(np.ones((1000, 3), bool), 4, np.random.default_rng(0)).mean() < 0.13
+    assert 0.07 < Hider(4).hide(np.ones((1000, 3), bool), np.random.default_rng(0)).mean() < 0.13
 
 
 @pytest.mark.parametrize("cells", [256, 20])

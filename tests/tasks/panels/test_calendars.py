@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pandas.tseries.frequencies import to_offset
 
 from tdtrain.errors import UsageError
 from tdtrain.tasks.panels.cells import RawTable
@@ -98,3 +99,18 @@ def test_steps_and_the_next_time_agree_with_pandas(frequency, start, dropped):
     calendar = Calendar.fit(Timestamps.of(dates[kept]))
     assert calendar.steps.tolist() == kept.tolist()
     assert calendar.time(12) == dates[12]
+
+
+@settings(max_examples=40)
+@given(
+    frequency=st.sampled_from(["15min", "30min", "h"]),
+    change=st.sampled_from(["2021-03-28 01:00Z", "2021-10-31 01:00Z"]),
+    before=st.integers(0, 5),
+    after=st.integers(0, 12),
+)
+def test_a_gap_over_a_change_of_the_clocks_has_all_its_steps(frequency, change, before, after):
+    times = (
+        pd.Timestamp(change) + pd.Timedelta(to_offset(frequency)) * pd.Index(range(-100, 100))
+    ).tz_convert("Europe/Berlin")
+    calendar = Calendar.fit(Timestamps.of(times.delete(range(100 - before, 100 + after))))
+    assert [calendar.time(step) for step in range(calendar.length)] == list(times)
