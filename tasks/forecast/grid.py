@@ -6,22 +6,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import pandas as pd
 
 from tdtrain.data.description import Description
 from tdtrain.data.task import Forward, Predict
 from tdtrain.errors import UsageError
 
-from ..panels.cells import RawTable
-from ..panels.grids.task import GridTask, Reading, Selection
+from ..panels.grids.task import GridReading, GridTask, Selection
 from ..panels.writers import grid_writer, table_writer
 from .future import CUTOFF, Forecast
 from .task import Forecasting
 
 if TYPE_CHECKING:
     import xarray as xr
-
-KEPT_ATTRIBUTES = ("units", "long_name", "standard_name")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -54,26 +50,27 @@ class Grid(GridTask, Forecasting):
         write: Any = grid_writer(target) if as_netcdf else table_writer(target)
         result = _as_dataset(chosen, self.read_cells(chosen), self.backtest(predict, batch_size))
         if not as_netcdf:
-            table = result.to_dataframe().reset_index().dropna(subset=chosen.targets, how="all")
+            table = (
+                result[list(result.data_vars)]
+                .to_dataframe()
+                .reset_index()
+                .dropna(subset=chosen.targets, how="all")
+            )
             table = table[[chosen.time, *chosen.axes, CUTOFF, *result.data_vars]]
             # Other calendars' dates become text.
-            result = table.astype(dict.fromkeys(table.select_dtypes(object, exclude="str"), str))
+            result = table.astype({name: str for name in table if table[name].dtype == object})
         write(target, result)
 
 
-def _as_dataset(chosen: Selection, reading: Reading, forecast: Forecast) -> "xr.Dataset":
+def _as_dataset(chosen: Selection, reading: GridReading, forecast: Forecast) -> "xr.Dataset":
     """A backtest has the dimensions `cutoff` and `lead` in place of time, which varies along both."""
     import xarray as xr
 
     _, _, variables, time, axes, targets, _ = chosen
-    (panel, cells, time_format, _), first = reading, variables[targets[0]]
+    panel, cells, first = reading.panel, reading.cells, variables[targets[0]]
 
     def times(steps: np.ndarray) -> np.ndarray:
-        found = [panel.calendar.time(step) for step in steps.ravel()]
-        if not time_format:
-            return pd.Index(found).to_numpy().reshape(steps.shape)
-        like = RawTable("", pd.DataFrame(), {}, originals={time: pd.Series(first[time].to_numpy().ravel())})
-        return time_format.write(found, like)[time].to_numpy().reshape(steps.shape)  # numbers or text
+        return reading.times(steps.ravel(), first[time]).to_numpy().reshape(steps.shape)
 
     leads = np.arange(forecast.values.shape[3])
     steps, dimensions, coords = forecast.origins[0] + leads, [time], dict[str, Any]()
@@ -84,18 +81,15 @@ def _as_dataset(chosen: Selection, reading: Reading, forecast: Forecast) -> "xr.
             raise UsageError(
                 f"A backtest has the dimension {name!r}, and so has {panel.source}. Rename that."
             )
-    lasting = {
-        name: coord.variable.compute()
-        for name, coord in first.coords.items()
-        if time not in (name, *coord.dims)
-    }
     result = xr.Dataset(
-        coords=lasting | coords | {time: (dimensions, times(steps), first[time].attrs)},
+        coords=chosen.lasting_coordinates()
+        | coords
+        | {time: (dimensions, times(steps), chosen.attributes(time))},
         attrs=next(iter(chosen.parts.values())).attrs,
     ).drop_encoding()
     shape = [first.sizes[axis] for axis in axes]
     for i, name in enumerate(targets):
-        attributes = {key: value for key, value in variables[name].attrs.items() if key in KEPT_ATTRIBUTES}
+        attributes = chosen.attributes(name)
         for column, values in forecast.of_target(i, name):
             frames = np.full((len(values), len(leads), math.prod(shape)), np.nan)
             frames[..., cells[cells >= 0]] = values[:, cells >= 0].swapaxes(1, 2)

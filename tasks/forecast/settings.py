@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
 from tdtrain.data.task import Split
 from tdtrain.errors import UsageError, note
@@ -18,7 +18,7 @@ from ..panels.bounds import BoundsKey
 from ..panels.observations import Observations
 from ..panels.panel import fits_a_lattice, require_values
 from ..panels.periods import Period, unseen_part
-from ..panels.task import Layout, PanelTask
+from ..panels.task import Auto, PanelTask, ReadOptions
 from .baselines import Anchor
 from .batches import Batcher
 from .mixing import LEAST_GAIN, MOST_MIXED, gain_from_others
@@ -28,7 +28,6 @@ from .smoothing import SMOOTHERS
 from .splits import observed_spans, split_at_dates, split_steps
 from .windows import ENOUGH_SEASONS, WindowSpec, long_context, usual_context
 
-Auto = BeforeValidator(lambda value: None if isinstance(value, str) and value == "auto" else value)
 """For a key that the data decides where it is None."""
 TRAINING_KEYS = ("calendar_features", "recency", "loss", "smoothing", "fallback", "refit")
 TESTED_FORECASTS = 500_000
@@ -93,8 +92,8 @@ class ForecastSettings(PanelTask):
         self.trains_on_all = False
 
     @property
-    def layout(self) -> Layout:
-        return Layout(lattice=self.mix is True, new_series=True)
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(lattice=self.mix is True, new_series=True)
 
     @cached_property
     def smoothers(self) -> list[str]:

@@ -12,7 +12,7 @@ from tdtrain.data.task import Findings, Forward, Predict
 from tdtrain.errors import UsageError
 
 from ..panels.examples import shop_sales
-from ..panels.tables.task import Reading, TableTask
+from ..panels.tables.task import TableReading, TableTask
 from ..panels.writers import as_dataset, grid_writer, table_writer
 from .future import CUTOFF, Forecast
 from .leaks import refuse_list_of_sales, refuse_plans_from_sales
@@ -67,7 +67,7 @@ class Table(TableTask, Forecasting):
         write(target, as_dataset(table) if as_netcdf else table)
 
 
-def _as_table(reading: Reading, forecast: Forecast, date_cells: bool) -> pd.DataFrame:
+def _as_table(reading: TableReading, forecast: Forecast, date_cells: bool) -> pd.DataFrame:
     panel, rows, time_format, old_times, _ = reading
     table, index, calendar = rows.table, panel.index, panel.calendar
     windows, keys, leads = np.nonzero(~np.isnan(forecast.values[..., 0]).all(2))

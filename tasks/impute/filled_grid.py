@@ -17,7 +17,7 @@ from tdtrain.errors import UsageError
 from ..panels.grids.coordinates import holds_dates
 from ..panels.grids.files import decoded, months_since, open_stored, subgroups
 from ..panels.grids.netcdf import Packing, unpacked, valid_range
-from ..panels.grids.task import GridTask, Reading, Selection
+from ..panels.grids.task import GridReading, GridTask, Selection
 from ..panels.task import listed
 from ..panels.time.calendars import Calendar
 from ..panels.time.timestamps import Timestamps
@@ -27,7 +27,7 @@ from .absent import EXACT_INTEGERS, Arrangement
 class FilledGrid:
     """One file or object stays as it is stored, but for its targets. Several files become one, decoded."""
 
-    def __init__(self, task: GridTask, chosen: Selection, reading: Reading) -> None:
+    def __init__(self, task: GridTask, chosen: Selection, reading: GridReading) -> None:
         self.given, self.chosen, self.reading = task.path, chosen, reading
         self.codes = pd.to_numeric(listed(task.missing), errors="coerce")
         stored, time = list(open_stored(task.path).values()), chosen.time

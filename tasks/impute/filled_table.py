@@ -12,7 +12,7 @@ from tdtrain.errors import UsageError
 from ..panels.cells import TEXT, RawTable, for_user
 from ..panels.tables.columns import INDEX, OTHER
 from ..panels.tables.numbers import NumberHints, read_numbers
-from ..panels.tables.task import Reading, TableTask
+from ..panels.tables.task import TableReading, TableTask
 from ..panels.task import listed
 from .absent import EXACT_INTEGERS, Arrangement
 
@@ -87,7 +87,7 @@ class FilledTable(NamedTuple):
 
 def filled_table(
     task: TableTask,
-    reading: Reading,
+    reading: TableReading,
     fills: np.ndarray,
     quantiles: Sequence[float],
     mark: bool,
@@ -174,7 +174,7 @@ def _with_blank_steps(
     return np.where(steps < 0, -1, keys.max()), steps
 
 
-def _with_absent_rows(reading: Reading, cells: pd.DataFrame, rows: Arrangement) -> list[Column]:
+def _with_absent_rows(reading: TableReading, cells: pd.DataFrame, rows: Arrangement) -> list[Column]:
     """A new row has its time, and the labels and attributes of its series."""
     panel, _, time_format, table, _ = reading
     times = pd.DataFrame()
@@ -212,7 +212,7 @@ def _with_blanks(cells: pd.Series, rows: Arrangement) -> pd.Series:
 
 
 def _with_absent_columns(
-    reading: Reading, cells: pd.DataFrame
+    reading: TableReading, cells: pd.DataFrame
 ) -> tuple[list[Column], dict[int, tuple[np.ndarray, int]]]:
     """Where the headers are times. Also, by a target column's place, its step in each row and its target."""
     panel, long, time_format, times, timed = reading

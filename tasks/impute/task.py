@@ -27,7 +27,7 @@ from ..panels.grids.files import XarrayObject, is_grid
 from ..panels.grids.task import GridTask
 from ..panels.panel import Panel
 from ..panels.tables.task import TableTask
-from ..panels.task import Auto, Layout
+from ..panels.task import Auto, ReadOptions
 from ..panels.writers import grid_writer, table_writer
 from .estimates import Method
 from .exposure import Exposure, exposure_by_settings, restore_exposures, stored_exposures, unexposed
@@ -94,8 +94,8 @@ class Impute(TableTask, GridTask):
         self._masking: tuple[tuple[int, int], Masked, np.ndarray, np.ndarray] | None = None
 
     @property
-    def layout(self) -> Layout:
-        return Layout(other_columns=self.is_writing, seeded=True)
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(other_columns=self.is_writing, seeded=True)
 
     @cached_property
     def on_grid(self) -> bool:

@@ -34,7 +34,9 @@ def upgrade(
     for key, (default, paths) in IDLE_KEYS.items():
         if key in options and re.search(paths, str(options.get("path")), re.IGNORECASE):
             options[key] = default
-    return _upgrade_impute(options, description) if name == "impute" else (options, description)
+    if name == "impute":
+        return _upgrade_impute(options, description)
+    return options | ({"seed": 0} if options.get("path") else {}), description
 
 
 def _upgrade_impute(options: dict[str, Any], description: Description) -> tuple[dict[str, Any], Description]:

@@ -1,4 +1,4 @@
-"""Quantiles: their loss, their scores, and their calibration on held-out errors.
+"""Quantiles: their loss, and their calibration on held-out errors.
 
 A prediction's last dimension holds the point, then each quantile in ascending order.
 """
@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdtrain.data.objectives import Tally
-
 LEAST_ERRORS = 200  # a step of the horizon with fewer borrows those of its neighbours
 LEAST_WIDTH = 0.1  # of the scale, so that a band of no width can still be stretched
 
@@ -18,18 +16,6 @@ LEAST_WIDTH = 0.1  # of the scale, so that a band of no width can still be stret
 def pinball(error: Tensor, levels: Tensor) -> Tensor:
     levels = levels.to(error)
     return torch.maximum(levels * error, (levels - 1) * error).mean(-1, keepdim=True)
-
-
-def band_tallies(prediction: Tensor, y: Tensor, levels: Sequence[float]) -> dict[str, Tally]:
-    if not levels:
-        return {}
-    banded = ~y.isnan() & (prediction.shape[-1] > 1)  # a baseline has no quantiles
-    errors = (y - prediction)[..., -len(levels) :]
-    inside = (errors[..., :1] >= 0) & (errors[..., -1:] <= 0)
-    return {
-        "pinball": Tally.per_sample(pinball(errors, torch.tensor(levels, dtype=torch.float64)), banded),
-        "coverage": Tally.per_sample(inside.double(), banded & (len(levels) > 1)),
-    }
 
 
 def stretched(prediction: Tensor, stretch: Tensor, scale: Tensor, levels: Sequence[float]) -> Tensor:
@@ -54,7 +40,7 @@ def fit_stretch(prediction: Tensor, y: Tensor, scale: Tensor, levels: Sequence[f
     width = _width(point, quantiles, scale)
     misses = torch.where(width > 0, (y - quantiles) / width, torch.nan).numpy()
     stretch, counts = np.zeros(misses.shape[1:]), (~np.isnan(misses[..., :1])).sum((0, 2))
-    for step in range(len(stretch) * bool(counts.any())):
+    for step in range(len(stretch) if counts.any() else 0):
         distances = np.abs(np.arange(len(stretch)) - step)
         order = np.argsort(distances, kind="stable")
         enough = np.searchsorted(counts[order].cumsum(), min(LEAST_ERRORS, counts.sum()))

@@ -4,14 +4,13 @@ import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from functools import cache, cached_property
-from typing import Any, Literal, NamedTuple, Self, get_type_hints
+from functools import cached_property
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from zoneinfo import ZoneInfo
 
-import numpy as np
-import pandas as pd
-from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, PositiveInt
 
+from tdtrain.data.arguments import checked_keys
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, note
 
@@ -25,9 +24,11 @@ from .time.timestamps import Timestamps
 
 Names = str | int | Sequence[str | int] | None
 """One name or several. The command line reads a name such as 2020 as a number."""
+Auto = BeforeValidator(lambda value: None if isinstance(value, str) and value == "auto" else value)
+"""For a key that the data decides if it is None."""
 
 
-class Layout(NamedTuple):
+class ReadOptions(NamedTuple):
     """What a task asks of the reader."""
 
     lattice: bool = True
@@ -36,6 +37,8 @@ class Layout(NamedTuple):
     """Series that a finished run does not know are added to its own."""
     other_columns: bool = False
     """A table's columns are all read, to be written back."""
+    seeded: bool = False
+    """`seed` chooses among the user's own data too."""
 
 
 @dataclass(eq=False)
@@ -53,7 +56,7 @@ class PanelTask(Task):
         static_covariates: attributes that are constant in each series.
         time_format: a `strptime` format, `integer`, `isoweek`, `epiweek`, or `excel` for serial numbers.
         timezone: a table's times without a zone are local to it, and a grid's dates are UTC.
-        frequency: a word, such as `hour` or `month`, or a pandas alias. By default it is inferred.
+        frequency: a word, such as `hour` or `month`, or a pandas alias. `auto` infers it.
         missing: codes and texts that stand for a missing value, as in `[-9999]`.
         not_missing: real values that look like such codes. `spikes` says so of all but the usual codes.
         max_values: the limit on values in the data, and in one window.
@@ -70,7 +73,7 @@ class PanelTask(Task):
     static_covariates: Names = None
     time_format: str | None = None
     timezone: str | None = None
-    frequency: str | int | None = None
+    frequency: Annotated[str | int | None, Auto] = None
     missing: str | float | Sequence[str | float] = ()
     not_missing: float | Literal["spikes"] | Sequence[float | Literal["spikes"]] = ()
     max_values: PositiveInt = 100_000_000
@@ -78,8 +81,16 @@ class PanelTask(Task):
 
     def __post_init__(self) -> None:
         self.schema: Schema | None = None
-        for key, adapter in _adapters(type(self)).items():
-            setattr(self, key, _checked(key, getattr(self, key), adapter))
+        keys = {key.name: getattr(self, key.name) for key in fields(self)}
+        try:
+            checked_keys(type(self), {"path": keys.pop("path")})
+        except UsageError:
+            raise UsageError(
+                f"task.path cannot be a {type(self.path).__name__}. Give a path, a data frame to Table, "
+                "or xarray to Grid."
+            ) from None
+        lists = {key: value.tolist() for key, value in keys.items() if hasattr(value, "tolist")}
+        vars(self).update(checked_keys(type(self), keys | lists))
         try:
             self.timezone and ZoneInfo(self.timezone)
         except (LookupError, ValueError, OSError):
@@ -88,8 +99,8 @@ class PanelTask(Task):
             ) from None
 
     @property
-    def layout(self) -> Layout:
-        return Layout()
+    def read_options(self) -> ReadOptions:
+        return ReadOptions()
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process reads the data for itself."""
@@ -111,9 +122,16 @@ class PanelTask(Task):
 
     @cached_property
     def panel(self) -> Panel:
-        if self.seed and self.path is not None and not self.schema:
-            note("task.seed has no effect on your own data, which is split by time. For the model, set seed.")
+        if self.seed and self.path is not None and not (self.schema or self.read_options.seeded):
+            raise UsageError(
+                "task.seed has no effect on your own data, which is split by time. Set seed instead."
+            )
         return self.read()
+
+    def choices(self) -> dict[str, Any]:
+        found = self.panel.calendar.frequency
+        spelled = str(found) if found.slots else str(found).replace(" ", "")  # as the key takes it
+        return {} if self.frequency else {"frequency": spelled}
 
     @property
     def real_values(self) -> list[float | str]:
@@ -176,24 +194,3 @@ class PanelTask(Task):
 
 def listed(names: str | float | Sequence[str | float] | None) -> list[str]:
     return [str(name) for name in ([names] if isinstance(names, str | int | float) else names or ())]
-
-
-@cache
-def _adapters(kind: Any) -> dict[str, TypeAdapter[Any]]:
-    hints, rules = get_type_hints(kind, include_extras=True), ConfigDict(arbitrary_types_allowed=True)
-    return {key.name: TypeAdapter(hints[key.name], config=rules) for key in fields(kind)}
-
-
-def _checked(key: str, value: Any, adapter: TypeAdapter[Any]) -> Any:
-    if isinstance(value, pd.Index | np.ndarray | np.generic) and key != "path":
-        value = value.tolist()
-    try:
-        return adapter.validate_python(value)
-    except ValidationError as error:
-        if key == "path":
-            raise UsageError(
-                f"task.path cannot be a {type(value).__name__}. Give a path, a data frame to Table, "
-                "or xarray to Grid."
-            ) from None
-        reasons = [each["msg"] for each in error.errors()]
-        raise UsageError(f"task.{key}={value!r}: {max(reasons, key=len)}.") from None

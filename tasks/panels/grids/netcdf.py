@@ -175,7 +175,7 @@ def without_codes(values: np.ndarray, variable: "xr.DataArray", named: np.ndarra
     # xarray misses a missing_value of another precision than its variable's, and knows no other tags.
     tags = [value for key, value in variable.attrs.items() if re.fullmatch(MISSING_TAG, plain_name(key))]
     stored = [code for tag in (encoding.get("missing_value", []), *tags) for code in _numbers(tag)]
-    has_default = "dtype" in encoding or packing.dtype.kind == "f"  # in memory, 65535 is a full scale
+    has_default = "source" in encoding or packing.dtype.kind == "f"  # in memory, 65535 is a full scale
     if has_default and encoding.get("_FillValue") is None and packing.dtype.name in DEFAULT_FILL:
         stored.append(DEFAULT_FILL[packing.dtype.name])
     if packing.is_packed:  # a code that no unpacked value could be is meant as it is stored

@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain, product
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -31,13 +31,14 @@ from .coordinates import (
     with_indexes,
 )
 from .files import UNNAMED, XarrayObject, open_grid
-from .netcdf import GridValues, Piece, valid_range
+from .netcdf import STORAGE_TAG, GridValues, Piece, valid_range
 
 if TYPE_CHECKING:
     import xarray as xr
 
 MOST_STEPS = 10**7
 HELD_VALUES = 2**25  # a larger grid stays on disk
+OF_PAST_VALUES = f"{STORAGE_TAG}|actualrange|ancillaryvariables|bounds|climatology|flag.*|coordinates"
 
 
 class Selection(NamedTuple):
@@ -53,8 +54,28 @@ class Selection(NamedTuple):
     covariates: list[str]
     """Past, then future, then static."""
 
+    def lasting_coordinates(self) -> dict[Hashable, "xr.Variable"]:
+        """The first target's that do not vary in time, with those that describe it, as a cell's bounds do."""
+        part = next(part for part in self.parts.values() if self.targets[0] in part)
+        unused = {name for values in part.data_vars.values() for name in values.dims} - {*self.axes}
+        return {
+            name: coord.variable.compute()
+            for name, coord in part.coords.items()
+            if not {name, *coord.dims} & {self.time, *unused}
+            and name != part.get(self.time, coord).attrs.get("bounds")
+        }
 
-class Reading(NamedTuple):
+    def attributes(self, name: str) -> dict[str, Any]:
+        """Those of a variable, or of time, that hold for later values too."""
+        attrs = (
+            self.variables[self.targets[0]][name].attrs if name == self.time else self.variables[name].attrs
+        )
+        return {
+            key: value for key, value in attrs.items() if not re.fullmatch(OF_PAST_VALUES, plain_name(key))
+        }
+
+
+class GridReading(NamedTuple):
     """A panel, and what is needed to write results as its grid was written."""
 
     panel: Panel
@@ -143,7 +164,7 @@ class GridTask(PanelTask):
             return [self.schema.series.covariates, self.schema.series.future, self.schema.series.static]
         return [listed(names) for names in (self.covariates, self.future_covariates, self.static_covariates)]
 
-    def read_cells(self, chosen: Selection) -> Reading:
+    def read_cells(self, chosen: Selection) -> GridReading:
         source, _, variables, time, axes, targets, covariates = chosen
         if np.isnan(pd.to_numeric(listed(self.missing), errors="coerce")).any():
             note(f"A grid holds numbers alone, so the text in task.missing={self.missing} marks nothing.")
@@ -203,7 +224,7 @@ class GridTask(PanelTask):
         observations = Observations(values[:]) if small else LazyObservations(values)
         found = Conventions(time_format.dayfirst, time_format.weeks) if time_format else Conventions()
         panel = Panel(source, index, calendar, observations, found, statics)
-        return Reading(panel, values.cells, time_format, steps)
+        return GridReading(panel, values.cells, time_format, steps)
 
 
 def _varies(variable: "xr.DataArray", time: str) -> bool:

@@ -57,7 +57,7 @@ def static_values(rows: LongTable, index: SeriesIndex, values: np.ndarray) -> np
     keys = rows.keys(index)
     values = np.where([name in index.categories for name in index.static] & (values == 0), np.nan, values)
     groups = pd.DataFrame(values).groupby(keys)
-    low, high = (each.reindex(range(len(index.keys))).to_numpy() for each in (groups.min(), groups.max()))
+    low, high = (end.reindex(range(len(index.keys))).to_numpy() for end in (groups.min(), groups.max()))
     for key, column in np.argwhere(low < high)[:1]:
         raise UsageError(
             f"{index.static[column]!r} is in task.static_covariates, but changes within "

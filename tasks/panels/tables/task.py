@@ -34,7 +34,7 @@ KEYS_OF_KINDS = {
 }
 
 
-class Reading(NamedTuple):
+class TableReading(NamedTuple):
     """A panel, and what is needed to write results as its table was written."""
 
     panel: Panel
@@ -77,7 +77,7 @@ class TableTask(PanelTask):
     def read(self) -> Panel:
         return self.read_rows().panel
 
-    def read_rows(self) -> Reading:
+    def read_rows(self) -> TableReading:
         table, columns = self._table()
         usual = self.schema.conventions if self.schema else Conventions()
         hints = NumberHints(self.decimal, listed(self.missing), usual.decimal)
@@ -121,13 +121,13 @@ class TableTask(PanelTask):
         statics = static_values(long, index, attributes[rows])
         panel = Panel(table.name, index, calendar, observations, found, statics, has_row)
         steps = {name: int(calendar.steps[stamp]) for name, stamp in timed_columns.items()}
-        return Reading(panel, long, time_format, times, steps)
+        return TableReading(panel, long, time_format, times, steps)
 
     def _index(self, long: LongTable, targets: list[str], categories: Categories) -> SeriesIndex:
-        source, calendar, layout = long.table.name, long.calendar, self.layout
+        source, calendar, options = long.table.name, long.calendar, self.read_options
         if self.schema:
             index = self.schema.series
-            index = long.extended(index, targets) if layout.new_series else index
+            index = long.extended(index, targets) if options.new_series else index
         else:
             if calendar.frequency.slots and self.frequency is None:
                 long.require_shared_days()
@@ -140,14 +140,14 @@ class TableTask(PanelTask):
             )
         sizes = {axis: size for axis, size in index.sizes.items() if axis not in index.nested}
         per_step = len(index.keys) * len(index.channels)
-        require_room(source, sizes, calendar, per_step, self.max_values, layout.lattice)
+        require_room(source, sizes, calendar, per_step, self.max_values, options.lattice)
         return index
 
     def _table(self) -> tuple[RawTable, Columns]:
         time, axes, targets, static = map(listed, (self.time, self.axes, self.target, self.static_covariates))
         covariates, whole = (
             listed(self.covariates) + listed(self.future_covariates),
-            self.layout.other_columns,
+            self.read_options.other_columns,
         )
         columns = Columns(time, axes, targets, covariates, self.header, static, whole)
         if self.path is None:
@@ -193,14 +193,14 @@ class TableTask(PanelTask):
         spelled = {plain_name(name): name for name in known}
         names = {name: name if name in known else spelled.get(plain_name(name)) for name in found}
         unknown = [name for name, match in names.items() if match is None]
-        if unknown and not self.layout.new_series:
+        if unknown and not self.read_options.new_series:
             raise unknown_labels(table.name, "the columns", unknown, known)
         known, names = [*known, *unknown], {name: match or name for name, match in names.items()}
         if table.untouched is not None:
             table.untouched = table.untouched.rename(columns=names)
-            table.spellings = {names.get(key) or key: each for key, each in table.spellings.items()}
+            table.spellings = {names.get(key) or key: header for key, header in table.spellings.items()}
         table.rows = table.rows.rename(columns=names).reindex(columns=[*columns.named, *known])
-        table.headers = {names.get(key) or key: each for key, each in table.headers.items()}
+        table.headers = {names.get(key) or key: header for key, header in table.headers.items()}
         return known
 
 

@@ -178,7 +178,7 @@ def test_targets_in_different_units_are_scored_apart(no_figures):
     data = pd.DataFrame({"p": rng.normal(1e5, 500, STEPS), "u": rng.normal(0, 3, STEPS)}, DAYS)
     task = Impute(data, time="day", target=["p", "u"], split=[0.4, 0.1, 0.5], anchor="linear")
     assert task.choices() == {
-        "frequency": "1 day",
+        "frequency": "1day",
         "context": 24,
         "season": 7,
         "bounds": [None, None],
