@@ -17,7 +17,7 @@ task:
   split: [0.7, 0.1, 0.2]
   quantiles: []
   bounds: auto
-  frequency: null
+  frequency: auto
   season: auto
   calendar_features: true
   time_tokens: 1

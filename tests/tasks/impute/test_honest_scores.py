@@ -164,8 +164,8 @@ def test_evaluating_never_scores_what_was_trained_on(caplog, no_figures):
     run = tdtrain.train(Impute("first.csv", time="day", seed=3), **TINY)
     with pytest.raises(UsageError, match=r"task\.seed=3, so 5 would score values that it was trained on"):
         run.evaluate(seed=5)
-    assert run.evaluate(wide[:200])["test"] == pytest.approx(run.result["test"])
-    assert run.evaluate(wide[200:], seed=5)["test"] != run.evaluate(wide[200:])["test"]
+    assert run.evaluate(wide[:200])["test"]["mae"] == pytest.approx(run.result["test"]["mae"])
+    assert run.evaluate(wide[200:], seed=5)["test"]["mae"] != run.evaluate(wide[200:])["test"]["mae"]
     assert "no effect" not in caplog.text
     again = tdtrain.train(
         Impute("first.csv", time="day", seed=4), init_from=run.path, trainer={"max_steps": 1}
@@ -193,7 +193,7 @@ def test_targets_in_different_units_are_scored_apart(no_figures):
 
 
 def test_a_series_that_hardly_varies_does_not_swamp_the_scaled_scores():
-    wide = levels().assign(d=np.random.default_rng(0).normal(0, 1e-6, 120))
+    wide = levels().assign(d=lambda table: table["d"] * 1e-7)
     wide["d"] += 5 * Impute(wide, time="day", split=[0.4, 0.1, 0.5]).held["test"][:, 3]
     task = Impute(long_form(wide), **LONG, split=[0.4, 0.1, 0.5])
     batch = task.batch("test", torch.arange(task.size("test")))
@@ -208,7 +208,7 @@ def test_fills_keep_to_the_bounds(bounds, expected):
     fractions = (levels() - levels().mean()).clip(0, 1)
     task = Impute(fractions, time="day", bounds=bounds, quantiles=[0.1, 0.9])
     trained, keys, forward = untrained(task)
-    for push, bound in zip((-1e3, 1e3), expected, strict=True):
+    for push, bound in zip((-1e9, 1e9), expected, strict=True):
         found = task.predict_data(
             trained, keys, lambda x, present, push=push: forward(x, present) + push, fractions
         )

@@ -68,7 +68,7 @@ def test_no_test_value_reaches_training_or_its_own_fill(split, same):
         task = Impute(wide, time="day", quantiles=[0.1, 0.9])
         task = task.calibrated(untrained(task)[2], 4)
         train, test = task.train_batch(Draw(0, 0, 4)), task.batch("test", torch.arange(task.size("test")))
-        return [*task.description.arrays.values(), train.x, train.y, test.x, *test.extra.values()]
+        return [*task.filler.stored()[1].values(), train.x, train.y, test.x, *test.extra.values()]
 
     wide = levels()
     held = Impute(wide, time="day").held
@@ -154,6 +154,7 @@ def test_refusals(task, message):
         task.summary()
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_resumes_and_fills_from_the_command_line(tmp_path, stop_at):
     levels(600).to_csv(data := tmp_path / "data.csv")
 
