@@ -52,6 +52,7 @@ WITH_OTHER_KEYS = {
     "duplicates": ({"path": "twice.csv"}, "sum"),
     "not_missing": ({"path": "coded"}, [-9999]),
     "absent_rows": ({"path": "holes.csv"}, "zero"),
+    "hide_together": ({"absent_rows": "zero", "covariates": ["price"]}, False),
 }
 """Keys that matter only beside others, or for some files."""
 BASES = {
