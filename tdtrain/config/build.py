@@ -58,13 +58,12 @@ def _constructor(kind: Any) -> Any:
 
 def _automatic_keys(kind: Any) -> set[str]:
     """Those that are `auto` in the preset of a built-in task, or of the one that it extends."""
-    names = [
-        base.__name__.lower()
-        for base in getattr(kind, "__mro__", ())
-        if base.__module__.startswith(tasks.__name__)
-    ]
-    keys = next((preset("task", name)["task"] for name in names if name in choices("task")), {})
-    return {key for key, value in keys.items() if value == AUTO}
+    for base in kind.mro() if inspect.isclass(kind) else ():
+        if base.__module__.startswith("tdtrain.tasks.") and (name := base.__name__.lower()) in choices(
+            "task"
+        ):
+            return {key for key, value in preset("task", name)["task"].items() if value == AUTO}
+    return set()
 
 
 def build_task(config: Config) -> Task:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tdtrain.config.keys import TARGET, is_whole_model
+from tdtrain.config.schema import Config
 from tdtrain.config.targets import instantiate, locate, parameters_of
 from tdtrain.errors import UsageError
 
@@ -31,6 +32,10 @@ class OwnModule:
             self.found, self.is_built = None, False
         self.kind = type(self.found) if self.is_built else self.found
         self.is_lattice_module = not self.section or hasattr(self.kind, "for_task")
+
+    @classmethod
+    def of(cls, config: Config) -> "OwnModule":
+        return cls(config.module.values() if config.module else None)
 
     @property
     def takes_model(self) -> bool:
@@ -84,7 +89,7 @@ def brings_data(stated: Mapping[str, Any]) -> bool:
     return inspect.isclass(module.kind) and module.replaces("train_dataloader")
 
 
-def needs_sizes(config: Any) -> bool:
+def needs_sizes(config: Config) -> bool:
     """Whether the model is built to fit the data."""
     if TARGET not in (section := config.model.values()):
         return True

@@ -46,8 +46,9 @@ class Pair(NamedTuple):
     x: Tensor
     y: Tensor
 
-    present = extra = inputs = property(lambda self: None)  # type: ignore[misc]
-    size = property(lambda self: len(self.x))  # type: ignore[misc]
+    @property
+    def present(self) -> None:
+        return None
 
 
 class MaskedPair(NamedTuple):
@@ -56,9 +57,6 @@ class MaskedPair(NamedTuple):
     x: Tensor
     y: Tensor
     present: Tensor
-
-    extra = inputs = property(lambda self: None)  # type: ignore[misc]
-    size = property(lambda self: len(self.x))  # type: ignore[misc]
 
 
 def _mapped(change: Callable[[Tensor], Tensor], field: Any) -> Any:

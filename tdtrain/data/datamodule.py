@@ -223,7 +223,7 @@ def _contiguous(batch: Any) -> Batch:
 def _for_unpacking(batch: Batch) -> Batch | Pair | MaskedPair:
     if batch.inputs or (batch.extra or {}).keys() - {SAMPLE}:
         return batch
-    return Pair(*batch[:2]) if batch.present is None else MaskedPair(batch.x, batch.y, batch.present)
+    return Pair(batch.x, batch.y) if batch.present is None else MaskedPair(batch.x, batch.y, batch.present)
 
 
 def _is_double(field: Any) -> bool:

@@ -1,5 +1,6 @@
 """A network together with its task's scaling and masks."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -139,6 +140,30 @@ class ScalingTable(nn.Module):
 
     def forward(self, dtype: torch.dtype) -> Tensor:
         return self.double_bits.view(dtype) if dtype == torch.float64 else self.single.to(dtype)
+
+
+def has_own_forward(module: Any) -> bool:
+    return not type(module).forward.__module__.startswith(
+        ("tdtrain.training.", "lightning.", "torch.nn.modules.module")
+    )
+
+
+def predictor_of(module: Any, model: nn.Module | None, description: Description) -> ScaledModel | None:
+    """What maps a task's `x` to its `y`, if anything: the module's own `forward`, or else its model."""
+    if has_own_forward(module):
+        further = list(inspect.signature(module.forward).parameters.values())[1:]
+        required = {
+            name.name
+            for name in further
+            if name.default is name.empty and name.kind is name.POSITIONAL_OR_KEYWORD
+        }
+        if required - {"present"} and not hasattr(module, "evaluated"):
+            return None
+        return ScaledModel(module, description, standardize=False)
+    network = getattr(module, "evaluated", model)
+    if network is None or isinstance(network, ScaledModel):
+        return network
+    return ScaledModel(network, description, standardize=False)
 
 
 def weights_of(network: nn.Module) -> dict[str, Tensor]:

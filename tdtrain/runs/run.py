@@ -1,10 +1,7 @@
 """A run, opened from its folder."""
 
-import copy
 import os
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,23 +9,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import build_each
-from tdtrain.config.keys import flatten, is_object, is_placeholder, simplified
-from tdtrain.config.own_module import bare_model
+from tdtrain.config.keys import flatten, is_placeholder, simplified
 from tdtrain.config.request import task_arguments
 from tdtrain.config.schema import Config
 from tdtrain.data.calling import Caller, output_and_loss, weight_of
 from tdtrain.data.description import Description
 from tdtrain.data.draws import Draw
-from tdtrain.data.scaled_model import ScaledModel, load_weights
+from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, note, require_count
 from tdtrain.files import output_file, write_bytes, write_folder, write_json
 from tdtrain.lattice.geometry import OTHER_SHAPES, Lattice
 from tdtrain.runs.folder import RESULT_FORMAT, RunFolder
-from tdtrain.runs.own_module import load_module, predictor_of
 from tdtrain.runs.scores import run_html
+from tdtrain.runs.stored_model import StoredModel
 from tdtrain.runs.stored_task import StoredTask
 from tdtrain.terminal import say, say_facts
 
@@ -59,13 +54,12 @@ class Run:
         trust_code: bool = False,
         model: nn.Module | None = None,
     ) -> None:
-        self._folder = self._trained = RunFolder(Path(path).expanduser().absolute())
-        self._record = self._folder.record()
         self._path = Path(path).expanduser()
-        self.device, self.trust_code, self._model = _device(str(device)), trust_code, model
+        self._folder = RunFolder(self._path.absolute())
+        self._stored = StoredModel(self._folder, trust_code, model)
+        self._record, self.device, self.trust_code = self._stored.record, _device(str(device)), trust_code
         self._live: Config | None = None
         """The config with its objects, if this process trained the run."""
-        self._unpicklable: dict[str, Any] = {}
 
     @property
     def path(self) -> Path:
@@ -95,22 +89,15 @@ class Run:
 
         A user's own model is returned bare, unless the task wraps scaling or masks round it.
         """
-        if self._record["description"] is None:
-            return self.module if self._record["architecture"] is None else self._bare_model()
-        return _unwrapped(self._scaled)
+        if self._record["description"] is not None:
+            return _unwrapped(self._stored.predictor().to(self.device))
+        network = self._stored.network()
+        return self.module if network is None else network.to(self.device)
 
     @cached_property
     def module(self) -> Any:
         """The LightningModule that the run was given as `module`, with the tested weights, in eval mode."""
-        if not self._record.get("module"):
-            raise UsageError(f"{self.path} was given no module. Its network is `run.model`.")
-        section = self._as_given("module", lambda: self._folder.module(self.trust_code))
-        if self._record["architecture"] is None:
-            model = None
-        else:
-            model = self._bare_model() if self._record["description"] is None else self._network()
-        with torch.random.fork_rng(devices=[]):
-            return load_module(self._folder, section, model).to(self.device)
+        return self._stored.module().to(self.device)
 
     def predict(
         self,
@@ -148,7 +135,7 @@ class Run:
             )
         source, target = Path(data).expanduser(), Path(output).expanduser()
         if (writers := kind.predict_folder(trained, options, forward, source)) is not None:
-            inputs = [file for each in self._inputs(source) for file in kind.data_files(each)]
+            inputs = [file for path in self._inputs(source) for file in kind.data_files(path)]
             write_folder(target, writers, [*self._folder.parts, *inputs], overwrite)
         else:
             with self._writing(target, overwrite, source):
@@ -196,7 +183,7 @@ class Run:
             findings = task.findings(predict, batch_size)
             test, further = scores.pop("model").metrics | findings.test_metrics, findings.baseline_metrics
             baselines = {
-                name: {"test": each.metrics | further.get(name, {})} for name, each in scores.items()
+                name: {"test": score.metrics | further.get(name, {})} for name, score in scores.items()
             }
             result = {"format": RESULT_FORMAT, "test": test, "baselines": baselines}
             if target and target.suffix.lower() not in PREDICTION_FILES:
@@ -211,7 +198,7 @@ class Run:
         if target.suffix != ".pt2":
             raise UsageError(f"output={target} must end in .pt2, which torch.export.load expects.")
         with self._writing(target, overwrite):
-            program, steps = export_program(self._load(device=torch.device("cpu")))
+            program, steps = export_program(self._stored.predictor())
             write_bytes(target, program)
         shape = ", ".join(map(str, ["B", *self._description.input_shape(steps or "T")]))  # type: ignore[arg-type]
         say(f"Wrote {target}. Call torch.export.load({str(target)!r}).module() on a ({shape}) tensor.")
@@ -236,7 +223,7 @@ class Run:
             present = True if batch.present is None else batch.present
             exists = (lattice.mask.expand(batch.x.shape[:-1]) & present).any(0)
             cell = [] if self._description.pooled else chosen_cell(cell, exists, lattice.axis_names)
-            field = receptive_field(self._load(device=torch.device("cpu")), batch.x, batch.present, cell)
+            field = receptive_field(self._stored.predictor(), batch.x, batch.present, cell)
             figure = receptive_field_figure(lattice, field, cell)
             if target:
                 save_figure(figure, target)
@@ -252,25 +239,26 @@ class Run:
             return None
         return run_html(self.path, self.result, sorted(self._folder.figures.glob("*.png")))
 
-    @cached_property
+    @property
     def _description(self) -> Description:
-        return self._trained.description()
+        return self._stored.description
 
     @cached_property
     def _for_predicting(self) -> "Run":
         """This run, or a view of it with the weights that were trained on all the data."""
         if not self._folder.refit.exists():
             return self
-        run = Run(self.path, device=self.device, trust_code=self.trust_code, model=self._model)
-        run._live, run._trained = self._live, self._folder.refit_folder
+        run = Run(self._folder.path, device=self.device, trust_code=self.trust_code)
+        run._live, run._stored = self._live, self._stored.for_predicting()
         return run
 
     @cached_property
     def _scaled(self) -> ScaledModel:
-        return self._load()
+        return self._stored.predictor().to(self.device)
 
     def _on(self, lattice: Lattice | None, other_shape: str | None) -> ScaledModel:
-        return self._load(lattice, other_shape=other_shape) if lattice or other_shape else self._scaled
+        is_usual = lattice is None and other_shape is None
+        return self._scaled if is_usual else self._stored.predictor(lattice, other_shape).to(self.device)
 
     def _other_shape_facts(self, scaled: ScaledModel) -> dict[str, str]:
         meaning, trained = getattr(scaled.model, "other_shape", None), self._description.lattice
@@ -278,93 +266,11 @@ class Run:
             return {}
         return {"trained on": str(trained), "model.other_shape": f"{meaning}: {OTHER_SHAPES[meaning]}"}
 
-    def _load(
-        self,
-        lattice: Lattice | None = None,
-        device: torch.device | None = None,
-        other_shape: str | None = None,
-    ) -> ScaledModel:
-        """What maps the task's `x` to its `y`."""
-        has_network = self._record["architecture"] is not None
-        if self._record.get("own_forward") or not has_network:
-            if predictor := predictor_of(copy.deepcopy(self.module), None, self._description):
-                return predictor.to(device or self.device).eval()
-            if not has_network:
-                raise UsageError(
-                    f"The module of {self.path} has no forward(x) to predict with. Use `run.module`."
-                )
-        return self._network(lattice, device, other_shape)
-
-    def _network(
-        self,
-        lattice: Lattice | None = None,
-        device: torch.device | None = None,
-        other_shape: str | None = None,
-    ) -> ScaledModel:
-        weights, description = self._trained.read_weights(), self._description
-        architecture = self._architecture()
-        if other_shape is not None:
-            architecture = architecture.reading_other_shapes_as(other_shape)
-        if lattice is not None:
-            trained = description.lattice
-            if (lattice.rank, lattice.time) != (trained.rank, trained.time):
-                raise UsageError(
-                    f"{self.path} was trained on {trained}, and cannot run on the axes of {lattice}."
-                )
-            description = replace(description, lattice=trained.resized(lattice.shape, lattice.valid))
-        with torch.random.fork_rng(devices=[]):  # the starting weights are discarded, and cost no draws
-            model = architecture.build(description)
-        try:
-            model.load_weights(weights)
-        except RuntimeError as error:
-            raise UsageError(f"The weights of {self.path} do not fit the model: {error}") from None
-        return model.to(device or self.device).eval()
-
-    def _bare_model(self) -> nn.Module:
-        """A model of the user's that was trained on their own loaders."""
-        architecture = self._architecture()
-        model = bare_model(architecture.model, architecture.options)
-        load_weights(model, self._folder.read_weights())
-        return model.to(self.device).eval()
-
-    def _architecture(self) -> Architecture:
-        if self._model is not None:
-            standardize = Architecture(**self._record["architecture"]).standardize
-            is_refit = self._trained is not self._folder  # the user's own object keeps the tested weights
-            return Architecture(
-                model=copy.deepcopy(self._model) if is_refit else self._model, standardize=standardize
-            )
-        return self._as_given("model", lambda: self._folder.architecture(self.trust_code))
-
-    def _as_given(self, name: str, stored: Callable[[], Any]) -> Any:
-        """From the folder. If it could not keep an object, a copy of the one that this process trained."""
-        try:
-            return stored()
-        except UsageError:
-            if name not in self._unpicklable:
-                raise
-            return _copied(self._unpicklable[name])
-
     def _trained_with(self, config: Config) -> None:
-        """Give the caller's own objects the tested weights, which other processes may have found."""
         self._live = config
+        self._stored.hand_back(config)
         if config._task is not None and not config._task.is_current:
             config._task = None
-        given = {"model": config.model.spec, "module": config.module and config.module.spec}
-        for name, network in given.items():
-            if isinstance(network, nn.Module) and self._folder.weights.exists():
-                if hasattr(network, "adopt_average"):
-                    network.adopt_average()  # type: ignore[operator]
-                load_weights(network, self._folder.read_weights(), strict=name == "model")
-        if self._record["architecture"] and not (self._folder.code / "model.pkl").exists():
-            architecture = _live_architecture(config, self._record)
-            self._unpicklable |= {"model": _copied(architecture)} if is_object(vars(architecture)) else {}
-        if (
-            config.module
-            and is_object(config.module.values())
-            and not (self._folder.code / "module.pkl").exists()
-        ):
-            self._unpicklable["module"] = _copied(config.module.values())
 
     def _predict_tensor(self, data: Any, output: FilePath | None, task_keys: dict[str, Any]) -> Any:
         """For a run with no task."""
@@ -401,11 +307,11 @@ class Run:
 
     def _inputs(self, *others: Any) -> list[Path]:
         digested = [
-            each
-            for key, each in (self.config["task"] or {}).items()
+            value
+            for key, value in (self.config["task"] or {}).items()
             if f"task.{key}" in self._record["digests"]
         ]
-        return [Path(each).expanduser() for each in (*digested, *others) if isinstance(each, str | Path)]
+        return [Path(name).expanduser() for name in (*digested, *others) if isinstance(name, str | Path)]
 
     def _writing(self, target: Path | None, overwrite: bool, *inputs: Any) -> AbstractContextManager[None]:
         if target is None:
@@ -414,7 +320,9 @@ class Run:
         if target.exists():  # within a folder of inputs, tdtrain may replace what it wrote there itself
             folders = [self._folder.figures, self._folder.tables, self._folder.code, self._folder.earlier]
             folders.append(self._folder.refit)
-            kept += [file for each in (*folders, *kept * overwrite) for file in Task.data_files(each)]
+            kept += [
+                file for path in (*folders, *(kept if overwrite else ())) for file in Task.data_files(path)
+            ]
         return output_file(target, [*self._folder.parts, *kept], overwrite)
 
 
@@ -431,28 +339,9 @@ def load(
     `lattice` may have another size than the trained one. The run says whether that is `larger` or `finer`,
     unless `other_shape` does. `trust_code` lets the run's own classes run.
     """
-    return _unwrapped(Run(run, trust_code=trust_code)._load(lattice, torch.device(device), other_shape))
-
-
-def _live_architecture(config: Config, record: dict[str, Any]) -> Architecture:
-    """The stored one, with the objects in place of their names."""
-    stored = Architecture(**record["architecture"])
-    if stored.model is not None:
-        return replace(stored, model=config.model.spec, options=stored.options | config.model.options)
-    mixers = {
-        "mixer": config.mixer.spec,
-        "mixer_options": config.mixer.options,
-        "mixers": config.model.mixers or {},
-    }  # type: ignore[union-attr]
-    return replace(stored, composition=config.model.composition, **mixers)  # type: ignore[union-attr]
-
-
-def _copied(value: Any) -> Any:
-    """What cannot be pickled may not be copied either."""
-    try:
-        return copy.deepcopy(value)
-    except TypeError:
-        return value
+    opened = Run(run, trust_code=trust_code)
+    model = _unwrapped(opened._on(lattice, other_shape)) if lattice or other_shape else opened.model
+    return model.to(device)
 
 
 def _unwrapped(scaled: ScaledModel) -> nn.Module:

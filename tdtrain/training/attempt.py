@@ -13,11 +13,11 @@ from lightning.pytorch.loggers import Logger
 
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.schema import Config, WandbConfig
+from tdtrain.data.scaled_model import has_own_forward
 from tdtrain.errors import Interrupted, note
 from tdtrain.ops.library import kernels_in_use
 from tdtrain.processes import SignalFlag
 from tdtrain.runs.folder import RunFolder, locked
-from tdtrain.runs.own_module import has_own_forward
 from tdtrain.runs.provenance import environment
 from tdtrain.runs.resume import Status, keep_result, run_status
 from tdtrain.terminal import say

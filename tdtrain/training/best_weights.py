@@ -14,11 +14,10 @@ from torch import Tensor, distributed, nn
 from tdtrain.config.own_module import USUAL_MONITOR, OwnModule
 from tdtrain.config.schema import Config
 from tdtrain.data.evaluator import Score, SplitBatches, predicting, score_split
-from tdtrain.data.scaled_model import ScaledModel, weights_of
+from tdtrain.data.scaled_model import ScaledModel, predictor_of, weights_of
 from tdtrain.data.task import Split, Task
 from tdtrain.errors import UsageError, require_choice
 from tdtrain.runs.folder import FORMAT
-from tdtrain.runs.own_module import predictor_of
 from tdtrain.terminal import number
 from tdtrain.training.callbacks import diverged
 from tdtrain.training.metrics_csv import History, MetricsCSV
@@ -38,7 +37,7 @@ class BestWeights(Callback):
         self, config: Config, task: Task | None, model: nn.Module | None, module: LightningModule
     ) -> None:
         self.config, self.task, self.model, self.module, self.history = config, task, model, module, History()
-        own = OwnModule(config.module and config.module.values())
+        own = OwnModule.of(config)
         self.scores_itself = own.replaces("validation_step") or self.predictor is None
         """Or else the task scores it, beside its baselines."""
         self.metrics = scoring_metrics(config, module)
@@ -48,7 +47,7 @@ class BestWeights(Callback):
 
     @property
     def predictor(self) -> ScaledModel | None:
-        return self.task and predictor_of(self.module, self.model, self.task.description)
+        return predictor_of(self.module, self.model, self.task.description) if self.task else None
 
     @property
     def network(self) -> nn.Module:

@@ -106,11 +106,11 @@ def module(
     model: nn.Module | None,
     folder: RunFolder,
 ) -> LightningModule:
-    own = OwnModule(config.module and config.module.values())
+    own = OwnModule.of(config)
     seed_all("module", config.seed)
     built = own.build(model) if config.module else LatticeModule(model)
     if isinstance(built, LatticeModule):
-        built.join_run(config, task and task.objective, architecture)
+        built.join_run(config, task.objective if task else None, architecture)
     elif config.compile:
         for part in built.children():
             part.compile()

@@ -40,7 +40,7 @@ def loss_count(module: Any, batch: Any) -> Tensor | int | None:
     """What the module's last loss is the mean of: its own count, or else the samples of a task's batch."""
     if (count := getattr(module, "loss_count", None)) is not None:
         return count
-    return batch.size if isinstance(batch, Batch | Pair | MaskedPair) else None
+    return len(batch.x) if isinstance(batch, Batch | Pair | MaskedPair) else None
 
 
 def sample_count(trainer: Any, batch: Any) -> int:
@@ -112,6 +112,7 @@ def _own_loss(loss: Any, prediction: Tensor, y: Tensor, has_task: bool) -> tuple
     value, reduction = loss(prediction, y), getattr(loss, "reduction", None)
     if reduction == "mean" and not y.is_floating_point():
         count = _class_weights(loss, y).sum()
+        value = torch.where(count > 0, value, 0)  # NaN, if all are ignored
     return value if reduction == "sum" else value.mean() * count, count
 
 

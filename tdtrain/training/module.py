@@ -71,6 +71,8 @@ class LatticeModule(LightningModule):
         stored: what a checkpoint keeps of all these. Leave it to `load_from_checkpoint`.
     """
 
+    average: nn.Module | None
+
     def __init__(
         self,
         model: nn.Module | None = None,

@@ -76,7 +76,7 @@ def write(attempt: Attempt, trainer: Trainer) -> None:
         refit_steps = refit(attempt.config, best.task, architecture, history.best_step, steps)
     if not trainer.is_global_zero:
         return
-    result = {
+    result: dict[str, Any] = {
         "format": RESULT_FORMAT,
         "steps": steps,
         "best_step": history.best_step,
