@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    StrictBool,
     Tag,
     ValidationError,
 )
@@ -87,17 +88,20 @@ class ModelConfig(_Open):
         n_heads: of attention, and of kernels. It must divide `d_model`.
         mlp_ratio: the width of each layer's MLP over `d_model`. 0 leaves the MLP out.
         dropout: of each block's output.
+        norm: before each block: `layer` or `true` for LayerNorm, `rms` for RMSNorm, or `false`.
         patch: cells in a token along each axis. `auto` follows the data, and leaves a ViT at most 256 tokens.
         overlap: cells that a token also reads and writes beyond each side of its patch.
         d_cell: above 0, the width of a convolution on the cells before the patches, and of one after them.
         positions: `factorized`, `full`, `sincos`, `rotary`, `relative` or `none`.
         position_scale: the starting size of added positions, beside inputs of size 1.
-        regrid: on another grid than the trained one, interpolate the data to that one and back. It says where
+        other_shape: what another size of lattice means: `larger`, more cells of the same size, or `finer`,
+            the same domain in other cells. `auto` follows the task.
+        regrid: on a finer grid than the trained one, interpolate the data to that one and back. It says where
             value i of n lies: `centres` (i + ½)/n, `starts` i/n, or `ends` i/(n − 1).
         pool: for one output per sample: the mean of the tokens, or a class token.
         causal: whether time is one-way.
-        order: the axes that the layers take in turn.
-        directions: `both`, `forward`, `backward` or `alternate`, for all axes or by axis.
+        order: the axes that the layers of an axial model take in turn.
+        directions: of an axial model: `both`, `forward`, `backward` or `alternate`, for all axes or by axis.
         mixers: another mixer for one axis of an axial model, as in `model.mixers.time=mamba`.
         checkpoint: recompute activations in the backward pass; `auto` does if they are large.
         chunk: the most rows in one call of a mixer. The result is the same.
@@ -112,11 +116,13 @@ class ModelConfig(_Open):
     n_heads: PositiveInt
     mlp_ratio: Rate
     dropout: Decay
+    norm: StrictBool | Literal["layer", "rms"]
     patch: Literal["auto"] | PositiveInt | list[PositiveInt]
     overlap: NonNegativeInt
     d_cell: NonNegativeInt
     positions: str
     position_scale: Rate
+    other_shape: Literal["auto", "larger", "finer"]
     regrid: Literal["centres", "starts", "ends"] | None
     pool: Literal["mean", "cls"]
     causal: bool

@@ -50,12 +50,10 @@ def advise(config: Config, architecture: Architecture, scaled: ScaledModel) -> N
         if any(max(abs(mean), std, 1 / std) > FAR_FROM_STANDARD for mean, std in pairs):
             warn("Note: your model gets data far from mean 0 and spread 1. standardize=true scales it.")
         return
-    mixers = {plain(each) for each in (architecture.mixer, *architecture.mixers.values())}
-    say(f"{plain(config.model.name)} with {' and '.join(sorted(mixers))}: {size}")
-    unused = isinstance(model.stack, AxialKernel) and not lattice.time
-    if unused and mixers != {"attention"}:
-        warn("Note: the kernel's mixer runs along time, and this task has no time, so mixer= has no effect.")
-    if config.model.positions == "none" and (unused or "attention" in mixers):
+    mixers = sorted({plain(mixer) for mixer in (architecture.mixer, *architecture.mixers.values())})
+    is_mixed = bool(model.stack.mixed_axes)  # a kernel has a mixer only for time
+    say(f"{plain(config.model.name)}{' with ' + ' and '.join(mixers) if is_mixed else ''}: {size}")
+    if config.model.positions == "none" and ("attention" in mixers or isinstance(model.stack, AxialKernel)):
         warn(
             "Note: attention is blind to order, and model.positions=none adds no position. The model "
             "cannot tell where a cell lies, so a task that needs that, as cumsum does, has a low ceiling."

@@ -34,6 +34,7 @@ OTHER = {
         "model.n_heads": 2,
         "model.mlp_ratio": 1,
         "model.dropout": 0.5,
+        "model.norm": "rms",
     },
     **{"model.patch": 2, "model.positions": "sincos", "model.pool": "cls", "model.causal": False},
     **{
@@ -85,6 +86,7 @@ SHOWN_BY = {
     "checkpoint.every_n_steps": "keys_that_leave_the_result_alone_do_their_job",
     "model.checkpoint": "keys_that_leave_the_result_alone_do_their_job",
     "model.chunk": "keys_that_leave_the_result_alone_do_their_job",
+    "model.other_shape": "a_run_takes_a_larger_lattice_for_one_unless_told_otherwise",
     "model.regrid": "a_regridded_run_predicts_a_finer_grid_through_its_own",
     "trainer.tf32": "keys_that_leave_the_result_alone_do_their_job",
     "trainer.enable_progress_bar": "keys_that_leave_the_result_alone_do_their_job",

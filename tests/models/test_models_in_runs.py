@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from commands import command
 
 import tdtrain
 from tdtrain import Lattice, UsageError
@@ -70,3 +71,29 @@ def test_a_rival_gets_a_channel_for_absent_cells_and_can_start_from_one_without(
 )
 def test_a_stored_model_keeps_what_its_release_made_of_its_keys(model, before, added):
     assert upgraded({"model": model, "options": before})["options"] == before | added
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"model": {"name": "flatten", "directions": "forward"}}, "model.directions"),
+        ({"model": {"name": "kernel", "order": ["row"]}}, "model.order"),
+        ({"model": "kernel", "mixer": "lstm"}, "mixer"),
+        ({"model": {"name": "kernel", "mixers": {"row": "gru"}}}, "model.mixers"),
+        ({"model": {"pool": "cls"}}, "model.pool"),
+        ({"model": {"causal": False}}, "model.causal"),
+        ({"model": {"norm": 1}}, "model.norm"),
+        ({"model": {"trained_shape": [2, 2]}}, "model.trained_shape"),
+    ],
+    ids=str,
+)
+def test_a_run_refuses_a_given_key_that_its_model_cannot_obey(keys, named):
+    with pytest.raises(UsageError, match=named):
+        train(**keys)
+
+
+def test_evaluate_says_what_it_made_of_another_shape(capsys):
+    train(out="run")
+    for override, meaning in [([], "larger"), (["model.other_shape=finer"], "finer")]:
+        command("evaluate", "run=run", "task.shape=[5,5]", *override)
+        assert f"model.other_shape  {meaning}" in capsys.readouterr().out
