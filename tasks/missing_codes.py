@@ -107,8 +107,8 @@ class CodeSearch:
             if _stands_apart(code, count, others, apart)
             and not (self.is_image and -999 < code <= 65535 and count < HOT_PIXELS * self.size)
         ]
-        found = np.unique([*found, *map(_as_typed, spikes)])
-        return found[~is_code(found, self.not_missing)].tolist()
+        suspects = np.unique([*found, *map(_as_typed, spikes)])
+        return suspects[~is_code(suspects, self.not_missing)].tolist()
 
 
 def suspects_in_series(values: np.ndarray, series: np.ndarray, not_missing: Sequence[Any]) -> list[float]:

@@ -58,7 +58,7 @@ class ArrayKeys(SplitKeys):
     same_units: bool | None = None
     symmetries: Sequence[str] = ()
     present: str | Array | None = None
-    missing: list[FiniteFloat | str] | None = None
+    missing: list[FiniteFloat | str] | None = None  # type: ignore[assignment]  # labels may be text
     channels_first: bool | None = None
     periodic: Sequence[str] = ()
     flip: bool = False

@@ -97,9 +97,10 @@ def plain(dataset: Any) -> Any:
         return dataset
     if getattr(dataset, "format", {}).get("type") == "custom":
         return dataset
-    for name, feature in dataset.features.items() if isinstance(dataset, datasets.Dataset) else ():
-        if feature == datasets.Image():  # Pillow would keep 8 bits of colour, and at most four bands
-            dataset = dataset.cast_column(name, datasets.Image(decode=False))
+    features = dataset.features if isinstance(dataset, datasets.Dataset) else {}
+    for name in [name for name, feature in features.items() if feature == datasets.Image()]:
+        # Pillow would keep 8 bits of colour, and at most four bands.
+        dataset = datasets.Dataset.cast_column(dataset, name, datasets.Image(decode=False))
     return dataset.with_format(None)
 
 

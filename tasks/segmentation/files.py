@@ -92,7 +92,7 @@ def unlabelled_cases(source: Path) -> list[Case]:
 
 def joined_channels(cases: list[Case]) -> list[Case]:
     """Those whose names differ only in a channel's ending, as one."""
-    by_name = defaultdict(list)
+    by_name: dict[str, list[Path]] = defaultdict(list)
     for case in cases:
         by_name[CHANNEL_ENDING.sub("", case.name)].extend(case.images)
     return [Case(name, tuple(files)) for name, files in by_name.items()]

@@ -98,5 +98,7 @@ def _in_groups(path: Path, file: Any, groups: list[str]) -> Source:
 
 def _lengths(group: Any, pattern: str) -> dict[str, int]:
     """Of the coordinates whose datasets `pattern` names."""
-    shapes = {name: getattr(group.get(pattern.format(name)), "shape", ()) for name in (*AXES, "t")}
+    shapes: dict[str, Any] = {
+        name: getattr(group.get(pattern.format(name)), "shape", ()) for name in (*AXES, "t")
+    }
     return {name: shape[-1] for name, shape in shapes.items() if 1 <= len(shape) <= 1 + (name == "t")}

@@ -3,9 +3,11 @@
 import hashlib
 import pickle
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import tifffile
 import torch
 from own_parts import samples
 from PIL import Image
@@ -82,6 +84,24 @@ OF_ONE_TASK = {
 }
 BASES |= {"trajectories": {"rollout": 3}, "segmentation": {"split": [4, 1, 1]}}
 PANELS = ("table", "grid", "impute")
+MASKED = [(np.ma.masked_equal(np.arange(i, i + 6.0).reshape(3, 2), 9), i % 2) for i in range(12)]
+TAGGED = {
+    "arrays": {"path": "tagged.h5"},
+    "datasets": {"train": MASKED[:8], "val": MASKED[8:]},
+    "images": {"path": "tagged"},
+    "segmentation": {"path": "tagged"},
+    "trajectories": {"path": "frames.h5"},
+}
+"""Data in which 9 is marked as missing, and whose images have 16-bit colour and a further band."""
+for task, data in TAGGED.items():
+    OF_ONE_TASK[task] = OF_ONE_TASK.get(task, {}) | {
+        **{"missing": (data, [1]), "not_missing": (data, [9]), "mask_and_scale": (data, False)},
+        **{"bands": (data, "visible"), "colour_bits": (data, 8)},
+    }
+OF_ONE_TASK["datasets"]["not_missing"] = (
+    {"train": [(np.full((3, 2), -9999.0), 0), *MASKED[:8]], "val": MASKED[8:]},
+    [-9999],
+)
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +113,7 @@ def files(tmp_path_factory):
         (folder / "images" / "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
         pixels = random.integers(0, 255, (8, 8), dtype=np.uint8)
         Image.fromarray(pixels).save(folder / "images" / "ab"[i % 2] / f"{i}.png")
+    write_tagged(folder, random.integers(1, 9, (20, 8, 8, 4), dtype=np.uint16))
     index = pd.MultiIndex.from_product(
         [pd.date_range("2020", periods=120, freq="h"), ["a", "b"]], names=["day", "shop"]
     )
@@ -106,6 +127,22 @@ def files(tmp_path_factory):
     days = [f"01/{month:02}/{year}" for year in range(2000, 2010) for month in range(1, 13) for _ in "ab"]
     table.reset_index().assign(day=days).to_csv(folder / "either_order.csv", index=False)
     return folder
+
+
+def write_tagged(folder, values):
+    values[..., 0, :] = 9
+    for file, name, others in (("tagged.h5", "x", {"y": values}), ("frames.h5", "tensor", {})):
+        with h5py.File(folder / file, "w") as store:
+            store.create_dataset(name, data=values).attrs["_FillValue"] = 9
+            store.update(others)
+    for part in ("images", "masks"):  # which are two classes to `images`
+        (folder / "tagged" / part).mkdir(parents=True)
+    for i, bands in enumerate(values):
+        options = {"photometric": "rgb", "extrasamples": [0], "extratags": [(42113, "s", 0, "9", True)]}
+        tifffile.imwrite(folder / "tagged" / "images" / f"{i}.tif", bands, **options)
+        tifffile.imwrite(
+            folder / "tagged" / "masks" / f"{i}.tif", np.ascontiguousarray(bands[..., [0] * 4] % 2), **options
+        )
 
 
 def outcome(name, keys):
