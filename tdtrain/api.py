@@ -132,7 +132,7 @@ def compare(
     own = {"candidates": candidates, "seeds": seeds, "lrs": lrs, "match": match, "budget": budget}
     keywords = {"task": task} | keys
     with _as_found():
-        shared = {key: each for key, each in keywords.items() if key not in ("model", "mixer")}
+        shared = {key: value for key, value in keywords.items() if key not in ("model", "mixer")}
         config = Request(shared).config(allow_missing=True)
 
         from tdtrain.comparison.session import Session, run_sessions

@@ -132,6 +132,8 @@ class ComparisonFolder:
                     return Outcome(
                         "diverged", reason=f"Its {split} {result['metric']} is not a finite number."
                     )
+            if result["metric"] not in result["val"]:
+                return Outcome("failed", reason=f"It logs no val/{result['metric']}.")
             return Outcome("finished", result["val"][result["metric"]])
         if (folder.path / DIVERGED).exists():
             return Outcome("diverged", reason=(folder.path / DIVERGED).read_text(encoding="utf-8"))

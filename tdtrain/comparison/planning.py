@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
@@ -13,6 +13,7 @@ from tdtrain.comparison.matching import TRIMMED, Sizes, match_rival, match_sizes
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.candidates import CHOOSERS, Candidate
 from tdtrain.config.keys import TARGET, flatten
+from tdtrain.config.own_module import OwnModule
 from tdtrain.config.request import section_of
 from tdtrain.config.schema import Config, ModelConfig
 from tdtrain.costs.estimate import Cost, count_flops, estimate
@@ -22,6 +23,7 @@ from tdtrain.data.datamodule import LatticeDataModule
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
+from tdtrain.training.best_weights import bare_name
 
 USUAL = ("flatten/attention", "axial/attention", "kernel/attention", "axial/lstm", "axial/conv")
 SIZE_KEYS = ("d_model", "mlp_ratio")
@@ -114,13 +116,7 @@ def refuse_idle_keys(
     candidates: Mapping[str, Candidate],
     configs: Mapping[str, Config],
 ) -> None:
-    """Those `given` or `swept` that the runs would not obey; and scores that do not compare."""
-    monitors = {config.monitor or "the task's metric": name for name, config in configs.items()}
-    if len(monitors) > 1:
-        judged = ", and ".join(f"{name} by {monitor}" for monitor, name in monitors.items())
-        raise UsageError(
-            f"The candidates are judged differently: {judged}. Give monitor= a name that all log."
-        )
+    """Those, `given` to `compare` or `swept`, that the runs would not obey."""
     if len({folder_of(name) for name in configs}) < len(configs):
         raise UsageError("Two of the candidates' names would share a folder. Rename one.")
     if "lrs" in given and not any(config.uses("optim") for config in configs.values()):
@@ -137,6 +133,30 @@ def refuse_idle_keys(
         overriding |= dict.fromkeys(own, f"the candidate {name}")
     for key in sorted(swept.keys() & overriding.keys()):
         raise UsageError(f"{key} cannot be swept, since {overriding[key]} sets it. Leave one of them out.")
+
+
+class Criterion(NamedTuple):
+    """The score by which candidates are ranked."""
+
+    metric: str
+    higher_is_better: bool
+    block: int | None
+    """How many neighbouring samples share their errors. None if a module scores itself, and so no sample."""
+
+    @classmethod
+    def of(cls, configs: Mapping[str, Config], task: Task | None) -> "Criterion":
+        criteria = {}
+        for name, config in configs.items():
+            if task and not OwnModule(config.values()["module"]).replaces("validation_step"):
+                criteria[name] = cls(task.objective.metric, task.objective.higher_is_better, task.block)
+            else:
+                criteria[name] = cls(bare_name(str(config.monitor)), config.monitor_mode == "max", None)
+        if len(names := {criterion[:2]: name for name, criterion in criteria.items()}) > 1:
+            judged = ", and ".join(f"{name} by {metric}" for (metric, _), name in names.items())
+            raise UsageError(
+                f"The candidates are judged differently: {judged}. Give monitor= a name that all log."
+            )
+        return min(criteria.values(), key=lambda criterion: criterion.block or 0)
 
 
 @dataclass(frozen=True)

@@ -67,8 +67,10 @@ def curves_figure(comparison: Result) -> Figure:
 def cost_figure(comparison: Result) -> Figure:
     figure, rows = new_figure(9, 3.4), _scored(comparison, "candidate")
     labels = {"seconds": "seconds of training", "flops": "FLOPs per step"}
+    if not any(row["flops"] for row in rows):
+        labels = {"seconds": labels["seconds"], "parameters": "parameters"}
     for axes, (key, label) in zip(figure.subplots(1, 2, sharey=True), labels.items(), strict=True):
-        for row in rows:
+        for row in (row for row in rows if row[key] is not None):
             test, colour = row["test"], _colour(comparison, row)
             axes.plot([row[key]] * 2, [test["low"], test["high"]], color=colour, linewidth=1.2)
             axes.plot(row[key], test["mean"], "o", color=colour)

@@ -143,7 +143,7 @@ def _run_record(schedule: Schedule, run: Trial, metric: str) -> dict[str, Any]:
     record |= {"val": outcome.val, "seconds": result["seconds"], "best_step": result["best_step"]}
     if run.seed == schedule.search_seed:
         return record
-    curve = schedule.folder.curve(run, f"val/{metric}") or schedule.folder.curve(run, metric)
+    curve = schedule.folder.curve(run, f"val/{metric}") or schedule.folder.curve(run, f"val_{metric}")
     return record | {"test": result["test"].get(metric), "curve": curve}
 
 

@@ -19,6 +19,7 @@ from tdtrain.comparison.folder import ComparisonFolder, Plan, Trial
 from tdtrain.comparison.pages import save_figures, save_tables
 from tdtrain.comparison.planning import (
     SIZE_KEYS,
+    Criterion,
     Options,
     Planner,
     planned_steps,
@@ -110,7 +111,7 @@ class Session:
             lrs,
             self.shared.seed,
             options.seeds,
-            self.higher_is_better,
+            self.criterion.higher_is_better,
             without_rate,
         )
         if self.schedule.due():
@@ -122,7 +123,7 @@ class Session:
             self.schedule,
             self.sizings,
             planned_steps(self.shared, self.task),
-            self.metric,
+            self.criterion.metric,
             lambda run: partial(train_logged, self._config_of(run), self.digests[run.candidate]),
         )
 
@@ -138,7 +139,7 @@ class Session:
         return comparison
 
     def _read_task(self) -> None:
-        """A DataModule stands in for it, and a module that scores itself for its metric."""
+        """There is none if the data is a DataModule."""
         self.task = task = build_task(self.shared) if self.shared.uses("task") else None
         if task:
             self.configs = {name: with_task_defaults(config, task) for name, config in self.configs.items()}
@@ -146,11 +147,7 @@ class Session:
         self.data = self.shared.datamodule or self.shared.task
         self.facts = task.summary() if task else {"datamodule": plain(self.data.spec)}
         say_facts(({"setting": self.label} if self.label else {}) | self.facts)
-        if task and not self.shared.monitor:
-            self.metric, self.higher_is_better = task.objective.metric, task.objective.higher_is_better
-        else:
-            self.metric = str(self.shared.monitor).removeprefix("val/")
-            self.higher_is_better = self.shared.monitor_mode == "max"
+        self.criterion = Criterion.of(self.configs, task)
 
     def _config_of(self, run: Trial) -> Config:
         config, sizing = self.configs[run.candidate], self.plan.sizings[run.candidate]
@@ -220,8 +217,8 @@ class Session:
 
     def _result(self) -> dict[str, Any]:
         task, schedule, timed = self.task, self.schedule, self.shared.trainer.max_steps < 0
-        block = task.block if task and not self.shared.monitor else None
-        rows, verdict = rows_and_verdict(schedule, self.sizings, self.metric, block, timed)
+        metric, higher_is_better, block = self.criterion
+        rows, verdict = rows_and_verdict(schedule, self.sizings, metric, block, timed)
         is_matched = any(sizing.matched for sizing in self.sizings.values())
         for row in (row for row in rows if row["kind"] == "candidate"):
             config = self.configs[row["name"]]
@@ -245,8 +242,8 @@ class Session:
             "format": RESULT_FORMAT,
             "task": plain(self.data.spec),
             "data": self.facts,
-            "metric": self.metric,
-            "higher_is_better": self.higher_is_better,
+            "metric": metric,
+            "higher_is_better": higher_is_better,
             "test": {"samples": scored, "block": block},
             "match": self.options.match if is_matched else "none",
             "budget": self.options.budget.model_dump(),

@@ -42,10 +42,6 @@ def preset(group: str, name: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key != "defaults"}
 
 
-def former(task: Any) -> dict[str, Any]:
-    return _loaded("", "former").get(task, {})
-
-
 def composed(chosen: dict[str, str | None]) -> Composed:
     """What Hydra makes of `train.yaml` with these presets. None leaves a group out."""
     return deepcopy(_composed(frozenset(chosen.items()) - {("experiment", None)}))

@@ -29,7 +29,6 @@ from tdtrain.errors import UsageError, note
 from tdtrain.files import write_bytes, write_json, write_text
 from tdtrain.runs.migrate import FORMAT, pickles
 from tdtrain.runs.migrate import run as migration
-from tdtrain.runs.migrate.architecture import upgraded as upgraded_architecture
 
 RESULT_FORMAT = 1
 LOCK_WAIT_SECONDS = 2  # for the processes of a killed run to go
@@ -97,9 +96,10 @@ class RunFolder:
         if (fields := self.record()["architecture"]) is None:
             raise UsageError(f"{self.path} trained a module that has its own network. Give that as module=.")
         stored = Architecture(**fields)
-        if any(map(is_placeholder, flatten(vars(stored)).values())):
+        if _holds_object(vars(stored)):
             fields = self._unpickled("model", trust_code)
-            return Architecture(**upgraded_architecture(fields) if self._is_outdated else fields)
+            written = {key: value for key, value in stored.options.items() if not _holds_object({key: value})}
+            return Architecture(**fields | {"options": fields["options"] | written})  # those are migrated
         architecture = stored.with_parts(self._own_copy)
         require_trust(architecture.targets, trust_code)
         return architecture
@@ -114,7 +114,7 @@ class RunFolder:
     def module(self, trust_code: bool) -> dict[str, Any]:
         """The `module` section: the user's LightningModule and its arguments."""
         section = self.record()["module"]
-        if any(map(is_placeholder, flatten(section).values())):
+        if _holds_object(section):
             return self._unpickled("module", trust_code)
         require_trust(targets_in(section), trust_code)
         return section | {TARGET: self._own_copy(section[TARGET])}
@@ -143,11 +143,8 @@ class RunFolder:
         named = [task, *(architecture.targets if architecture else ()), *targets_in(module)]
         for file in filter(None, map(FileTarget.parse, named)):
             write_bytes(self.path / file.stored().file, file.source())
-        for name, value in {
-            "task": task,
-            "model": architecture and vars(architecture),
-            "module": module,
-        }.items():
+        objects = {"task": task, "model": architecture and vars(architecture), "module": module}
+        for name, value in objects.items():
             try:
                 if is_object(value):
                     write_bytes(self.code / f"{name}.pkl", cloudpickle.dumps(value))
@@ -155,14 +152,7 @@ class RunFolder:
                 note(f"The {name} cannot be pickled ({error}), so opening the run will need it again.")
 
     def write_config(self, config: Config) -> None:
-        """A run that goes on is first rewritten in today's format, in an order that a kill cannot spoil."""
-        if self._is_outdated:
-            if (refit := self.refit_folder).record_file.exists() and refit._is_outdated:
-                with migration.rewriting(refit.arrays):
-                    refit.write_description(refit.description())
-            with migration.rewriting(self.config_file, self.arrays):
-                _write_yaml(self.config_file, self.config())
-                self.write_description(self.description())
+        self._rewrite()
         _write_yaml(self.config_file, config.plain())
 
     def write_description(self, description: Description) -> None:
@@ -172,6 +162,7 @@ class RunFolder:
         write_json(self.record_file, record | {"description": values})
 
     def amend(self, facts: dict[str, Any]) -> None:
+        self._rewrite()
         write_json(self.record_file, self.record() | facts)
 
     def write_weights(self, weights: dict[str, Tensor], file: Path | None = None) -> None:
@@ -195,6 +186,17 @@ class RunFolder:
         description = self._stored_description(migration.original(self.arrays))
         with reading(self.config_file):
             return migration.upgraded_settings(self._stored_record(), keys, description)
+
+    def _rewrite(self) -> None:
+        """In today's format, before anything is added. A kill at any point leaves the same run."""
+        if not self._is_outdated:
+            return
+        if (refit := self.refit_folder).record_file.exists() and refit._is_outdated:
+            with migration.rewriting(refit.arrays):
+                refit.write_description(refit.description())
+        with migration.rewriting(self.config_file, self.arrays):
+            _write_yaml(self.config_file, self.config())
+            self.write_description(self.description())
 
     def _own_copy(self, spec: Any) -> Any:
         file = FileTarget.parse(spec)
@@ -230,6 +232,10 @@ def read_versioned(file: Path, newest: int) -> dict[str, Any]:
             f"{file} has format {version}, and this tdtrain reads up to {newest}. Upgrade tdtrain."
         )
     return data
+
+
+def _holds_object(section: dict[str, Any]) -> bool:
+    return any(map(is_placeholder, flatten(section).values()))
 
 
 def _read_yaml(file: Path) -> Any:

@@ -11,11 +11,15 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.pytorch.loggers import Logger
-from torch import nn
+from torch import Tensor, nn
 
 from tdtrain.costs.estimate import PASSES
 from tdtrain.costs.meter import FlopMeter
+from tdtrain.data.batch import Batch
+from tdtrain.data.calling import output_and_loss
+from tdtrain.data.objectives import Objective
 from tdtrain.data.own_loaders import as_batch
+from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.training.module import LatticeModule
 
 PRODUCT_TYPES = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32, "64": torch.float64}
@@ -74,8 +78,9 @@ class _Recording:
     def __init__(self, module: LightningModule, batch: Any) -> None:
         self.calls: list[Call] = []
         self.hooks, self.depth = [], 0
-        if isinstance(module, LatticeModule) and module.objective:  # with a hook, it would compile twice
-            self.calls.append((module.model, partial(module.objective.output, batch=as_batch(batch))))
+        if isinstance(module, LatticeModule) and isinstance(module.model, ScaledModel) and module.objective:
+            # With a hook, it would be compiled twice.
+            self.calls.append((module.model, partial(_output, module.objective, as_batch(batch))))
             return
         for part in _parts(module):
             self.hooks.append(part.register_forward_pre_hook(self._enter, with_kwargs=True))
@@ -108,6 +113,13 @@ class _Recording:
         except Exception:
             return 0
         return meter.flops.total()
+
+
+def _output(objective: Objective, batch: Batch, model: nn.Module) -> Tensor:
+    def forward(x: Tensor, present: Any) -> Tensor:
+        return output_and_loss(model(x, present, **batch.inputs or {}))[0]
+
+    return objective.output(forward, batch)
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:

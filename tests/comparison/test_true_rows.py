@@ -67,6 +67,7 @@ def test_names_do_not_share_a_folder():
     assert len({str(folder_of(name)).lower() for name in names}) == len(names)
 
 
+@pytest.mark.slow
 def test_a_candidate_may_have_any_name_and_keeps_its_keys_when_the_comparison_goes_on():
     candidates = {"chance": {"model": "axial", "model.n_layers": 3}, "kernel/lstm": "flatten"}
     first = tdtrain.compare(TASK, candidates, model=SMALL, lrs=0.01, match="none", out="out", **SHORT)
@@ -145,7 +146,7 @@ def test_modules_of_your_own_are_compared_on_a_datamodule():
         assert row["test"]["mean"] == pytest.approx(np.mean([run.result["test"]["loss"] for run in runs]))
     assert "not the draw of the test samples" in (comparison.path / "report.html").read_text()
     assert tdtrain.compare(candidates=candidates, datamodule=Planes(), out="out").rows == comparison.rows
-    with pytest.raises(tdtrain.UsageError, match="datamodule"):
+    with pytest.raises(tdtrain.UsageError, match="datamodule: the contents"):
         tdtrain.compare(candidates=candidates, datamodule=Planes(3.0), out="out")
 
 
@@ -158,6 +159,46 @@ def test_a_datamodules_key_is_swept_and_a_module_may_lack_a_test_score():
     assert runs_of(comparison, "test_true_rows.Line")[1][0].config["datamodule"]["slope"] == 5
     assert "datamodule.slope=5" in comparison.verdict["command"]
     assert json.loads((comparison.path / "comparison.json").read_text())["match"] == "none"
+
+
+class Doubled(tdtrain.LatticeModule):
+    def training_step(self, batch, index):
+        return 2 * super().training_step(batch, index)
+
+
+class SelfScoring(Line):
+    def __init__(self, model):
+        super().__init__()
+        self.net = model
+
+    def training_step(self, batch, index):
+        return nn.functional.mse_loss(self.net(batch.x), batch.y)
+
+    def validation_step(self, batch, index):
+        self.log("val/mse", self.training_step(batch, index))
+
+    def test_step(self, batch, index):
+        self.log("test/mse", self.training_step(batch, index))
+
+
+@pytest.mark.slow
+def test_modules_meet_built_in_models_on_a_task():
+    keys = SHORT | {"model": SMALL, "optim": {"lr": 0.01}, "lrs": 0.01, "monitor": "val/mse", "out": "out"}
+    candidates = {"plain": "axial", "doubled": Doubled, "own": SelfScoring}
+    comparison = tdtrain.compare(TASK, candidates, **keys)
+    assert {row["name"]: row["lr"] for row in comparison.rows} == {
+        "plain": 0.01,
+        "doubled": 0.01,
+        "own": None,
+        "chance": None,
+    }
+    for name in candidates:
+        row, (run,) = runs_of(comparison, name)
+        assert (row["test"]["mean"], row["parameters"]) == (
+            run.result["test"]["mse"],
+            run.result["parameters"],
+        )
+    assert tdtrain.compare(out="out", trust_code=True).rows == comparison.rows
 
 
 @pytest.mark.parametrize(

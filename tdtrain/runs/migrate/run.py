@@ -16,7 +16,7 @@ def upgraded_record(record: dict[str, Any], keys: dict[str, Any]) -> dict[str, A
     kept = {key: value for key, value in record.items() if key not in ("description", "first_format")}
     if "architecture" in record:  # a refit's has none
         kept["architecture"] = architecture.upgraded(record["architecture"])
-    return kept | {"format": FORMAT, digests.EARLIER: digests.earlier_keys(record, keys)}
+    return kept | {"format": FORMAT, "module": None, digests.EARLIER: digests.earlier_keys(record, keys)}
 
 
 def upgraded_settings(
