@@ -62,7 +62,7 @@ class SampleForm:
             rules.refuse_codes([y], y.dtype, f"y in task.{reader.key}")
 
     def catalog(self, reader: DatasetReader) -> Catalog:
-        digests, targets, groups = [], [], []
+        digests, targets, groups = [], [], list[int]()
 
         def inputs() -> Iterator[np.ndarray]:
             for fields in reader.known():

@@ -76,7 +76,7 @@ class Datasets(SampleTask[DatasetReader], keys=DatasetKeys):
         held_out = self._held_out()
         if "test" in held_out:
             self._require_defaults(["shuffle"], "task.test is given")
-        readers = self._readers({"train": keys.train} | held_out)
+        readers = self._readers({"train": keys.train, **held_out})
         form, y = SampleForm(readers["train"].entries, False), readers["train"].survey["y"]
         are_whole = form.entries.has_whole_targets and not (y.double().nan_to_num() % 1).any()
         is_labels = keys.kind == "auto" and form.has_one_target and are_whole

@@ -31,6 +31,9 @@ def upgrade(
         description = replace(description, inherited_keys=preprocessing_keys(description))
         if format == 1 and (path.suffix == ".parquet" or any(path.rglob("*.parquet"))):
             added["split_names"] = {"*": "train"}
+    if format == 1:  # it kept no digests, so only the same split keeps its samples out of a later run's test
+        same_split = {"shuffle": True, "split": options["split"], "seed": options["seed"]}
+        description = replace(description, inherited_keys=description.inherited_keys | same_split)
     if name == "trajectories":
         folders = {folder.name.lower() for folder in path.rglob("*/")}
         is_undivided = folders & NEW_SPLIT_NAMES and "train" not in folders

@@ -111,10 +111,16 @@ def array_digests(chunk: np.ndarray) -> np.ndarray:
 
 
 def profile(values: np.ndarray, axis: int) -> np.ndarray:
-    """`(samples, slices)`: the same weighted sum of each slice across `axis`."""
-    slices = np.moveaxis(values, axis, 1)[:, :LONGEST_PROFILE]
-    flat = slices.reshape(*slices.shape[:2], -1)
-    return (flat @ _weights(flat.shape[-1])).astype(np.float32)  # which rounds away the order of the sum
+    """`(samples, slices)`: a 32-bit hash of each slice across `axis`."""
+    slices = np.moveaxis(values.astype(np.float64, copy=False), axis, 1)[:, :LONGEST_PROFILE]
+    bits = np.ascontiguousarray(slices).reshape(*slices.shape[:2], -1).view(np.int64)
+    return (((bits ^ bits >> 32) @ multipliers(bits.shape[-1])) >> 32).astype(np.int32)
+
+
+@lru_cache(maxsize=8)
+def multipliers(count: int) -> np.ndarray:
+    """A product with these, which wraps round, is a hash."""
+    return np.random.RandomState(0).randint(2**63, size=count, dtype=np.int64) | 1
 
 
 def _long_axes(values: np.ndarray) -> list[int]:
@@ -126,7 +132,7 @@ def _sketches(values: np.ndarray) -> np.ndarray:
     cells = values.reshape(len(values), -1, values.shape[-1])[..., :: math.ceil(values.shape[-1] / SKETCH)]
     weights, count = _weights(cells.shape[1]), SKETCH // cells.shape[-1]
     sums = np.concatenate([weights[first::count] @ cells[:, first::count] for first in range(count)], 1)
-    return np.pad(sums, [(0, 0), (0, SKETCH - sums.shape[1])]).astype(np.float32)
+    return np.pad(sums, [(0, 0), (0, SKETCH - sums.shape[1])])
 
 
 def _summary(y: np.ndarray) -> np.ndarray:
@@ -137,7 +143,7 @@ def _summary(y: np.ndarray) -> np.ndarray:
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
-    """A copy whose sums fit float32. What is missing is 0."""
+    """A copy whose sums stay finite. What is missing is 0."""
     values = values.astype(np.float64).clip(-1e30, 1e30)
     values[np.isnan(values)] = 0
     return values

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .catalog import multipliers
+
 Pairs = np.ndarray
 """`(2, pairs)` indices of samples."""
 
@@ -67,7 +69,7 @@ def distances_at(points: np.ndarray, lag: int) -> np.ndarray:
 
 
 def standardised(sketches: np.ndarray) -> np.ndarray:
-    centred = sketches - sketches.mean(0, np.float64)
+    centred = sketches - sketches.mean(0)
     spread = centred.std(0)
     return (centred / np.where(spread > 0, spread, 1)).astype(np.float32)
 
@@ -133,12 +135,11 @@ def _holding(profiles: np.ndarray, stretches: np.ndarray) -> Pairs:
     """Which profiles hold which stretches after their first place. A flat stretch says nothing."""
     length = stretches.shape[1]
     varied = np.flatnonzero(2 * np.count_nonzero(np.diff(stretches), axis=1) >= length)
-    multipliers = np.random.RandomState(0).randint(2**62, size=length, dtype=np.int64) | 1
-    hashes, first = np.unique(stretches[varied].view(np.int32) @ multipliers, return_index=True)
+    hashes, first = np.unique(stretches[varied] @ multipliers(length), return_index=True)
     found, may_be_known = [NO_PAIRS], np.zeros(2**SIEVE_BITS, bool)
     may_be_known[hashes >> 64 - SIEVE_BITS] = True
     for start in range(1, profiles.shape[1] - length + 1):
-        held = profiles[:, start : start + length].view(np.int32) @ multipliers
+        held = profiles[:, start : start + length] @ multipliers(length)
         holders = np.flatnonzero(may_be_known[held >> 64 - SIEVE_BITS])
         nearest = hashes.searchsorted(held[holders]).clip(max=len(hashes) - 1)
         pairs = np.stack([holders, varied[first[nearest]]], dtype=np.int32)

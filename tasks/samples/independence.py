@@ -7,6 +7,7 @@ import numpy as np
 from tdtrain.data import Split
 from tdtrain.errors import UsageError, note
 
+from ..values import needs_double
 from .catalog import SKETCH, Catalog
 from .copies import Pairs, from_the_row, near_copies, overlapping_windows
 from .sorting import sorted_ranges
@@ -38,7 +39,10 @@ def joined(*parts: Seen) -> Seen:
         for key in (DIGESTS, SKETCHES, CLASSES)
     )
     stride = max(-(-len(sketches) // MOST_SKETCHES), 1)
-    return {DIGESTS: np.unique(digests), SKETCHES: sketches[::stride], CLASSES: classes[::stride]}
+    sketches = sketches[::stride].astype(
+        np.float64 if len(sketches) and needs_double(sketches) else np.float32
+    )
+    return {DIGESTS: np.unique(digests), SKETCHES: sketches, CLASSES: classes[::stride]}
 
 
 def copies_of(seen: Seen, catalog: Catalog) -> np.ndarray:

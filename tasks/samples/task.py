@@ -115,7 +115,8 @@ class SampleTask(Task, Generic[Pool]):
 
     def cut(self, catalogs: dict[Split, Catalog]) -> tuple[Split, Cut]:
         """The pool from which the splits that the data lacks are cut, and the rows of all splits."""
-        keys, given = self.keys, {split: len(own) for split, own in catalogs.items() if split != "train"}
+        keys = self.keys
+        given: dict[Split, int] = {split: len(own) for split, own in catalogs.items() if split != "train"}
         sizes = split_sizes(keys.split, len(catalogs.get("train", ())), given)
         rows = {split: some_of(n, sizes.pop(split), split, keys.seed) for split, n in given.items()}
         if "train" not in catalogs:
@@ -217,7 +218,7 @@ class SampleTask(Task, Generic[Pool]):
     def _require_defaults(self, keys: Collection[str], reason: str) -> None:
         for key in keys:
             if not np.array_equal(given := getattr(self.keys, key), getattr(self.key_class, key)):
-                raise UsageError(f"task.{key}={given} has no effect, since {reason}. Leave it out.")
+                raise UsageError(f"task.{key}={given} has no effect, since {reason}. Give it its default.")
 
     def _catalogs(self, found: dict[Split, Pool]) -> dict[Split, Catalog]:
         return with_groups({split: self.catalog(pool) for split, pool in found.items()}, self.keys.groups)

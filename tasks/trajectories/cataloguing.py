@@ -32,7 +32,9 @@ def _column(trajectories: Sequence[Trajectory], name: str) -> list[Any] | None:
     """A parameter, or an array with a value for each trajectory."""
     values = []
     for source, number in trajectories:
-        if np.shape(column := {**(source.arrays or {}), **source.parameters}.get(name)) != (source.count,):
+        if np.shape(column := {**(source.arrays or {}), **source.parameters}.get(name, ())) != (
+            source.count,
+        ):
             return None
         values.append(np.asarray(column)[number])
     return values

@@ -49,4 +49,4 @@ def key_types(factory: Callable[..., Any]) -> dict[str, Any]:
 @cache
 def _adapter(factory: Callable[..., Any], key: str) -> TypeAdapter[Any]:
     """For a tuple of one value, since pydantic takes no rules for a dataclass or a model by itself."""
-    return TypeAdapter(GenericAlias(tuple, key_types(factory)[key]), config=RULES)
+    return TypeAdapter(GenericAlias(tuple, key_types(factory)[key]), config=RULES)  # type: ignore[arg-type]

@@ -73,6 +73,14 @@ class Pretrained:
         self.mean = [value / white for value in self._per_channel(mean)]
         self.std = [value / white for value in self._per_channel(std)]
 
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """As keys for a task that resizes pictures."""
+        from PIL.Image import Resampling
+
+        resizing = {"size": list(self.image_size), "resample": Resampling(self.resample).name.lower()}
+        return resizing | {"channels": self.channels, "mean": self.mean, "std": self.std}
+
     def load_into(self, model: LatticeModel, with_head: bool = True) -> None:
         """Copy the weights into a `ViT` built from `architecture`, whatever its image size."""
         if with_head and not self.n_classes:

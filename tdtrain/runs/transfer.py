@@ -31,23 +31,26 @@ def new_config(request: Request) -> Config:
     """For a new run, with what `init_from` or `model.pretrained` brings. Neither replaces a given key."""
     config = request.config(allow_missing=True)
     if config.init_from and config.uses("model") and RunFolder(config.init_from).record()["description"]:
-        inherited, preprocessing = _from_run(request, RunFolder(config.init_from), config)
+        inherited, task_keys = _from_run(request, RunFolder(config.init_from), config)
     elif getattr(config.model, "pretrained", None):
-        inherited, preprocessing = _from_pretrained(request, config)
+        inherited, task_keys = _from_pretrained(request, config)
     else:
         return request.config()
     config = request.config(inherited)
     if "task" in inherited:
         config._task = None  # it was built without those keys
     if (
-        not (preprocessing and config.uses("task"))
-        or not preprocessing.keys() <= key_types(task_class(config.task.spec)).keys()
+        not (task_keys and config.uses("task"))
+        or not task_keys.keys() <= key_types(task_class(config.task.spec)).keys()
     ):
         return config
-    options = config.task.options
-    config = config.changed(
-        task={key: value for key, value in preprocessing.items() if options.get(key) in (None, AUTO)}
-    )
+    options, given = config.task.options, request.given.get("task", {})
+    unset = [
+        key
+        for key in task_keys
+        if options.get(key) in (None, AUTO) or (options[key] is False and key not in given)
+    ]
+    config = config.changed(task={key: task_keys[key] for key in unset})
     config._task = None
     return config
 
@@ -130,23 +133,15 @@ def _from_run(request: Request, source: RunFolder, config: Config) -> tuple[dict
             inherited["model"] = inherited["model"] | {"other_shape": AUTO}  # it was the task's choice
     elif identity("model", request.given["model"]) == identity("model", stored["model"]):
         inherited["model"] = stored["model"]
-    has_tasks, given_task = (
-        config.uses("task") and stored["task"],
-        identity("task", request.given.get("task")),
-    )
-    if has_tasks and given_task is None:
-        options = {key: each for key, each in stored["task"].items() if key not in ("name", TARGET)}
+    if config.uses("task") and stored["task"] and identity("task", request.given.get("task")) is None:
+        options = {key: value for key, value in stored["task"].items() if key not in ("name", TARGET)}
         inherited["task"] = _chosen(source.task(trust_code)) | options
-    if has_tasks and given_task in (None, name := stored["task"].get("name")):
-        # The weights fit only the inputs that they were trained on, so what the task chose then stays.
-        kept = description.facts.get("chosen", {})
-        inherited = merge(inherited, {"task": {"name": name} | kept} if kept else {})
     given = flatten(request.given)
     for key, value in flatten(inherited).items():
         if key not in given and is_placeholder(value):
             raise UsageError(f"In init_from={source.path}, {key} was an object in Python. Give it again.")
     require_trust(
-        [each for each in targets_in(inherited) if each is not own_model and each != own_model], trust_code
+        [spec for spec in targets_in(inherited) if spec is not own_model and spec != own_model], trust_code
     )
     return inherited, description.inherited_keys
 
@@ -160,7 +155,7 @@ def _from_pretrained(request: Request, config: Config) -> tuple[dict[str, Any], 
 
     assert isinstance(config.model, ModelConfig) and config.model.pretrained
     source = Pretrained(config.model.pretrained)
-    keys = {key: each for key, each in source.architecture.items() if key != "mixer"}
+    keys = {key: value for key, value in source.architecture.items() if key != "mixer"}
     for key, given in request.given["model"].items():
         if keys.get(key, given) != given:
             raise UsageError(
@@ -171,19 +166,7 @@ def _from_pretrained(request: Request, config: Config) -> tuple[dict[str, Any], 
             "model.pretrained holds flattened attention. Leave out mixer= and model.composition=."
         )
     model = merge(keys, {"name": config.model.name})
-    return {"model": model}, _preprocessing(source.image_size, source.mean, source.std, source.resample)
-
-
-def _preprocessing(size: Any, mean: list[float], std: list[float], resample: int) -> dict[str, Any]:
-    from PIL.Image import Resampling
-
-    return {
-        "size": list(size),
-        "channels": len(mean),
-        "mean": mean,
-        "std": std,
-        "resample": Resampling(resample).name.lower(),
-    }
+    return {"model": model}, source.preprocessing
 
 
 def _has_other_labels(description: Description, trained: Description) -> bool:
@@ -216,7 +199,7 @@ def _copy_weights(scaled: ScaledModel, source: RunFolder) -> set[str]:
             "Leave out model=, mixer= and model.* sizes: they are taken from that run."
         )
     scaled.load_weights(
-        {name: each for name, each in theirs.items() if name.partition(".")[0] not in fresh}, strict=False
+        {name: value for name, value in theirs.items() if name.partition(".")[0] not in fresh}, strict=False
     )
     if fresh:
         say(f"This task has other inputs or outputs, so these start anew: {', '.join(sorted(fresh))}.")
@@ -233,7 +216,7 @@ def _positions_by_label(own: Weights, theirs: Weights, labels: Labels, known: La
     tables = {name: own[name] for name in own if name.startswith("positions.tables.") and name in theirs}
     groups = [[axis] for axis in labels] if len(tables) == len(labels) else [list(labels)]
     for (name, fresh), axes in zip(tables.items(), groups, strict=False):
-        sizes = [[len(each.get(axis, ())) for axis in axes] for each in (labels, known)]
+        sizes = [[len(side.get(axis, ())) for axis in axes] for side in (labels, known)]
         shapes = [list(table.shape[:-1]) for table in (fresh, theirs[name])]
         if shapes == sizes and list(labels) == list(known):  # with patches, a row has no one label
             places = torch.meshgrid(*(_places(labels[axis], known[axis]) for axis in axes), indexing="ij")

@@ -76,6 +76,14 @@ def test_masks_sorted_by_their_labels_all_reach_training():
     assert Segmentation(images=X, masks=masks).description.facts["labels"] == [0, 1, 2]
 
 
+def test_neither_an_offset_nor_a_channels_unit_changes_what_is_a_copy():
+    thing = np.random.default_rng(0).permutation(100) % 25
+    x = np.stack([X[thing] + 0.01 * noise(100, 5, 6, seed=1), X[thing // 9]], -1)
+    plain = Arrays(x=x, y=X)
+    assert rows(Arrays(x=x * [1, 1e6] + [1e9, 0], y=X)) == rows(plain) != rows(Arrays(x=X, y=X))
+    assert Arrays.for_evaluation(Arrays(x=X + 1e9, y=X).description, x=1e9 - X, y=X).size("test") == 100
+
+
 def test_classes_that_each_have_one_look_are_no_copies():
     y = np.arange(300) % 12
     task = Arrays(x=noise(12, 5, 6)[y] + 0.01 * noise(300, 5, 6), y=y)
