@@ -157,6 +157,18 @@ def test_a_finished_run_starts_another(stored):
     torch.testing.assert_close(dict(run.model.named_parameters()), dict(source.named_parameters()))
 
 
+@pytest.mark.parametrize("stored", ["0.2.0/arrays_in_memory"], indirect=True)
+def test_a_stored_run_refuses_other_objects(stored):
+    out, other = stored.copy(stored.stopped), released.fields()
+    other["y"][7] += 1
+    for name, keys in {
+        "loss": {"loss": torch.nn.HuberLoss(delta=2.0)},
+        "task.y": {"task": released.built_in("Arrays", **other)},
+    }.items():
+        with pytest.raises(tdtrain.UsageError, match=f"{name}: the contents"):
+            stored.train(out=out, **keys)
+
+
 @pytest.mark.parametrize("stored", ["0.2.0/for_task", "0.2.0/own_model"], indirect=True)
 def test_a_checkpoint_from_a_users_own_trainer_loads_and_goes_on(stored):
     file = Path("checkpoints", f"{stored.finished.name}.ckpt")

@@ -12,8 +12,8 @@ from tdtrain.runs.migrate import FORMAT, architecture, config, digests
 
 
 def upgraded_record(record: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
-    """Without its description, which is upgraded with the config."""
-    kept = {key: value for key, value in record.items() if key not in ("description", "first_format")}
+    """All but its description, which is upgraded with the config."""
+    kept = {key: value for key, value in record.items() if key != "first_format"}
     if "architecture" in record:  # a refit's has none
         kept["architecture"] = architecture.upgraded(record["architecture"])
     return kept | {"format": FORMAT, "module": None, digests.EARLIER: digests.earlier_keys(record, keys)}
