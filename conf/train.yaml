@@ -19,6 +19,8 @@ defaults:
   - override hydra/hydra_logging: none
 
 hydra:
+  run:
+    dir: ${run_folder:}  # `out`, or a new folder that is named after the time, the model and the task
   output_subdir: null  # the run folder has config.yaml, and a refused command must leave it as it is
 
 out: auto

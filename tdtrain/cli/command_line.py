@@ -33,6 +33,11 @@ class CommandLine:
         self.is_sweep = self.flags.multirun or "hydra.mode=MULTIRUN" in self.typed
         self.composer = Composer(self.flags.config_dir, self.flags.config_name, self.flags.config_path)
 
+    @property
+    def has_own_files(self) -> bool:
+        named = (self.flags.config_dir, self.flags.config_name, self.flags.config_path)
+        return any(named) or any("hydra.searchpath" in override for override in self.typed)
+
     def for_hydra(self, typed: Sequence[str], sweeps: bool = False) -> list[str]:
         """Hydra wants a + on each key that its presets lack, and takes no class for a group's option."""
         loader = self.composer.loader()

@@ -19,12 +19,15 @@ from tdtrain import api
 from tdtrain.cli.command_line import CommandLine
 from tdtrain.config.composer import SHIPPED, short_errors
 from tdtrain.config.keys import AUTO
+from tdtrain.config.naming import new_folder
 from tdtrain.config.overrides import as_argument
 from tdtrain.config.request import Request
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import Interrupted, UsageError
 from tdtrain.processes import call_in_workers
 from tdtrain.terminal import printing
+
+USUAL_SWEEP_FOLDER = "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"  # Hydra's
 
 
 class _PastHydra(BaseException):
@@ -39,7 +42,8 @@ def main(arguments: list[str]) -> None:
         lines = line.for_hydra(line.typed, line.is_sweep)
     if flags.cfg in ("job", "all"):
         return _show(line, lines)
-    if not (flags.shell_completion or flags.hydra_help or flags.cfg or flags.info):
+    starts_jobs = not (flags.shell_completion or flags.hydra_help or flags.cfg or flags.info)
+    if starts_jobs and (line.is_sweep or line.has_own_files):  # a file may ask for a sweep
         config = line.composer.compose(lines, RunMode.MULTIRUN)
         if line.is_sweep or config.hydra.mode == RunMode.MULTIRUN:
             lines, outs_differ = _for_sweep(line, lines, config)
@@ -49,8 +53,8 @@ def main(arguments: list[str]) -> None:
                 launching = submitting()
                 if not config.hydra.launcher.max_num_timeout:
                     lines = [f"hydra.launcher.max_num_timeout={REQUEUES}", *lines]
-        else:
-            lines = _for_one_run(line, lines, config)
+    if starts_jobs and any(word.startswith("out=") for word in line.typed):  # it wins over hydra.run.dir
+        lines = [*lines, "hydra.run.dir=${run_folder:}"]
     words = [word for word in arguments if word not in line.typed]
     with launching, _handing_to_hydra([*words, *lines]), short_errors():
         try:
@@ -67,8 +71,8 @@ def _job(line: CommandLine, outs_differ: bool, config: DictConfig) -> float | No
     searchpath = [override for override in state.overrides.hydra if "searchpath" in override]
     keywords = line.keywords([*state.overrides.task, *searchpath], config)
     folder, out = made, Path(keywords["out"]).expanduser() if _is_named(keywords.get("out")) else None
-    if is_sweep and out:
-        folder = Path(state.runtime.cwd, out, "" if outs_differ else str(state.sweep.subdir))
+    if out:
+        folder = Path(state.runtime.cwd, out, str(state.sweep.subdir) if is_sweep and not outs_differ else "")
     is_nearby = folder.is_relative_to(Path.cwd()) and not (out and out.is_absolute())
     train = partial(_train, keywords | {"out": str(folder.relative_to(Path.cwd()) if is_nearby else folder)})
     if state.runtime.cwd not in sys.path:
@@ -113,18 +117,6 @@ def _show(line: CommandLine, lines: list[str]) -> None:
     print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
 
 
-def _for_one_run(line: CommandLine, lines: list[str], config: DictConfig) -> list[str]:
-    """Hydra's output folder is the run folder. `out` wins over `hydra.run.dir`."""
-    if OmegaConf.is_interpolation(config, "out"):
-        return [*lines, "hydra.run.dir=${out}"]
-    if _is_named(config.out):
-        return [*lines, f"hydra.run.dir={_as_folder(config.out)}"]
-    if not _is_usual(config, "run"):
-        return lines
-    folder = api.new_run_folder(Request(line.keywords(lines, config)).config(allow_missing=True))
-    return [*lines, f"hydra.run.dir={_as_folder(folder)}"]
-
-
 def _for_sweep(line: CommandLine, lines: list[str], config: DictConfig) -> tuple[list[str], bool]:
     """A mistake in any job stops all, at once. Jobs go under `out`, unless each has one of its own."""
     if DistInfo.detect().launcher:
@@ -135,8 +127,8 @@ def _for_sweep(line: CommandLine, lines: list[str], config: DictConfig) -> tuple
         outs = [config.out if _is_named(config.out) else None]
     if None not in outs and len(set(outs)) == 1:
         lines = [*lines, f"hydra.sweep.dir={_as_folder(outs[0])}"]
-    elif _is_usual(config, "sweep"):
-        lines = [*lines, f"hydra.sweep.dir={api.new_folder('sweep')}"]
+    elif OmegaConf.to_container(config.hydra.sweep)["dir"] == USUAL_SWEEP_FOLDER:  # type: ignore[index, call-overload]
+        lines = [*lines, f"hydra.sweep.dir={new_folder('sweep')}"]
     if not any("hydra_logging" in override for override in lines):
         lines = [*lines, "hydra/hydra_logging=default"]  # the launcher's and the sweeper's messages
     return lines, None not in outs and len(set(outs)) == len(outs) > 1
@@ -160,8 +152,3 @@ def _is_named(out: Any) -> bool:
 
 def _as_folder(path: Any) -> str:
     return as_argument(str(Path(path).expanduser()))
-
-
-def _is_usual(config: DictConfig, kind: str) -> bool:
-    usual = {"run": "outputs", "sweep": "multirun"}[kind] + "/${now:%Y-%m-%d}/${now:%H-%M-%S}"
-    return bool(OmegaConf.to_container(config.hydra[kind])["dir"] == usual)  # type: ignore[index, call-overload]

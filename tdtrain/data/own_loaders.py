@@ -5,11 +5,12 @@ from typing import Any, cast
 
 import torch
 from lightning import LightningDataModule
-from torch import Tensor
+from torch import Tensor, distributed
 
 from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description
 from tdtrain.data.draws import seed_all
+from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError, note
 from tdtrain.lattice.geometry import Lattice
 
@@ -49,8 +50,11 @@ def describe(datamodule: LightningDataModule | None, seed: int) -> Description:
     """From its first training batch, whose `x` has its channels last."""
     if datamodule is None:
         raise UsageError("The model is built to fit the data, so give the loaders as a datamodule=.")
+    if not DistInfo.detect().local_rank:
+        datamodule.prepare_data()
+    if distributed.is_initialized():
+        distributed.barrier()
     seed_all("data", seed)
-    datamodule.prepare_data()
     datamodule.setup("fit")
     batches = map(as_batch, datamodule.train_dataloader())
     if (batch := next(batches, None)) is None or batch.x.ndim < 3:

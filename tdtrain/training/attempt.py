@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import Logger
 
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.schema import Config, WandbConfig
+from tdtrain.data.draws import seed_all
 from tdtrain.data.scaled_model import has_own_forward
 from tdtrain.errors import Interrupted, note
 from tdtrain.ops.library import kernels_in_use
@@ -47,8 +48,9 @@ class Attempt:
         self.architecture, self.best = architecture, best
         self.checkpoint: Path | None = None
         """The one to go on from, once the folder is opened."""
-        is_wandb = isinstance(config.logger, WandbConfig)
-        self.wandb = SafeWandbLogger(config.logger, folder.path) if is_wandb else None  # type: ignore[arg-type]
+        self.wandb = (
+            SafeWandbLogger(config.logger, folder.path) if isinstance(config.logger, WandbConfig) else None
+        )
         self.own_loggers = build_loggers(config, folder.path)
         chosen: list[Logger] = [*self.own_loggers, *filter(None, [self.wandb])]
         self.loggers = [*chosen, csv := MetricsCSV(folder.metrics, best.history)]
@@ -63,10 +65,9 @@ class Attempt:
     def opened(self, trainer: Trainer, digests: dict[str, str]) -> Iterator[bool]:
         """Lock the folder and start the loggers. Yields False if another attempt has finished the run."""
         self.best.require_batches(trainer)
-        # Asking compiles them, which then takes nothing from `max_time`.
-        kernels = (
-            kernels_in_use() if self.architecture and trainer.strategy.root_device.type == "cpu" else None
-        )
+        on_cpu = self.architecture and trainer.strategy.root_device.type == "cpu"
+        kernels = kernels_in_use() if on_cpu else None  # compiling them now takes nothing from `max_time`
+        self.peers.meet()  # all have read the folder, before the first one changes it
         with ExitStack() as stack:
             status = None
             if self.peers.is_first:
@@ -77,9 +78,8 @@ class Attempt:
                 return
             if status != "new" and self.folder.checkpoint.exists():
                 self.checkpoint = self.folder.checkpoint
-            flag = stack.enter_context(
-                SignalFlag()
-            )  # from here on, a signal waits for W&B and for the result
+            # From here on, a signal waits for W&B and for the result.
+            flag = stack.enter_context(SignalFlag())
             if self.wandb and self.peers.is_first:
                 self.wandb.trainer = trainer  # type: ignore[assignment]
                 stack.enter_context(self.wandb.open(self.folder.record()["id"], self.config.plain()))
@@ -87,8 +87,13 @@ class Attempt:
                 logger.log_hyperparams(self.config.plain())
             if flag.signal and trainer.world_size == 1:
                 raise Interrupted(flag.signal)
+            self.seed_data()
             with _advising_resume(self.folder):
                 yield True
+
+    def seed_data(self) -> None:
+        """Before each `setup` of a DataModule, so that an unseeded split is the same in training and test."""
+        seed_all("data", self.config.seed)
 
     def _begin(self, digests: dict[str, str], kernels: str | None) -> Status:
         folder, config = self.folder, self.config
@@ -117,14 +122,11 @@ class Attempt:
         return status
 
     def _run_id(self) -> str:
-        if (
-            "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ
-        ):  # a sweep's agent has made the run
+        if {"WANDB_SWEEP_ID", "WANDB_RUN_ID"} <= os.environ.keys():  # a sweep's agent has made the run
             return os.environ["WANDB_RUN_ID"]
-        killed_before_saving = (
-            self.folder.config_file.exists() and self.folder.config() == self.config.plain()
-        )
-        return self.folder.record()["id"] if killed_before_saving else secrets.token_hex(4)
+        folder = self.folder
+        killed_before_saving = folder.config_file.exists() and folder.config() == self.config.plain()
+        return folder.record()["id"] if killed_before_saving else secrets.token_hex(4)
 
 
 def guarantees(config: Config, folder: RunFolder) -> list[Callback]:

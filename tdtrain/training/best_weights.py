@@ -116,26 +116,20 @@ class BestWeights(Callback):
             else:
                 self._validate(trainer)
 
-    def judge_last(self, trainer: Trainer) -> bool:
-        """After training, unless these weights were validated already. Returns whether they were not."""
-        module, last = self.module, weights_of(self.network)
-        is_known = not self._validated or _are_equal(
-            last, self._validated
-        )  # a callback may have averaged them
-        if self.history.validated_step == trainer.global_step and is_known:
-            return False
-        if self.config.monitor and trainer.enable_validation:
-            trainer.validate(module, datamodule=trainer.datamodule, verbose=False)  # type: ignore[attr-defined]
-        elif not self.scores_itself:
-            module.to(trainer.strategy.root_device)
-            self._validate(trainer)
-        else:
-            self._keep(trainer, last, math.inf)
-        return True
+    def has_unjudged_weights(self, trainer: Trainer) -> bool:
+        """After training: the last step may have had no validation, or a callback may have averaged since."""
+        were_changed = bool(self._validated) and not _are_equal(weights_of(self.network), self._validated)
+        return were_changed or self.history.validated_step < trainer.global_step
 
-    def save_history(self, trainer: Trainer, checkpoint: Path) -> None:
-        """Into the last checkpoint, which was taken before `judge_last`."""
-        if trainer.is_global_zero:
+    def judge_last(self, trainer: Trainer, checkpoint: Path) -> None:
+        if self.config.monitor and trainer.enable_validation:
+            trainer.validate(self.module, datamodule=trainer.datamodule, verbose=False)  # type: ignore[attr-defined]
+        elif self.scores_itself:
+            self._keep(trainer, weights_of(self.network), math.inf)
+        else:
+            self.module.to(trainer.strategy.root_device)
+            self._validate(trainer)
+        if trainer.is_global_zero and checkpoint.exists():  # it was taken before
             stored = trainer.strategy.checkpoint_io.load_checkpoint(checkpoint)
             self.on_save_checkpoint(trainer, self.module, stored)
             trainer.strategy.checkpoint_io.save_checkpoint(stored, checkpoint)

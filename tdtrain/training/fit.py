@@ -34,5 +34,5 @@ def fit(config: Config, digests: dict[str, str]) -> Path:
                 if results.can_test(trainer):
                     trainer.test(module, datamodule=datamodule, verbose=False)
                 results.write(attempt, trainer)
-        peers.wait_for_first()
+        peers.meet()  # the first one may still be drawing
     return folder.path

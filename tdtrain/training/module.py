@@ -72,6 +72,7 @@ class LatticeModule(LightningModule):
     """
 
     average: nn.Module | None
+    loss: Any
 
     def __init__(
         self,
@@ -102,10 +103,23 @@ class LatticeModule(LightningModule):
         """The optimiser's group that learns at `lr`."""
         self._caller, self._compiled, self._step_loss = Caller(self.model), False, StepLoss()
         self._evaluators: dict[int, Evaluator] = {}
-        self._config, self._lacking = hyperparameters.restored_config(request, self._stored, trust_code)
-        self.lr, self._metrics = self._config.optim.lr, build_each("metrics", self._config.metrics)
-        self.loss = None if "loss" in self._lacking else build_loss(self._config)
-        self._start_average()
+        self._lacking: list[str] = []
+        self.loss, self.average, self._metrics = None, None, dict[str, Any]()
+        if request.given or stored:
+            self._config, self._lacking = hyperparameters.restored_config(request, self._stored, trust_code)
+            self.loss = None if "loss" in self._lacking else build_loss(self._config)
+            self._metrics = build_each("metrics", self._config.metrics)
+            self._start_average()
+
+    @cached_property
+    def _config(self) -> Config:
+        """Composed only if no run gives it one."""
+        return hyperparameters.restored_config(Request({}), {}, trust_code=False)[0]
+
+    @cached_property
+    def lr(self) -> float:
+        """The peak learning rate. Lightning's finder sets it."""
+        return self._config.optim.lr
 
     @classmethod
     def for_task(cls, task: Task, **keys: Any) -> Self:
@@ -132,8 +146,6 @@ class LatticeModule(LightningModule):
         kept = {key: getattr(self._config, key) for key in self.own_keys - {"metrics"}}
         for key in kept.keys() & {name.partition(".")[0] for name in config._given}:
             raise UsageError(f"The module has its own {key}. Leave out {key}= and its keys.")
-        if "optim" not in kept and config.uses("optim") and self.lr == self._config.optim.lr:
-            self.lr = config.optim.lr
         if config.loss:
             self.loss = build_loss(config)
         self._metrics |= build_each("metrics", config.metrics)

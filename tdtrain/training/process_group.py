@@ -37,8 +37,9 @@ class Peers:
             distributed.broadcast_object_list(shared, group=self._group)
         return shared[0]
 
-    def wait_for_first(self) -> None:
-        self.from_first(None)
+    def meet(self) -> None:
+        if self._group is not None:
+            distributed.barrier(self._group)
 
 
 @contextmanager

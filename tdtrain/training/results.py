@@ -7,7 +7,6 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from tdtrain.data.draws import seed_all
 from tdtrain.data.evaluator import Score, predicting, score_split
 from tdtrain.data.scaled_model import ScaledModel, load_weights, weights_of
 from tdtrain.data.task import Findings, Split
@@ -26,11 +25,13 @@ Scores = dict[Split, dict[str, Score]]
 
 
 def take_best_weights(attempt: Attempt, trainer: Trainer) -> None:
-    """Put them in the module, write them, and let the task calibrate itself on their validation errors."""
+    """Put them in the module and write them. The task may calibrate itself on their validation errors."""
     best, folder, module = attempt.best, attempt.folder, attempt.best.module
-    if best.judge_last(trainer) and folder.checkpoint.exists() and trainer.global_step:
-        best.save_history(trainer, folder.checkpoint)
-    load_weights(best.network, best.history.best_weights)
+    if attempt.peers.from_first(best.has_unjudged_weights(trainer)):
+        attempt.seed_data()
+        best.judge_last(trainer, folder.checkpoint)
+    # The processes' running statistics may differ.
+    load_weights(best.network, attempt.peers.from_first(best.history.best_weights))
     if isinstance(module, LatticeModule):
         module.adopt_average()
     if trainer.is_global_zero:
@@ -38,19 +39,9 @@ def take_best_weights(attempt: Attempt, trainer: Trainer) -> None:
         folder.write_weights(weights_of(module if network is None else network))
         if network is not None and attempt.config.module:
             folder.write_weights(weights_of(module), folder.module_weights)
-    seed_all("test", attempt.config.seed, trainer.global_rank)
-    if best.scores_itself or not best.limits["val"]:
-        return
-    assert best.task and best.predictor
-    module.to(trainer.strategy.root_device)
-    with torch.compiler.set_stance("force_eager"):
-        calibrated = best.task.calibrated(best.predictor.infer, attempt.config.batch_size)
-    if calibrated is not best.task:
-        best.task = trainer.datamodule.task = calibrated  # type: ignore[attr-defined]
-        if isinstance(module, LatticeModule):
-            module.objective = calibrated.objective
-        if trainer.is_global_zero:
-            folder.write_description(calibrated.description)
+    if not best.scores_itself and best.limits["val"]:
+        _calibrate(attempt, trainer)
+    attempt.seed_data()
 
 
 def can_test(trainer: Trainer) -> bool:
@@ -97,6 +88,19 @@ def write(attempt: Attempt, trainer: Trainer) -> None:
     result |= findings.facts | ({} if refit_steps is None else {"refit_steps": refit_steps})
     _publish(attempt, trainer, result, findings, already_logged=set(logged))
     write_json(attempt.folder.result_file, result)
+
+
+def _calibrate(attempt: Attempt, trainer: Trainer) -> None:
+    best, module = attempt.best, attempt.best.module.to(trainer.strategy.root_device)
+    assert best.task and best.predictor
+    with torch.compiler.set_stance("force_eager"):
+        calibrated = best.task.calibrated(best.predictor.infer, attempt.config.batch_size)
+    if calibrated is not best.task:
+        best.task = trainer.datamodule.task = calibrated  # type: ignore[attr-defined]
+        if isinstance(module, LatticeModule):
+            module.objective = calibrated.objective
+        if trainer.is_global_zero:
+            attempt.folder.write_description(calibrated.description)
 
 
 def _task_scores(best: BestWeights, trainer: Trainer, was_tested: bool) -> Scores:
