@@ -11,8 +11,10 @@ from tdtrain.config.naming import new_run_folder
 
 def _run_folder(_root_: Any) -> str:
     out = _root_.get("out")
-    return str(new_run_folder(_root_) if out in (None, "", AUTO) else Path(str(out)).expanduser())
+    if out not in (None, "", AUTO):
+        return str(Path(str(out)).expanduser())
+    return OmegaConf.get_cache(_root_)["run_folder"].setdefault("new", str(new_run_folder(_root_)))
 
 
 OmegaConf.register_new_resolver("auto", lambda usual: usual, replace=True)
-OmegaConf.register_new_resolver("run_folder", _run_folder, replace=True, use_cache=True)
+OmegaConf.register_new_resolver("run_folder", _run_folder, replace=True)

@@ -2,10 +2,8 @@
 
 import os
 import re
-import secrets
 import signal
 import threading
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tdtrain.config.candidates import COMPOSITIONS, line_up
 from tdtrain.config.devices import process_count, resolve_devices
-from tdtrain.config.keys import plain
+from tdtrain.config.naming import new_folder, new_run_folder
 from tdtrain.config.request import Request
 from tdtrain.config.schema import Config
 from tdtrain.distributed import DistInfo
@@ -60,7 +58,7 @@ def train(task: Any = None, **keys: Any) -> "Run":
         from tdtrain.runs.run import Run
         from tdtrain.runs.scores import say_scores
 
-        folder, ranks = RunFolder(config.out or new_run_folder(config)), DistInfo.detect()
+        folder, ranks = RunFolder(config.out or new_run_folder(config.values())), DistInfo.detect()
         digests = stack.enter_context(using(config))
         config = config.changed(out=str(folder.path), trainer=resolve_devices(config.trainer, ranks))
         status = run_status(folder, config, digests) if ranks.rank == 0 else None
@@ -164,18 +162,6 @@ def cost(task: Any = None, candidates: Any = None, **keys: Any) -> "pd.DataFrame
         from tdtrain.costs.table import cost_table
 
         return cost_table(requests)
-
-
-def new_run_folder(config: Config) -> Path:
-    parent = config.trainer.options.get("default_root_dir") or "outputs"
-    parts = (config.module or config.model, config.datamodule or config.task)
-    return new_folder(*(part.spec for part in parts if part.spec is not None), parent=parent)
-
-
-def new_folder(*parts: Any, parent: str = "outputs") -> Path:
-    """Named after the time and the parts, which may be targets or objects."""
-    names = (re.findall(r"\w+", str(plain(each)).removesuffix(".py"))[-1] for each in parts)
-    return Path(parent, "_".join([time.strftime("%Y-%m-%d_%H-%M-%S"), *names, secrets.token_hex(2)]))
 
 
 def _require_a_verdict(comparisons: list["Comparison"]) -> None:

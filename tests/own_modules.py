@@ -113,7 +113,9 @@ class Sums(lightning.LightningDataModule):
         if self.loader == "stream":
             return DataLoader(Stream(self.train), 8)
         generator = torch.Generator().manual_seed(5) if self.loader == "seeded" else None
-        return DataLoader(self.train, 8, True, generator=generator, num_workers=self.loader == "workers")
+        return DataLoader(
+            self.train, 8, shuffle=True, generator=generator, num_workers=self.loader == "workers"
+        )
 
     def val_dataloader(self):
         return DataLoader(Points(16, 1, self.shape), 8)

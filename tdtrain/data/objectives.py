@@ -40,6 +40,8 @@ class Tally(NamedTuple):
 
 
 class Objective(ABC):
+    """A task's loss and metrics, as sums and counts for each sample."""
+
     names: tuple[str, ...]
     """The keys of `tally`. The first one's terms are the run's `count`."""
     metric: str

@@ -66,19 +66,24 @@ class ExactResume(Callback):
         self._between_steps = self._resumed = self._is_saving = False
         self._logged: dict[str, Tensor] = {}
         """The last values, which a callback or a scheduler may ask for before they are logged again."""
+        self._trainable: dict[str, bool] = {}
+        """A fine-tuning callback would freeze again what it had thawed."""
         self._saved_step = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ended": self._ended, "logged": self._logged}
+        return {"ended": self._ended, "logged": self._logged, "trainable": self._trainable}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._ended, self._logged, self._resumed = state_dict["ended"], state_dict.get("logged", {}), True
+        self._ended, self._resumed = state_dict["ended"], True
+        self._logged, self._trainable = state_dict.get("logged", {}), state_dict.get("trainable", {})
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         trainer.should_stop |= self._resumed and self._ended == [trainer.max_steps, trainer.max_epochs]
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._ended, self._saved_step, self._is_first = None, trainer.global_step, True
+        for name, weight in module.named_parameters() if self._resumed else ():
+            weight.requires_grad_(self._trainable.get(name, weight.requires_grad))
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
         step, part, loop = trainer.global_step, index % trainer.accumulate_grad_batches, trainer.fit_loop
@@ -107,28 +112,18 @@ class ExactResume(Callback):
     ) -> None:
         if self._between_steps:  # Lightning has counted the next batch as begun
             _count_only(checkpoint["loops"]["fit_loop"][BATCH_PROGRESS], "completed")
-        if (
-            self._is_saving
-        ):  # a resume needs none of them, and an object among them would not load as plain data
-            for key in checkpoint.keys() & {"hparams_type", "datamodule_hparams_type"}:
-                del checkpoint[key]
-            for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
-                checkpoint[key] = {
-                    name: value for name, value in checkpoint[key].items() if not is_object(value)
-                }
+        if self._is_saving:
+            _drop_objects_from_hyperparameters(checkpoint)
 
     def _save(self, trainer: Trainer, between_steps: bool) -> None:
         if trainer.global_step == self._saved_step or (between_steps and self._ended):
             return
-        if not torch.stack(
-            [weight.isfinite().all() for weight in trainer.lightning_module.parameters()]
-        ).all():
+        weights = dict(trainer.lightning_module.named_parameters())
+        if not torch.stack([weight.isfinite().all() for weight in weights.values()]).all():
             raise diverged(trainer)
-        self._saved_step, self._between_steps = trainer.global_step, between_steps
-        self._is_saving, self._logged = (
-            True,
-            {name: value.cpu() for name, value in trainer.callback_metrics.items()},
-        )
+        self._saved_step, self._between_steps, self._is_saving = trainer.global_step, between_steps, True
+        self._logged = {name: value.cpu() for name, value in trainer.callback_metrics.items()}
+        self._trainable = {name: weight.requires_grad for name, weight in weights.items()}
         try:
             if self.path is not None:
                 trainer.save_checkpoint(Path(self.path), weights_only=False)
@@ -242,6 +237,14 @@ def _settle_buckets(trainer: Trainer, module: LightningModule, batch: Any) -> No
         module.on_train_start()  # forgets that loss
     for buffer, kept in zip(module.buffers(), buffers, strict=True):
         buffer.copy_(kept)
+
+
+def _drop_objects_from_hyperparameters(checkpoint: dict[str, Any]) -> None:
+    """A resume needs none of them, and they would keep the checkpoint from loading as plain data."""
+    for key in checkpoint.keys() & {"hparams_type", "datamodule_hparams_type"}:
+        del checkpoint[key]
+    for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+        checkpoint[key] = {name: value for name, value in checkpoint[key].items() if not is_object(value)}
 
 
 def _count_only(progress: dict[str, Any], stage: str) -> None:

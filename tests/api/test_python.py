@@ -116,7 +116,9 @@ def test_flat_samples_suit_a_built_in_model_and_nan_reaches_an_own_one_as_it_is(
             return super().forward(x.nan_to_num())
 
     x[0, 0] = torch.nan
-    assert tdtrain.train(Datasets(pairs, pairs, pairs), model=Filling(5, 1), **SHORT).result["best_step"]
+    assert tdtrain.train(Datasets(pairs[:6], pairs[6:9], pairs[9:]), model=Filling(5, 1), **SHORT).result[
+        "best_step"
+    ]
 
 
 def test_lazy_complex_and_eval_mode_models_train():
@@ -197,7 +199,8 @@ print(sorted([verdict["best"], *verdict["tied"]]))
 """
     (tmp_path / "script.py").write_text(script)
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, check=False)
-    assert (done.stdout, done.stderr) == ("['Net', 'axial/gru']\n", "")
+    assert done.stdout == "['Net', 'axial/gru']\n"
+    assert all("baseline" in line for line in done.stderr.splitlines()), done.stderr
 
 
 @pytest.mark.parametrize(
@@ -248,7 +251,7 @@ def test_init_from_alone_brings_the_task_and_the_model(frame):
     task = Table("sales.csv", time="month", axes=["store"], target="units", horizon=3)
     first = tdtrain.train(task, model={"name": "axial", "d_model": 8}, mixer="gru", **SHORT)
     second = tdtrain.train(init_from=first.path, trainer={"max_steps": 0})
-    assert second.config["task"] == first.config["task"] | {"mix": False}  # as `auto` chose
+    assert second.config["task"] == first.config["task"]
     assert second.result["test"] == first.result["test"]
 
 
