@@ -63,8 +63,8 @@ def test_a_users_config_files_are_obeyed():
     stack = tdtrain.load("a").model.stack
     assert (type(stack), stack.d_model) == (tdtrain.AxialScan, 4)
     assert any(isinstance(each, tdtrain.mixers.GRU) for each in stack.modules())
-    command("train", "experiment=mine", "model=kernel", *short, "out=b")
-    assert type(tdtrain.load("b").model.stack) is tdtrain.AxialKernel
+    command("train", "experiment=mine", "model=flatten", *short, "out=b")
+    assert type(tdtrain.load("b").model.stack) is tdtrain.Flatten
     command("train", "model=pointwise", "optim=sgd", *short, "out=c")
     assert tdtrain.load("c", trust_code=True).layers[2].p == 0.25
     assert tdtrain.Run("c").config["optim"]["lr"] == 0.3
