@@ -36,12 +36,8 @@ def fit_statistics(
 ) -> Preprocessor:
     """What needs no windows, from the steps before `stop`. `settings` are the preprocessor's other fields."""
     shape, scales = panel.index.exists.shape, Scales.fit(panel.values, stop, spec.season)
-    zeros, observed, gaps = np.zeros(shape[1]), np.zeros(shape[1]), False
-    for steps in chunks(panel.values, 0, stop):
-        values = panel.values[steps]
-        zeros += (values[..., : shape[1]] == 0).sum((0, 1))
-        observed += (~np.isnan(values[..., : shape[1]])).sum((0, 1))
-        gaps |= bool((np.isnan(values) & ~np.isnan(scales.mean)).any())
+    chunked = (panel.values[steps] for steps in chunks(panel.values, 0, stop))
+    gaps = any((np.isnan(values) & ~np.isnan(scales.mean)).any() for values in chunked)
     most_fitted = SAMPLED if settings["mix"] else MOST_FITTED
     return Preprocessor(
         **settings,
@@ -53,7 +49,7 @@ def fit_statistics(
         attributes=Attributes.fit(panel),
         covariates=Covariates.fit(panel, scales, stop),
         profile=fit_profile(panel, stop, spec.season) if inputs.profile else np.zeros((*shape, 0)),
-        baselines=[*BASELINES, *smoothers, *(["zero"] if (zeros > SPARSE * observed).any() else [])],
+        baselines=[*BASELINES, *smoothers, *(["zero"] if _is_sparse(panel, scales, stop) else [])],
         constants=fit_constants(panel, stop, spec.context, spec.season, most_fitted)
         if smoothers
         else np.tile(USUAL, (*shape, 1)),
@@ -95,6 +91,17 @@ def with_anchor(batcher: Batcher, train: Picks, stop: int, anchor: str) -> Prepr
     fitted = replace(fitted, anchor=anchor, band=band, inputs=inputs)
     example = batcher_for(fitted, batcher.panel, bounds=None).batch(train.take(slice(1)), stop)
     return replace(fitted, d_input=example.x.shape[-1])
+
+
+def _is_sparse(panel: Panel, scales: Scales, stop: int) -> bool:
+    """Whether some target is often 0, leaving aside series that are always so, as ice is in the tropics."""
+    n_targets = len(panel.index.targets)
+    varies, (zeros, observed) = ~np.isnan(scales.std[:, :n_targets]), np.zeros((2, n_targets))
+    for steps in chunks(panel.values, 0, stop):
+        values = panel.values[steps][..., :n_targets]
+        zeros += ((values == 0) & varies).sum((0, 1))
+        observed += (~np.isnan(values) & varies).sum((0, 1))
+    return bool((zeros > SPARSE * observed).any())
 
 
 def _unit(batcher: Batcher, windows: Windows, targets: np.ndarray, picks: Picks, metric: str) -> np.ndarray:

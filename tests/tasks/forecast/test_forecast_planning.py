@@ -1,5 +1,7 @@
 """What a planner knows and gets: plans, attributes, new products, zeros and backtests."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -114,6 +116,12 @@ def test_plans_change_the_forecast_and_must_be_given(caplog):
 
 def test_rows_of_plans_are_no_part_of_the_split():
     assert Table(until(planned(), 70, 10), **QUICK | PLANS).steps == Table(planned(70), **QUICK).steps
+
+
+def test_a_stored_run_whose_split_counted_those_rows_keeps_it():
+    task = Table(until(planned(), 70, 10), **QUICK | PLANS)
+    stored = replace(task.preprocessor, splits_blank_end=True, seen=[]).describe()
+    assert task.resuming(stored).steps == Table(planned(80), **QUICK).steps != task.steps
 
 
 def test_an_attribute_that_changes_is_named():
