@@ -118,13 +118,25 @@ class FilledGrid:
             return dataset
         longer = dataset.isel({time: frames.source})
         for name, stored in dataset.variables.items():
-            if time not in stored.dims:
-                continue
-            stored = stored.to_base_variable().transpose(time, ...)
-            new = self._new_times(str(name), stored)
-            extended = _with_blanks(stored, frames) if new is None else _with_values(stored, new, frames)
-            longer[name] = extended.transpose(*dataset.variables[name].dims)
+            if name == time and (index := self._pandas_index(dataset.indexes[time])) is not None:
+                longer[time] = xr.IndexVariable(time, index, stored.attrs)
+            elif time in stored.dims:
+                by_time = stored.to_base_variable().transpose(time, ...)
+                new = self._new_times(str(name), by_time)
+                extended = (
+                    _with_blanks(by_time, frames) if new is None else _with_values(by_time, new, frames)
+                )
+                longer[name] = extended.transpose(*stored.dims)
         return longer[list(dataset.variables)]
+
+    def _pandas_index(self, given: pd.Index) -> pd.Index | None:
+        """With every step, if it has periods or a zone, for which NumPy has no type."""
+        new = self.reading.times(self.frames.steps[self.frames.is_new], self.decoded[self.chosen.time])
+        if isinstance(given, pd.PeriodIndex):
+            return given.append(new.to_period(given.freq))[self.frames.appended]
+        if getattr(given, "tz", None):
+            return given.append(new.tz_localize("UTC").tz_convert(given.tz))[self.frames.appended]
+        return None
 
     def _new_times(self, name: str, stored: xr.Variable) -> Any:
         """The new steps of the time coordinate, of its bounds or of other dates beside it; else None."""
@@ -151,10 +163,6 @@ class FilledGrid:
 
 def _as_stored(times: pd.Index, stored: xr.Variable, clock: xr.Variable) -> Any:
     """In the type of `stored`. Bounds count in the units of the `clock` that they belong to."""
-    if isinstance(stored.dtype, pd.PeriodDtype):
-        return times.to_period(stored.dtype.freq)
-    if isinstance(stored.dtype, pd.DatetimeTZDtype):
-        return times.tz_localize("UTC").tz_convert(stored.dtype.tz)
     if stored.dtype.kind not in "iuf" or not holds_dates(times.to_numpy()):
         return times
     attrs = clock.attrs | stored.attrs
@@ -167,15 +175,12 @@ def _as_stored(times: pd.Index, stored: xr.Variable, clock: xr.Variable) -> Any:
 
 def _with_values(stored: xr.Variable, new: Any, frames: Arrangement) -> xr.Variable:
     encoding = dict(stored.encoding)
-    if not isinstance(stored.dtype, np.dtype):
-        values = pd.Index(stored.data).append(new)
+    new = np.asarray(new).reshape(-1, *stored.shape[1:])
+    if stored.dtype.kind in "iu" and (new % 1).any():
+        encoding.pop("dtype", None)
     else:
-        new = np.asarray(new).reshape(-1, *stored.shape[1:])
-        if stored.dtype.kind in "iu" and (new % 1).any():
-            encoding.pop("dtype", None)
-        else:
-            new = new.astype(stored.dtype)
-        values = np.concatenate([stored.to_numpy(), new])
+        new = new.astype(stored.dtype)
+    values = np.concatenate([stored.to_numpy(), new])
     return xr.Variable(stored.dims, values[frames.appended], stored.attrs, encoding)
 
 

@@ -40,7 +40,7 @@ CLOCK_CHANGES = ["2021-03-27 06:00", "2021-10-30 06:00"]
 
 def whole_table(rng, zone=None):
     """Two series of 40 hours, over a change of the clocks, with a column of each awkward kind."""
-    times = pd.date_range(rng.choice(CLOCK_CHANGES), periods=40, freq="h", tz=zone)
+    times = pd.date_range(str(rng.choice(CLOCK_CHANGES)), periods=40, freq="h", tz=zone)
     table = pd.MultiIndex.from_product([times, ["01", "b"]], names=["t", "site"]).to_frame(index=False)
     n = len(table)
     return table.assign(
@@ -50,7 +50,7 @@ def whole_table(rng, zone=None):
         digits=rng.random(n) / 3,
         single=rng.random(n, "float32"),
         flag=rng.random(n) < 0.5,
-        text=rng.choice(TEXTS, n),
+        text=rng.choice(TEXTS, n).tolist(),
         kind=pd.Categorical(rng.choice(["low", "high"], n), ["low", "unused", "high"], ordered=True),
         count=pd.array(rng.choice([None, 2**60 + 1, 3], n).tolist(), "Int64"),
         seen=pd.Timestamp("2020-01-01 12:00") + pd.to_timedelta(rng.integers(99, size=n), "D"),
