@@ -25,7 +25,8 @@ def upgraded_plan(plan: dict[str, Any], configs_of: Callable[[str], list[Config]
         sizings[name] = sizing | {"settings": sizes}
     configs = {name: found for name in sizings if (found := configs_of(name))}
     unsized = {name: merge(found[0], unflatten(sizings[name]["settings"])) for name, found in configs.items()}
-    model = next((config["model"] for config in unsized.values() if not is_whole_model(config["model"])), {})
+    models = (config["model"] for config in unsized.values() if not is_whole_model(config["model"]))
+    model: Config = next(models, {})
     settings = {key: value for key, value in plan["settings"].items() if key != "candidates"}
     if plan["format"] == 1 and configs:
         settings = {"match": settings["match"], "budget": {}, "seeds": 3, "seed": 0}
