@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,14 +148,18 @@ def describe(features: Features, training: Sequence[Trajectory], lattice: Lattic
     """The scaling comes from pairs of frames spread evenly over the training trajectories."""
     pair, channels = features._replace(context=1), features.n_channels
     count = max(min(SCALED_FROM[0] // (2 * lattice.n_cells * channels), SCALED_FROM[1]), 8)
-    chosen = [training[i * len(training) // count] for i in range(count)]
-    steps = np.random.default_rng(0).random(count)
+    chosen = [i * len(training) // count for i in range(count)]
+    shares = np.random.default_rng(0).random(count)
+    frames = [
+        1 + int(share * (training[row].source.length - 1)) for row, share in zip(chosen, shares, strict=True)
+    ]
 
-    def cells(trajectory: Trajectory, share: float) -> np.ndarray:
-        x, y = pair.read(trajectory, 1 + int(share * (trajectory.source.length - 1)), 1, lattice)
+    @cache  # in small data, the same pair is drawn many times
+    def cells(row: int, frame: int) -> np.ndarray:
+        x, y = pair.read(training[row], frame, 1, lattice)
         return lattice.gather(torch.cat([y - pair.last_frame(x), x], -1)).numpy()
 
-    scaling = Scaling.fit(map(cells, chosen, steps))
+    scaling = Scaling.fit(map(cells, chosen, frames))
     given = np.array([features.parameter_values(trajectory) for trajectory in training], features.precision)
     of_parameters = Scaling.fit([given]) if features.parameters else Scaling([], [])
     constants = slice(2 * channels, len(scaling.mean) - len(features.parameters))

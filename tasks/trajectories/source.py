@@ -13,7 +13,7 @@ import numpy as np
 from tdtrain.errors import UsageError
 
 from ..arrays.files import open_hdf5
-from ..values import ValueRules, needs_double
+from ..values import CODE_TAGS, SCALE_TAGS, ValueRules, needs_double
 from .axes import AXES, Dimensions
 
 
@@ -73,6 +73,8 @@ class Source:
     """Whether a dataset of frames holds several trajectories."""
     rules: ValueRules = field(default_factory=ValueRules)
     precision: str = "float32"
+    tags: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Those of each dataset that has been read, since HDF5 is slow to look them up."""
 
     @classmethod
     def of(cls, path: Path | None, found: Dimensions, fields: list[Variable]) -> "Source":
@@ -130,10 +132,7 @@ class Source:
         index = (*[trajectory] * variable.by_trajectory, *([frames] if frames else []), ...)
         count = frames.stop - frames.start if frames else 1
         stored = (count, *self.stored_shape(variable), variable.channels // len(variable.keys))
-        parts = [
-            self.rules.numbers(dataset[index], f"{variable.name} in {self}", getattr(dataset, "attrs", {}))
-            for dataset in (store[self.key(key, trajectory)] for key in variable.keys)
-        ]
+        parts = [self._part(store, self.key(key, trajectory), index, variable.name) for key in variable.keys]
         if any(part.size != math.prod(stored) for part in parts):
             raise UsageError(
                 f"{variable.name} of trajectory {trajectory} in {self} does not have {self.length} frames "
@@ -141,6 +140,13 @@ class Source:
             )
         values = np.concatenate([part.reshape(stored) for part in parts], -1, dtype=self.precision)
         return np.broadcast_to(values, (count, *self.shape, variable.channels))
+
+    def _part(self, store: Any, key: str, index: tuple[Any, ...], name: str) -> np.ndarray:
+        dataset = store[key]
+        if key not in self.tags:
+            attrs = getattr(dataset, "attrs", {})
+            self.tags[key] = {tag: attrs[tag] for tag in attrs if tag in CODE_TAGS + SCALE_TAGS}
+        return self.rules.numbers(dataset[index], f"{name} in {self}", self.tags[key])
 
     def stored_shape(self, variable: Variable) -> tuple[int, ...]:
         varies = variable.varies or (True,) * len(self.shape)
