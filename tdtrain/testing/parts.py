@@ -1,6 +1,7 @@
 """Checks of mixers and compositions, built the way that `LatticeModel` builds them."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -67,7 +68,9 @@ def _model(lattice: Lattice, **options: Any) -> LatticeModel:
     } | options
     # It may be a built module, and the checks change weights.
     settings["mixer"] = copy.deepcopy(settings["mixer"])
-    return LatticeModel(lattice, 1, 1, **settings)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(n_heads|mixer) has no effect")  # the checks chose them
+        return LatticeModel(lattice, 1, 1, **settings)
 
 
 def _checks(builds: Sequence[Build], causal: bool) -> dict[str, Callable[[], None]]:

@@ -15,7 +15,7 @@ import tdtrain
 from tdtrain.data.draws import Draw
 
 FEW = {"n_val": 5, "n_test": 5}
-TINY_MODEL = {"d_model": 8, "n_layers": 3, "n_heads": 2}
+TINY_MODEL = {"d_model": 16, "n_layers": 3}
 
 
 class Small(NamedTuple):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 def seeded_model(lattice, composition, mixer, **options):
     torch.manual_seed(0)
-    return LatticeModel(lattice, WIDTH, 2, composition, mixer, d_model=16, n_layers=3, n_heads=2, **options)
+    return LatticeModel(lattice, WIDTH, 2, composition, mixer, d_model=16, n_layers=3, **options)
 
 
 @pytest.mark.slow

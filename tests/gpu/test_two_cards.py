@@ -9,6 +9,7 @@ import pytest
 import torch
 from commands import weight_bytes, weight_gap
 from lightning import Callback
+from own_modules import Regressor, Sums
 from small_tasks import TASKS, TINY_MODEL, keys
 
 import tdtrain
@@ -37,6 +38,12 @@ def test_a_task_trains(name):
     assert run.config["trainer"]["accelerator"] == "cuda"
     assert run.config["trainer"]["devices"] == torch.cuda.device_count()
     assert np.isfinite(run.result["test"][run.result["metric"]])
+
+
+def test_a_module_and_a_datamodule_of_your_own_train():
+    run = tdtrain.train(module=Regressor(), datamodule=Sums(), trainer={"name": "ddp", "max_steps": 12})
+    assert run.config["trainer"]["accelerator"] == "cuda"
+    assert run.result["val"]["loss"] < run.history["val/loss"].dropna().iloc[0]
 
 
 def test_two_cards_train_as_one_does():

@@ -8,6 +8,8 @@ import pytest
 import torch
 from commands import ROOT, weight_bytes
 from lightning import Callback
+from own_modules import Mine, Regressor, Sums, TwoPlayers
+from own_parts import SignalAt
 from small_tasks import TASKS, TINY_MODEL, keys, slow_but
 
 import tdtrain
@@ -76,8 +78,8 @@ def test_a_task_trains_resumes_evaluates_predicts_and_exports(name, stop_at):
 @pytest.mark.parametrize("mixer", MIXERS)
 @pytest.mark.parametrize("composition", COMPOSITIONS)
 def test_each_composition_trains_with_each_mixer(composition, mixer):
-    model = TINY_MODEL | {"name": composition, "d_model": 16}
-    assert_trained_on_the_card(tdtrain.train(TASKS["cumsum"]().task, **keys(model=model), mixer=mixer))
+    model = TINY_MODEL | {"name": composition}
+    assert_trained_on_the_card(tdtrain.train(TASKS["diffusion"]().task, **keys(model=model), mixer=mixer))
 
 
 @pytest.mark.parametrize("rival", slow_but(["unet"], RIVALS))
@@ -127,6 +129,27 @@ def test_a_resume_is_exact(precision, stop_at):
         tdtrain.train(task, **exact, out="broken")
     tdtrain.train(task, **exact, out="broken")
     assert weight_bytes(Path("broken")) == weight_bytes(Path("whole"))
+
+
+@pytest.mark.slow
+def test_a_subclass_of_the_module_trains():
+    assert_trained_on_the_card(tdtrain.train(TASKS["cumsum"]().task, module=Mine, **keys()))
+
+
+@pytest.mark.parametrize("kind", [Regressor, pytest.param(TwoPlayers, marks=pytest.mark.slow)])
+def test_a_module_and_a_datamodule_of_your_own_train_resume_and_predict(kind):
+    def train(out, **more):
+        torch.manual_seed(0)
+        trainer = {"name": "gpu", "max_steps": 12, "deterministic": True}
+        return tdtrain.train(module=kind(), datamodule=Sums(), trainer=trainer, out=out, **more)
+
+    whole = train("whole")
+    with pytest.raises(tdtrain.Interrupted):
+        train("broken", callbacks={"stop": SignalAt(4)})
+    assert weight_bytes(train("broken", callbacks={"stop": None}).path) == weight_bytes(whole.path)
+    x = torch.randn(3, 2)
+    on_card, on_cpu = (tdtrain.Run("whole", device=device, trust_code=True) for device in ("cuda", "cpu"))
+    torch.testing.assert_close(on_card.predict(x), on_cpu.predict(x), atol=1e-4, rtol=1e-4)
 
 
 def test_cost_measures_on_the_card():
