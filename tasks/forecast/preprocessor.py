@@ -94,6 +94,10 @@ class Preprocessor:
         if "choice" in facts:
             volatility = VolatilityScaling(**facts["volatility"])
             calibration = Calibration(Choice(**facts["choice"]), volatility, arrays["stretch"])
+        plain: dict[str, Any] = {name: facts[name] for name in FACTS} | {
+            name: arrays[name] for name in ARRAYS
+        }
+        groups = {name: kind(*(arrays[part] for part in kind._fields)) for name, kind in ARRAY_GROUPS.items()}
         return cls(
             schema=Schema.restore(description),
             spec=WindowSpec(**facts["framing"]),
@@ -104,9 +108,7 @@ class Preprocessor:
             covariates=Covariates(**facts["of_covariates"]),
             d_input=description.d_input,
             calibration=calibration,
-            **{name: facts[name] for name in FACTS},
-            **{name: arrays[name] for name in ARRAYS},
-            **{name: kind(*(arrays[part] for part in kind._fields)) for name, kind in ARRAY_GROUPS.items()},
+            **plain | groups,
         )
 
     def describe(self) -> Description:

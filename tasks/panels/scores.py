@@ -103,8 +103,10 @@ class Scores:
             for suffix, centre in zip(self.suffixes, centres, strict=True)
         }
         averages = pd.DataFrame(own.values()).mean()
+        pooled["r2"] = float(averages["r2"])
         pooled.pop("bias", None)
-        pooled |= {kind: float(averages[kind]) for kind in ("r2", "bias") if kind in averages}
+        if all("bias" in metrics for metrics in own.values()):
+            pooled["bias"] = float(averages["bias"])
         pooled = {kind: value for kind, value in pooled.items() if self.pools_units or kind not in IN_UNITS}
         return pooled | {kind + suffix: value for suffix in own for kind, value in own[suffix].items()}
 
