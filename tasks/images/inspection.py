@@ -113,6 +113,7 @@ def _facts(picture: Picture, bands: Bands, rules: ValueRules) -> tuple[object, .
 def _thumbnail(values: np.ndarray) -> np.ndarray:
     """For finding near copies. Any number of bands is folded into three."""
     values = values[:: max(len(values) // 64, 1), :: max(values.shape[1] // 64, 1)]
-    values = values - np.nanmin(values) if needs_double(values) else values
+    if needs_double(values):
+        values = (values - np.nanmean(values, (0, 1))) / (np.nanstd(values) or 1)
     bands = torch.from_numpy(np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)).movedim(-1, 0)
     return torch.nn.functional.adaptive_avg_pool3d(bands[None], (3, 8, 8))[0].movedim(0, -1).numpy()
