@@ -80,6 +80,7 @@ def test_no_absent_cell_batch_mate_or_future_step_matters(composition, mixer, ra
 
 
 @pytest.mark.parametrize(("composition", "mixer"), PAIRS)
+@pytest.mark.slow
 def test_gradients_agree_with_a_naive_loop(composition, mixer):
     for given in (scene((2, 3), True, "per_step", steps=2), scene((2, 3), mask="fixed")):
         stack, reference = stack_and_reference(composition, mixer, given.lattice)
@@ -115,6 +116,7 @@ def test_a_plain_module_sees_exact_rows(composition, rank):
 
 
 @pytest.mark.parametrize(("composition", "mixer"), PAIRS)
+@pytest.mark.slow
 def test_two_way_time(composition, mixer):
     for mask in ("fixed", "per_step"):
         assert_agrees(composition, mixer, scene((3,), True, mask), causal=False)
@@ -174,6 +176,7 @@ def test_rows_of_very_different_lengths_are_mixed_in_several_blocks(mixer):
 
 @pytest.mark.parametrize("encoding", [None, "rotary", "relative"])
 @pytest.mark.parametrize(("time", "mask"), [each for each in SETTINGS if each[1] != "dense"])
+@pytest.mark.slow
 def test_short_lines_that_share_a_row_do_not_see_each_other(time, mask, encoding):
     given = scene((14, 26), time, mask, steps=2)
     stack, reference = stack_and_reference("axial", "attention", given.lattice, encoding=encoding)
@@ -195,6 +198,7 @@ def test_short_lines_that_share_a_row_do_not_see_each_other(time, mask, encoding
 
 @hypothesis.settings(derandomize=True, deadline=None, max_examples=100, database=None)
 @hypothesis.given(st.lists(st.lists(st.integers(1, 32), min_size=1), min_size=1, max_size=3))
+@pytest.mark.slow
 def test_shared_rows_hold_each_line_once_and_one_frame_each(frames):
     def histogram(lengths):
         return sorted(Counter(lengths).items(), reverse=True)

@@ -147,6 +147,7 @@ def test_overlapping_patches_never_read_an_absent_cell(time, mask, pool):
 
 @pytest.mark.parametrize("mixer", ["longconv", "conv"])
 @pytest.mark.parametrize("d_cell", [0, 4])
+@pytest.mark.slow
 def test_the_new_parts_keep_the_rules_for_gpus(mixer, d_cell):
     torch.manual_seed(0)
     lattice = Lattice((12, 9), XY, periodic=["x"])

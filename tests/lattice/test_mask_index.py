@@ -113,6 +113,7 @@ def test_masks_that_differ_give_a_handful_of_shapes(composition, mixer):
 
 
 @pytest.mark.parametrize(("composition", "mixer"), [*PAIRS, ("axial", lambda: nn.Linear(12, 12))])
+@pytest.mark.slow
 def test_buckets_change_no_output_or_gradient(composition, mixer):
     for time, options in zip(itertools.cycle([True, False]), ENDS):
         given = scene((3, 11), time, "per_step" if time else "per_sample", batch=5, steps=2, share=0.3)

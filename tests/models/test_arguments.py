@@ -66,7 +66,7 @@ def test_the_table_has_every_argument():
 
 @pytest.mark.parametrize("lattice", LATTICES)
 @pytest.mark.parametrize(
-    "mixer", ["attention", "gru", *(pytest.param(name, marks=pytest.mark.slow) for name in list(MIXERS)[3:])]
+    "mixer", ["attention", *(pytest.param(name, marks=pytest.mark.slow) for name in list(MIXERS)[1:])]
 )
 @pytest.mark.parametrize("model", MODELS)
 def test_another_value_changes_the_output_or_is_objected_to(model, mixer, lattice):

@@ -54,6 +54,7 @@ def test_whole_models_keep_the_guarantees(composition, positions, pool):
 @each_position
 @each_composition
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_fixed_mask_equals_the_same_mask_given_per_sample(composition, positions, time):
     given = scene((3, 4), time, "fixed", steps=2)
     options = {"positions": positions} | ({"patch": (2, 1), "pool": "mean"} if time else {})
@@ -147,6 +148,7 @@ def test_a_class_token_sees_every_cell_through_any_composition_and_mixer(composi
 @each_position
 @each_composition
 @torch.no_grad()
+@pytest.mark.slow
 def test_weights_load_on_a_finer_grid(composition, positions, options):
     options = options | {"positions": positions}
     coarse = build(Lattice((2, 8)), composition, **options)
@@ -267,6 +269,7 @@ def test_a_bad_model_is_refused_with_the_reason(options, message):
 
 @pytest.mark.parametrize("mixer", MIXERS)
 @each_composition
+@pytest.mark.slow
 def test_bf16_autocast_is_finite_and_close(composition, mixer):
     given = scene((3, 4), True, "per_step")
     positions = "relative" if mixer == "attention" else "sincos"

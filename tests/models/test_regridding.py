@@ -42,6 +42,7 @@ def test_absent_cells_and_unknown_places_are_refused():
         LatticeModel(Lattice((4, 4)), 1, 1, regrid="centers")
 
 
+@pytest.mark.slow
 def test_a_regridded_run_predicts_a_finer_grid_through_its_own(tmp_path):
     fine = np.random.default_rng(0).normal(size=(20, 8, 8, 1)).astype("float32")
     coarse = fine[:, ::2, ::2]

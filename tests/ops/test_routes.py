@@ -111,6 +111,7 @@ def test_pytorchs_transforms_apply(results):
 
 
 @pytest.mark.parametrize("kind", ["axial", "per line", "lstm"])
+@pytest.mark.slow
 def test_a_hook_on_any_layer_is_called(kind):
     model, x = small_model(**KINDS[kind])
 

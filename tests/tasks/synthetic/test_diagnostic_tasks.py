@@ -126,6 +126,7 @@ def test_a_rollout_feeds_predictions_back():
 
 
 @pytest.mark.parametrize("name", ["gather", "transpose", "recall", "diffusion"])
+@pytest.mark.slow
 def test_each_config_makes_a_sound_task(name):
     keys = ["task.shape=[2,4,4]", "task.occupancy=0.6"]
     check_task(build_task(config_of(f"task={name}", *keys)))
