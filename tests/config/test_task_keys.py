@@ -46,6 +46,7 @@ OTHER = {
     **{"encoding": "utf-16", "sheet": "a", "header": False, "decimal": "comma"},
     **{"future_covariates": ["price"], "static_covariates": ["price"], "bounds": [2, 3], "smoothing": False},
     **{"recency": 5, "max_forecasts": 4, "fallback": False, "refit": True, "mark": True},
+    **{"shuffle": True, "groups": "a", "same_units": False},
 }
 WITH_OTHER_KEYS = {
     "mask": ({"occupancy": 0.5}, "fixed"),
@@ -68,9 +69,11 @@ BASES["impute"] = BASES["table"]
 OF_ONE_TASK = {
     "table": {"mix": ({}, True)},
     "grid": {"mix": ({}, False)},
+    "datasets": {"x": ({}, "image"), "y": ({}, "label")},
     "trajectories": {
         **{"context": ({}, 2), "unroll": ({}, 2), "start": ({}, 6), "periodic": ({}, ["x"]), "rank": ({}, 1)},
         "ignore": ({}, ["diffusivity"]),
+        "split_names": ({"path": "frames.h5"}, {"a": "val"}),
         "vectors": ({"symmetries": ["flip"]}, ["density"]),
         "pseudo": ({"symmetries": ["flip"]}, ["density"]),
     },
@@ -97,6 +100,15 @@ for task, data in TAGGED.items():
     OF_ONE_TASK[task] = OF_ONE_TASK.get(task, {}) | {
         **{"missing": (data, [1]), "not_missing": (data, [9]), "mask_and_scale": (data, False)},
         **{"bands": (data, "visible"), "colour_bits": (data, 8)},
+        "allow_copies": (
+            data
+            | (
+                {"test": data["train"]}
+                if "train" in data
+                else {"test_path": data["path"], "split": [12, 4, 20]}
+            ),
+            True,
+        ),
     }
 OF_ONE_TASK["datasets"]["not_missing"] = (
     {"train": [(np.full((3, 2), -9999.0), 0), *MASKED[:8]], "val": MASKED[8:]},

@@ -7,7 +7,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from commands import weight_bytes
+from commands import weight_bytes, weight_gap
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -179,17 +179,30 @@ def test_a_held_out_stream_must_end_and_an_unseeded_one_is_noted(monkeypatch, ca
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_figures", "small_buffer")
-def test_a_run_on_an_endless_stream_resumes_to_the_same_bits(tmp_path, stop_at):
-    def run(name):
-        trainer = {"max_steps": 12, "val_check_interval": 4}
-        tdtrain.train(
-            streaming(width=3), model={"n_layers": 1}, batch_size=4, trainer=trainer, out=tmp_path / name
-        )
+@pytest.mark.usefixtures("no_figures")
+def test_a_run_on_an_endless_stream_is_the_same_when_resumed_and_on_two_processes(tmp_path, stop_at):
+    def run(name, devices=1):
+        trainer = {"max_steps": 12, "val_check_interval": 4, "devices": devices, "precision": "64-true"}
+        keys = {"model": {"n_layers": 1}, "optim": "adamw", "batch_size": 4, "trainer": trainer}
+        tdtrain.train(streaming(width=3), **keys, out=tmp_path / name)
         return weight_bytes(tmp_path / name)
 
     whole = run("whole")
+    run("two", devices=2)
+    assert weight_gap(tmp_path / "two", tmp_path / "whole") < 1e-9
     stop_at(7)
     with pytest.raises(tdtrain.Interrupted):
         run("resumed")
     assert run("resumed") == whole
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_run_on_hugging_face_pictures_is_evaluated_and_used_from_its_folder(tmp_path):
+    train, val, new = (pictures(8, seed) for seed in range(3))
+    tdtrain.train(
+        Datasets(train, val, x="image", y="label"), model="vit", trainer={"max_steps": 2}, out=tmp_path
+    )
+    run = tdtrain.Run(tmp_path)
+    assert run.evaluate(train=train, val=val)["test"] == run.result["test"]
+    scores = run.evaluate(test=datasets.concatenate_datasets([train, new]))["test"]
+    assert (scores["count"], scores["accuracy"]) == (8, np.mean(run.predict(new) == new["label"][:]))
