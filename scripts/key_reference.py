@@ -32,8 +32,8 @@ FIT_TIME = {
 def meanings(kind: Any) -> dict[str, str]:
     """From the `Args:` of a class's docstring, and of its bases'."""
     found: dict[str, str] = {}
-    for each in reversed(kind.mro()):
-        arguments = inspect.cleandoc(each.__dict__.get("__doc__") or "").partition("Args:")[2]
+    for base in reversed(kind.mro()):
+        arguments = inspect.cleandoc(base.__dict__.get("__doc__") or "").partition("Args:")[2]
         for names, text in re.findall(r"^    (\w[\w, ]*): (.*(?:\n        .*)*)", arguments, re.MULTILINE):
             found |= dict.fromkeys(names.split(", "), " ".join(text.split()))
     return found
@@ -62,7 +62,7 @@ def _spelled(value: Any) -> str:
 
 
 def own_keys(group: str, name: str) -> dict[str, Any]:
-    return {key: each for key, each in presets.preset(group, name)[group].items() if key != "name"}
+    return {key: value for key, value in presets.preset(group, name)[group].items() if key != "name"}
 
 
 def choices(group: str) -> Iterator[str]:
@@ -81,12 +81,12 @@ def lines() -> Iterator[str]:
 
     yield "## model\n"
     yield from choices("model")
-    shared = {key: each for key, each in usual["model"].items() if key not in ("name", "join_time")}
+    shared = {key: value for key, value in usual["model"].items() if key not in ("name", "join_time")}
     yield from table(
         "model.", shared | {"composition": "flatten", "pretrained": None}, meanings(schema.ModelConfig)
     )
     for name, kind in (COMPOSITIONS | RIVALS).items():
-        if keys := {key: each for key, each in own_keys("model", name).items() if key != "composition"}:
+        if keys := {key: value for key, value in own_keys("model", name).items() if key != "composition"}:
             yield f"### model={name}\n"
             yield from table("model.", keys, meanings(kind))
 
@@ -114,7 +114,9 @@ def lines() -> Iterator[str]:
 
     yield "## logger\n"
     yield from choices("logger")
-    wandb = {key: each for key, each in presets.preset("logger", "wandb")["logger"].items() if key != "kind"}
+    wandb = {
+        key: value for key, value in presets.preset("logger", "wandb")["logger"].items() if key != "kind"
+    }
     yield from table("logger.", wandb, meanings(schema.WandbConfig))
 
     yield "## Other groups\n"

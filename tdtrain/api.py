@@ -165,7 +165,7 @@ def cost(task: Any = None, candidates: Any = None, **keys: Any) -> "pd.DataFrame
 
 
 def _require_a_verdict(comparisons: list["Comparison"]) -> None:
-    if all(each.verdict["best"] is None for each in comparisons):
+    if all(comparison.verdict["best"] is None for comparison in comparisons):
         first = comparisons[0]
         lost = [f"  {row['name']}: {note}" for row in first.rows for note in row["notes"]]
         logs = f"No candidate finished. Each run's log.txt is under {first.path / 'runs'}."

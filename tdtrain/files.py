@@ -51,8 +51,8 @@ def output_file(path: Path, kept: Iterable[Path] = (), overwrite: bool = False) 
     if path.is_dir():
         raise UsageError(f"output={path} is a folder. Name a file.")
     if any(
-        path.resolve() == each.resolve() or (path.exists() and each.exists() and path.samefile(each))
-        for each in kept
+        path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other))
+        for other in kept
     ):
         raise UsageError(f"output={path} would overwrite an input or a part of the run. Choose another name.")
     taken = path.exists() and (path.stat().st_size or not path.is_file())
@@ -73,7 +73,7 @@ def write_folder(
     """Guard each file as `output_file` does, and refuse before any is written."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"output={folder} is a file. Name a folder.")
-    inputs = {each.resolve() for each in kept}
+    inputs = {other.resolve() for other in kept}
     with ExitStack() as unwritten:
         guards = {name: unwritten.enter_context(ExitStack()) for name in writers}
         for name, guard in guards.items():

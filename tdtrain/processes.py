@@ -199,8 +199,8 @@ def call_in_workers(call: Callable[[], Any], environments: Sequence[dict[str, st
                 worker.connection.close()
             for worker in workers:
                 worker.close()
-    failures = [each for each in results.values() if isinstance(each, Exception)]
-    for failure in sorted(failures, key=lambda each: not isinstance(each, Killed)):
+    failures = [result for result in results.values() if isinstance(result, Exception)]
+    for failure in sorted(failures, key=lambda error: not isinstance(error, Killed)):
         raise failure
     return results[0]
 

@@ -83,7 +83,7 @@ def table_text(titles: list[str], rows: list[list[str]]) -> str:
 def markdown_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Aligned, so that it also reads well as it is. Cells stay text."""
     cells = [
-        [re.sub(r"([\\`*|<>\[\]$~]|\b_|_\b)", r"\\\1", " ".join(each.split())) for each in row]
+        [re.sub(r"([\\`*|<>\[\]$~]|\b_|_\b)", r"\\\1", " ".join(cell.split())) for cell in row]
         for row in (titles, *rows)
     ]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]

@@ -16,7 +16,7 @@ from tdtrain.errors import UsageError
 
 from ..panels.grids.coordinates import holds_dates
 from ..panels.grids.files import decoded, months_since, open_stored, subgroups
-from ..panels.grids.netcdf import Packing, unpacked, valid_range
+from ..panels.grids.netcdf import Storage, unpacked, valid_range
 from ..panels.grids.task import GridReading, GridTask, Selection
 from ..panels.task import listed
 from ..panels.time.calendars import Calendar
@@ -43,7 +43,7 @@ class FilledGrid:
     def fill(self, fills: np.ndarray, quantiles: Sequence[float], mark: bool) -> None:
         made = {name: self._as_frames(name, fills[:, :, i]) for i, name in enumerate(self.chosen.targets)}
         for name, layers in made.items():
-            packing = Packing.of(self.decoded[name])
+            packing = Storage.of(self.decoded[name])
             is_plain = packing.dtype.kind == "f" and packing[1:] == (1, 0)
             if not is_plain and (layers[0].notnull().any() or quantiles):
                 self.dataset[name] = unpacked(self.decoded[name], self.codes)
@@ -87,7 +87,7 @@ class FilledGrid:
         """Each file may be packed in its own way, so none stays packed."""
         time, by_variables = self.chosen.time, defaultdict(list)
         for part in self.chosen.parts.values():
-            packed = [name for name, values in part.data_vars.items() if Packing.of(values)[1:] != (1, 0)]
+            packed = [name for name, values in part.data_vars.items() if Storage.of(values)[1:] != (1, 0)]
             part = part.assign({name: unpacked(part[name], np.zeros(0)) for name in packed})
             is_one_step = time in part.coords and time not in part.dims
             by_variables[frozenset(part.data_vars)].append(part.expand_dims(time) if is_one_step else part)

@@ -85,14 +85,14 @@ def cost(arguments: list[str]) -> None:
             duration(seconds),
         ]
         estimates.append(duration(seconds * about["max_steps"]) if about["max_steps"] >= 0 else "-")
-        marked = ["~" * (row["extrapolated"] and cell != "-") + cell for cell in estimates]
+        marked = [f"~{cell}" if row["extrapolated"] and cell != "-" else cell for cell in estimates]
         lines.append(
             [
                 row["name"],
                 f"{row['tokens']:,}",
                 f"{row['parameters']:,}",
                 *marked,
-                "too large" * (not row["fits"]),
+                "" if row["fits"] else "too large",
             ]
         )
     say(table_text(["", "tokens", "parameters", "FLOPs", "tensors", "peak memory", "step", "run", ""], lines))
@@ -105,7 +105,7 @@ def cost(arguments: list[str]) -> None:
         warn("For less memory, try model.patch=4, a smaller batch_size or model.checkpoint=true.")
     if output:
         inputs = [
-            Path(each).expanduser() for each in keywords.get("task", {}).values() if isinstance(each, str)
+            Path(value).expanduser() for value in keywords.get("task", {}).values() if isinstance(value, str)
         ]
         with output_file(target := Path(output).expanduser(), inputs, overwrite):
             write_json(target, {"format": COST_FORMAT, "device": about["device"], "rows": rows})
@@ -120,7 +120,7 @@ def doctor(arguments: list[str]) -> int:
     say(f"Checking, for at most {keys['seconds']} s.")
     findings = checkup(Path(str(keys["out"])).expanduser(), keys["seconds"])
     say(markdown_table(["check", "result", "detail"], findings))
-    failed = [each.check for each in findings if each.result == "FAILED"]
+    failed = [finding.check for finding in findings if finding.result == "FAILED"]
     say(f"FAILED: {'; '.join(failed)}." if failed else "All checks passed.")
     return int(bool(failed))
 

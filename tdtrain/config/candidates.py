@@ -8,6 +8,7 @@ from tdtrain.config import presets
 from tdtrain.config.keys import TARGET, is_whole_model, merge, unflatten
 from tdtrain.config.own_module import OwnModule, unused_keys
 from tdtrain.config.request import Request, identity, takes
+from tdtrain.config.schema import Config
 from tdtrain.config.targets import is_target
 from tdtrain.errors import UsageError
 
@@ -25,6 +26,11 @@ class Candidate(Request):
     def __init__(self, keywords: Mapping[str, Any], own: Keys) -> None:
         super().__init__(keywords)
         self.own = own
+
+    def _checked(self, values: dict[str, Any], allow_missing: bool = False) -> Config:
+        config = super()._checked(values, allow_missing)
+        config._given -= {"optim.state_space_lr"}  # all candidates get it, and only some have a use for it
+        return config
 
     @property
     def has_own_size(self) -> bool:

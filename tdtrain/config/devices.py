@@ -17,20 +17,20 @@ def process_count(trainer: TrainerConfig) -> int:
     return max(_gpus(trainer), 1) if trainer.devices == "auto" else int(trainer.devices)
 
 
-def resolve_devices(trainer: TrainerConfig, place: DistInfo) -> TrainerConfig:
+def resolve_devices(trainer: TrainerConfig, ranks: DistInfo) -> TrainerConfig:
     """With no `auto` left. Under a launcher, its counts fill in for the defaults."""
     gpus, count, devices = _gpus(trainer), process_count(trainer), trainer.devices
-    if place.launcher:
-        other_count = devices not in ("auto", 1) and count != place.per_node
-        if other_count or trainer.num_nodes not in (1, place.nodes):
+    if ranks.launcher:
+        other_count = devices not in ("auto", 1) and count != ranks.per_node
+        if other_count or trainer.num_nodes not in (1, ranks.nodes):
             raise UsageError(
                 f"trainer.devices={devices} and trainer.num_nodes={trainer.num_nodes} do not match "
-                f"{place.launcher}'s {place.per_node} process(es) on each of {place.nodes} node(s)."
+                f"{ranks.launcher}'s {ranks.per_node} process(es) on each of {ranks.nodes} node(s)."
             )
-        count = place.per_node
+        count = ranks.per_node
     if trainer.accelerator == "cuda" and not gpus:
         raise UsageError("trainer.accelerator asks for a GPU, but torch finds no CUDA GPU. Use trainer=cpu.")
-    if 0 < gpus < count and not (place.launcher == "slurm" and gpus == 1):  # --gpus-per-task=1 shows one
+    if 0 < gpus < count and not (ranks.launcher == "slurm" and gpus == 1):  # --gpus-per-task=1 shows one
         raise UsageError(
             f"trainer.devices asks for {count} GPUs, and there are {gpus}. Lower it, or use trainer=cpu."
         )
@@ -41,7 +41,7 @@ def resolve_devices(trainer: TrainerConfig, place: DistInfo) -> TrainerConfig:
         update={
             "accelerator": "cuda" if gpus else "cpu",
             "devices": devices if gpus and isinstance(devices, list) and len(devices) == count else count,
-            "num_nodes": place.nodes if place.launcher else trainer.num_nodes,
+            "num_nodes": ranks.nodes if ranks.launcher else trainer.num_nodes,
             "precision": precision,
         }
     )

@@ -53,9 +53,9 @@ def simplified(value: Any) -> Any:
 
         return OmegaConf.to_container(value, resolve=True)
     if type(value) is dict:
-        return {key: simplified(each) for key, each in value.items()}
+        return {key: simplified(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple | range) and len(value) <= LONGEST_LIST:
-        items = [simplified(each) for each in value]
+        items = [simplified(entry) for entry in value]
         return items if not any(map(is_object, items)) else value
     return value
 
@@ -72,7 +72,7 @@ def is_object(value: Any) -> bool:
 def plain(value: Any) -> Any:
     """With a placeholder, such as `<my.Net>`, for each object."""
     if type(value) is dict:
-        return {key: plain(each) for key, each in value.items()}
+        return {key: plain(entry) for key, entry in value.items()}
     if not is_object(value := simplified(value)):
         return value
     kind = value if inspect.isclass(value) or inspect.isfunction(value) else type(value)

@@ -15,7 +15,7 @@ def as_argument(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(as_argument, value))}]"
     if isinstance(value, dict):
-        return f"{{{','.join(f'{key}:{as_argument(each)}' for key, each in value.items())}}}"
+        return f"{{{','.join(f'{key}:{as_argument(entry)}' for key, entry in value.items())}}}"
     if isinstance(value, str):
         is_plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII) and value.lower() not in RESERVED
         return value if is_plain else quote(value.replace("${", r"\${"))

@@ -51,7 +51,9 @@ class _Closed(BaseModel):
 
     def values(self) -> dict[str, Any]:
         """As nested dicts, with any object from Python left as it is."""
-        return {name: each.values() if isinstance(each, _Closed) else simplified(each) for name, each in self}
+        return {
+            name: field.values() if isinstance(field, _Closed) else simplified(field) for name, field in self
+        }
 
 
 class _Open(_Closed):
@@ -75,7 +77,7 @@ class ComponentConfig(_Open):
     @property
     def options(self) -> dict[str, Any]:
         extra = self.model_extra or {}
-        return {key: each for key, each in extra.items() if key != (TARGET if TARGET in extra else "name")}
+        return {key: value for key, value in extra.items() if key != (TARGET if TARGET in extra else "name")}
 
 
 class ModelConfig(_Open):
@@ -402,8 +404,8 @@ class Config(_Closed):
     def changed(self, **sections: Any) -> "Config":
         """A copy, in which each dict updates its section and any other value replaces it."""
         updates = {
-            name: getattr(self, name).model_copy(update=each) if isinstance(each, dict) else each
-            for name, each in sections.items()
+            name: getattr(self, name).model_copy(update=value) if isinstance(value, dict) else value
+            for name, value in sections.items()
         }
         return self.model_copy(update=updates)
 

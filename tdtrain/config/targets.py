@@ -46,17 +46,18 @@ class FileTarget(NamedTuple):
         """Run the file, and return what is named, or else its one subclass of the first base that has any."""
         module = self._module()
         own = {
-            name: each
-            for name, each in vars(module).items()
-            if getattr(each, "__module__", None) == module.__name__
+            name: member
+            for name, member in vars(module).items()
+            if getattr(member, "__module__", None) == module.__name__
         }
         if self.name:
             if not hasattr(module, self.name):
                 require_choice(f"name in {self.file}", self.name, own)
             return getattr(module, self.name)
-        classes = {name: each for name, each in own.items() if inspect.isclass(each)}
+        classes = {name: member for name, member in own.items() if inspect.isclass(member)}
         kinds = (
-            [name for name, each in classes.items() if issubclass(each, base)] for base in (*bases, object)
+            [name for name, member in classes.items() if issubclass(member, base)]
+            for base in (*bases, object)
         )
         if len(found := next(filter(None, kinds), [])) != 1:
             raise UsageError(
@@ -118,15 +119,15 @@ def instantiate(value: Any, key: str, **offered: Any) -> Any:
     Hydra's `instantiate` would resolve `${oc.env:...}` in a stored config, and turn objects into configs.
     """
     if type(value) is list:
-        return [instantiate(each, key) for each in value] if targets_in(value) else value
+        return [instantiate(entry, key) for entry in value] if targets_in(value) else value
     if type(value) is not dict:
         return value
-    options = {name: instantiate(each, f"{key}.{name}") for name, each in value.items() if name != TARGET}
+    options = {name: instantiate(option, f"{key}.{name}") for name, option in value.items() if name != TARGET}
     if TARGET not in value:
         return options
     factory = locate(value[TARGET])
     arguments, is_partial = options.pop("_args_", ()), options.pop("_partial_", False)
-    options = {name: each for name, each in options.items() if name not in ("_convert_", "_recursive_")}
+    options = {name: option for name, option in options.items() if name not in ("_convert_", "_recursive_")}
     if not (inspect.isclass(factory) or inspect.isroutine(factory) or isinstance(factory, partial)):
         require_keys(key, options, ())
         return factory  # built already
@@ -142,10 +143,10 @@ def bound(factory: Callable[..., Any], options: Mapping[str, Any], key: str, **o
     if not callable(factory):
         raise UsageError(f"{key}.{TARGET} must name a class or a function, not {factory!r}.")
     parameters = parameters_of(factory)
-    if parameters and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+    if parameters and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         require_keys(key, options, parameters)
     return partial(
-        factory, **{name: each for name, each in offered.items() if name in parameters} | dict(options)
+        factory, **{name: option for name, option in offered.items() if name in parameters} | dict(options)
     )
 
 
@@ -187,14 +188,18 @@ def require_trust(targets: Any, trust_code: bool) -> None:
 def _targets(value: Any) -> Iterator[Any]:
     if type(value) is dict and TARGET in value:
         yield value[TARGET]
-    for each in value.values() if type(value) is dict else value if type(value) is list else ():
-        yield from _targets(each)
+    for entry in value.values() if type(value) is dict else value if type(value) is list else ():
+        yield from _targets(entry)
 
 
 def _takes_tensors(build: partial[Any]) -> bool:
     """Whether it is itself a loss or a metric, as opposed to making one."""
-    required = [each for each in parameters_of(build).values() if each.default is each.empty]
-    return not inspect.isclass(build.func) and any(each.kind is not each.VAR_KEYWORD for each in required)
+    required = [
+        parameter for parameter in parameters_of(build).values() if parameter.default is parameter.empty
+    ]
+    return not inspect.isclass(build.func) and any(
+        parameter.kind is not parameter.VAR_KEYWORD for parameter in required
+    )
 
 
 def _is_own_part(target: Any) -> bool:

@@ -16,8 +16,12 @@ class Caller:
 
     def __init__(self, network: nn.Module) -> None:
         parameters = inspect.signature(network.forward).parameters
-        self.names = {name for name, each in list(parameters.items())[1:] if each.kind != each.VAR_KEYWORD}
-        self.takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        self.names = {
+            name
+            for name, parameter in list(parameters.items())[1:]
+            if parameter.kind != parameter.VAR_KEYWORD
+        }
+        self.takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
         mask = parameters.get("present")
         self.needs_mask = mask is not None and mask.default is mask.empty
 

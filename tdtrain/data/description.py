@@ -76,7 +76,7 @@ class Description:
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """As JSON data and arrays."""
-        values, lattice = {each.name: getattr(self, each.name) for each in fields(self)}, self.lattice
+        values, lattice = {entry.name: getattr(self, entry.name) for entry in fields(self)}, self.lattice
         arrays = {f"task/{name}": array for name, array in values.pop("arrays").items()}
         values["lattice"] = {"shape": lattice.shape, "names": lattice.names, "time": lattice.time}
         values["lattice"] |= {"periodic": lattice.periodic} if lattice.periodic else {}

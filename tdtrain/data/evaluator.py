@@ -101,7 +101,7 @@ class Evaluator:
             own, shares = shares[0], [None] * distributed.get_world_size()
             distributed.all_gather_object(shares, own)
         total, count = sum(loss for *_, loss in shares)  # type: ignore[misc]
-        samples, sums = ([each for share in shares for each in share[part]] for part in (0, 1))
+        samples, sums = ([entry for share in shares for entry in share[part]] for part in (0, 1))
         metrics, per_sample = dict[str, float](), Tally(torch.zeros(0), torch.zeros(0))
         if self.objective and sums:
             names = self.objective.names
@@ -125,7 +125,9 @@ class Evaluator:
             if not isinstance(value, Mapping):
                 values = torch.as_tensor(value).flatten()
                 value = dict(enumerate(values)) if len(values) > 1 else {None: values}
-            scores |= {name if key is None else f"{name}_{key}": float(each) for key, each in value.items()}
+            scores |= {
+                name if key is None else f"{name}_{key}": float(number) for key, number in value.items()
+            }
         return scores
 
 
@@ -143,7 +145,7 @@ def score_split(
             batch = batches[index]
             for name, predict in predictors.items():
                 evaluators[name].update(predict(batch), batch)
-    return {name: each.compute() for name, each in evaluators.items()}
+    return {name: evaluator.compute() for name, evaluator in evaluators.items()}
 
 
 def predicting(model: Any, objective: Objective) -> Predict:

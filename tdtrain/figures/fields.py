@@ -25,7 +25,7 @@ def prediction_figure(
     else:
         target, predicted = torch.where(y >= 0, y, torch.nan), prediction.argmax(-1)
         error = torch.where(y >= 0, (predicted != y).float(), torch.nan)
-    fields = torch.stack([each.double() for each in (x[..., 0], target, predicted, error)])
+    fields = torch.stack([field.double() for field in (x[..., 0], target, predicted, error)])
     planes = torch.where(exists, fields, torch.nan).reshape(4, -1, *(1, *exists.shape)[-2:])
     fullest = int(planes[1].isfinite().sum((1, 2)).argmax())
     shown = planes[:, fullest].numpy()

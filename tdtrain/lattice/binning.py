@@ -24,7 +24,7 @@ class Block(NamedTuple):
     has_padding: bool
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """Lines that start at the same place in neighbouring rows."""
 
     lines: int
@@ -34,7 +34,7 @@ class Run(NamedTuple):
 
 class Arrangement(NamedTuple):
     blocks: list[Block]
-    runs: list[Run]
+    runs: list[Stretch]
     """They take the lines in the order of the histograms."""
     shared: bool = False
 
@@ -73,7 +73,7 @@ def bucket(size: int, most: int) -> int:
 def row_for_each_line(blocks: list[Block]) -> Arrangement:
     runs, slot = [], 0
     for rows, length, _ in blocks:
-        runs.append(Run(rows, slot, length))
+        runs.append(Stretch(rows, slot, length))
         slot += rows * length
     return Arrangement(blocks, runs)
 
@@ -105,7 +105,7 @@ def _best_fit(frames: list[Histogram], row_length: int) -> Arrangement:
                     n_rows = with_room[room][-1].stop
                 rows = with_room[room].pop()
                 taken, others = rows[:left], rows[left:]
-                runs.append(Run(len(taken), (taken.start + 1) * row_length - room, row_length))
+                runs.append(Stretch(len(taken), (taken.start + 1) * row_length - room, row_length))
                 with_room[room - length].append(taken)
                 with_room[room] += [others] if others else []
                 left -= len(taken)

@@ -90,7 +90,7 @@ class RowIndex(nn.Module):
 
 
 def _first_slots(runs: Tensor) -> Tensor:
-    """Each line's, from a table of `Run`s."""
+    """Each line's, from a table of `Stretch`es."""
     lines, first, stride = runs.T
     run = torch.repeat_interleave(lines)
     place_in_run = torch.arange(len(run), device=run.device) - (lines.cumsum(0) - lines)[run]

@@ -108,7 +108,7 @@ class RunFolder:
         """The task's name, target or class."""
         if is_placeholder(spec := self._own_copy(self.record()["task"])):
             return self._unpickled("task", trust_code)
-        require_trust([spec] * is_target(spec), trust_code)
+        require_trust([spec] if is_target(spec) else [], trust_code)
         return spec
 
     def module(self, trust_code: bool) -> dict[str, Any]:
@@ -204,7 +204,7 @@ class RunFolder:
 
     def _unpickled(self, name: str, trust_code: bool) -> Any:
         file = self.code / f"{name}.pkl"
-        advice = " Or build the model yourself: tdtrain.Run(path, model=MyNet())." * (name == "model")
+        advice = " Or build the model yourself: tdtrain.Run(path, model=MyNet())." if name == "model" else ""
         try:
             require_trust([str(file)], trust_code)
             return pickles.loads(file.read_bytes())

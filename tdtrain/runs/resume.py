@@ -86,7 +86,7 @@ def say_kept_settings(request: Request, config: Config) -> None:
         if usual.get(key) not in (own[key], AUTO) and not _is_free(key) and key not in config._given
     ]
     if kept and not config.init_from:
-        say(f"It keeps its own settings: {', '.join(kept[:8])}{', …' * (len(kept) > 8)}")
+        say(f"It keeps its own settings: {', '.join(kept[:8])}{', …' if len(kept) > 8 else ''}")
 
 
 def run_status(folder: RunFolder, config: Config, digests: dict[str, str]) -> Status:
@@ -123,7 +123,7 @@ def differences(
 
 def refuse_changes(path: Path, what: str, changes: Mapping[str, str], advice: str = "") -> None:
     if changes:
-        more = [f"and {len(changes) - 5} more"] * (len(changes) > 5)
+        more = [f"and {len(changes) - 5} more"] if len(changes) > 5 else []
         lines = "".join(f"  {line}\n" for line in [*list(changes.values())[:5], *more])
         raise UsageError(
             f"{path} holds {what} with other settings:\n{lines}"
@@ -149,7 +149,8 @@ def keep_result(folder: RunFolder) -> None:
 
 def _kept(folder: RunFolder, stored: dict[str, Any]) -> Path:
     steps, epochs = stored["trainer"]["max_steps"], stored["trainer"].get("max_epochs") or -1
-    return folder.earlier / "_".join([f"steps_{steps}"] * (steps >= 0) + [f"epochs_{epochs}"] * (epochs >= 0))
+    lengths = {"steps": steps, "epochs": epochs}
+    return folder.earlier / "_".join(f"{unit}_{count}" for unit, count in lengths.items() if count >= 0)
 
 
 def _require_extendable(
@@ -217,4 +218,4 @@ def _has_objects(part: Any) -> bool:
 
 
 def _is_free(key: str) -> bool:
-    return f"{key}.".startswith(tuple(f"{each}." for each in FREE))
+    return f"{key}.".startswith(tuple(f"{free}." for free in FREE))

@@ -352,7 +352,7 @@ def _device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())] if name != "cpu" else []
-    if name not in ("cpu", *gpus, *["cuda"] * bool(gpus)):
+    if name not in ("cpu", *gpus, *(["cuda"] if gpus else [])):
         raise UsageError(
             f"device={name} is not on this machine. Use auto, cpu, or a CUDA GPU such as cuda:0."
         )

@@ -4,8 +4,10 @@ import statistics
 import textwrap
 
 import torch
+from torch import nn
 
 from tdtrain.compose import AxialKernel
+from tdtrain.config import presets
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.keys import flatten, is_auto, plain, simplified
 from tdtrain.config.overrides import as_argument
@@ -26,28 +28,14 @@ SOLVED = 0.002  # of the untrained model's error
 
 def advise(config: Config, architecture: Architecture, scaled: ScaledModel) -> None:
     model, lattice, description = scaled.model, scaled.lattice, scaled.description
-    size = f"{sum(each.numel() for each in model.parameters()):,} parameters"
-    has_dynamics = any(
-        isinstance(each, Mixer) and [*each.state_space_parameters()] for each in model.modules()
-    )
-    idle = {
-        "optim.state_space_lr": "there is no S4D or Mamba mixer" * (not has_dynamics),
-        "optim.pretrained_scale": "model.pretrained is not set"
-        * (not getattr(config.model, "pretrained", None)),
-        "trainer.limit_predict_batches": "training predicts nothing",
-    }
-    for key, reason in idle.items():
-        if reason and key in config._given:
-            warn(f"Note: {key} has no effect, because {reason}.")
+    size = f"{sum(weight.numel() for weight in model.parameters()):,} parameters"
+    _refuse_idle_keys(config, model)
     if not isinstance(config.model, ModelConfig) or not isinstance(model, LatticeModel):
         say(f"{plain(config.model.spec)}: {size}")
-        scalings = [each for each in (description.input_scaling, description.output_scaling) if each]
-        pairs = (
-            [pair for each in scalings for pair in zip(*each, strict=True)]
-            if config.standardize == "auto" and not scaled.standardize
-            else []
-        )
-        if any(max(abs(mean), std, 1 / std) > FAR_FROM_STANDARD for mean, std in pairs):
+        scalings = filter(None, (description.input_scaling, description.output_scaling))
+        pairs = (pair for scaling in scalings for pair in zip(*scaling, strict=True))
+        is_far = any(max(abs(mean), std, 1 / std) > FAR_FROM_STANDARD for mean, std in pairs)
+        if is_far and config.standardize == "auto" and not scaled.standardize:
             warn("Note: your model gets data far from mean 0 and spread 1. standardize=true scales it.")
         return
     mixers = sorted({plain(mixer) for mixer in (architecture.mixer, *architecture.mixers.values())})
@@ -96,6 +84,19 @@ def trend(rows: list[dict[str, float]], metric: str, higher_is_better: bool) -> 
         min(error for step, error in errors.items() if step >= 0.8 * end) > (1 + LOSS) * errors[best]
     )
     return "overfitted" if fits_better and stays_worse else None
+
+
+def _refuse_idle_keys(config: Config, model: nn.Module) -> None:
+    """The preset's own value asks for nothing, so a whole stored config may be given."""
+    idle = {"trainer.limit_predict_batches": "training predicts nothing"}
+    if not any(isinstance(part, Mixer) and [*part.state_space_parameters()] for part in model.modules()):
+        idle["optim.state_space_lr"] = "there is no S4D or Mamba mixer"
+    if not getattr(config.model, "pretrained", None):
+        idle["optim.pretrained_scale"] = "model.pretrained is not set"
+    values, usual = flatten(config.plain()), flatten(presets.preset("optim", "adamw"))
+    for key in idle.keys() & config._given:
+        if values[key] != usual.get(key):
+            raise UsageError(f"{key} has no effect, because {idle[key]}. Leave it out.")
 
 
 def _require_causal(model: LatticeModel) -> None:

@@ -176,7 +176,7 @@ class StopOnSignal(Callback):
             distributed.all_reduce(shared := torch.tensor(number), distributed.ReduceOp.MAX, self._group)
             number = int(shared)
         if number:
-            savers = [each for each in trainer.callbacks if isinstance(each, ExactResume) and each.path]  # type: ignore[attr-defined]
+            savers = [own for own in trainer.callbacks if isinstance(own, ExactResume) and own.path]  # type: ignore[attr-defined]
             for saver in savers:
                 saver._save(trainer, between_steps=True)
             message = f"{'Saved' if savers else 'Stopped'} at step {trainer.global_step}."

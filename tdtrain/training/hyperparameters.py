@@ -32,7 +32,7 @@ def stored_model(architecture: Architecture, description: Description) -> dict[s
         "format": FORMAT,
         "architecture": plain(vars(architecture.with_parts(anywhere))),
         "description": json.dumps(values),
-        "arrays": {name: torch.from_numpy(np.array(each)) for name, each in arrays.items()},
+        "arrays": {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()},
     }
 
 
@@ -49,7 +49,7 @@ def restored_model(model: nn.Module | None, stored: Mapping[str, Any], trust_cod
         raise UsageError(
             "Give the model. A checkpoint of your own loads with load_from_checkpoint(path, model=MyNet())."
         )
-    arrays = {name: each.cpu().numpy() for name, each in stored["arrays"].items()}
+    arrays = {name: array.cpu().numpy() for name, array in stored["arrays"].items()}
     description = Description.restore(json.loads(stored["description"]), arrays)
     if model is not None:
         return ScaledModel(model, description, architecture.standardize)
@@ -80,11 +80,11 @@ def restored_config(
         return not has_objects and (trust_code or not targets_in(section))
 
     keys, lacking = dict(stored.get("keys", WITHOUT_A_TASK)), []
-    keys["metrics"] = {name: each for name, each in keys.get("metrics", {}).items() if usable(each)}
+    keys["metrics"] = {name: metric for name, metric in keys.get("metrics", {}).items() if usable(metric)}
     for key, section in list(keys.items()):
         if not usable(section) or identity(key, request.given.get(key)) is not None:
-            lacking += [key] * (key not in request.given)
+            lacking += [] if key in request.given else [key]
             keys[key] = {"ema": section["ema"]} if key == "optim" else None
     if stored.get("loss") and "loss" not in request.given and stored["loss"][0].endswith("Loss"):
         keys["loss"] = {TARGET: getattr(nn, stored["loss"][0])(**stored["loss"][1])}
-    return request.config({key: each for key, each in keys.items() if each is not None}), lacking
+    return request.config({key: section for key, section in keys.items() if section is not None}), lacking

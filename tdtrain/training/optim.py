@@ -50,7 +50,7 @@ def build_optimizer(
     is_muon = isinstance(config, MuonConfig)
     hidden = matrices & _hidden_matrices(model) if is_muon else set()
     tables = [module for module in modules if is_muon and isinstance(module, AddedPositions)]
-    paces = {p: max(POSITION_PACE * each.scale, 1) for each in tables for p in each.parameters()}
+    paces = {p: max(POSITION_PACE * table.scale, 1) for table in tables for p in table.parameters()}
     adamw_scale = config.adamw_scale if isinstance(config, MuonConfig) else 1
     groups = defaultdict(list)
     for parameter in model.parameters():
@@ -85,16 +85,16 @@ def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
     """The weights of dense, convolutional and recurrent layers, but for those at the model's two ends."""
     layers = nn.Linear | nn.modules.conv._ConvNd | nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention
     named = {
-        f"{name}.": [each for each in module.parameters(recurse=False) if each.ndim > 1]
+        f"{name}.": [weight for weight in module.parameters(recurse=False) if weight.ndim > 1]
         for name, module in model.named_modules()
         if isinstance(module, layers)
     }
     ends = [name for name in named if ".embed." in name or ".head." in name] or [*named][:1] + [*named][-1:]
     return {
-        each
+        weight
         for name in named.keys() - ends
-        for each in named[name]
-        if each.is_floating_point() and min(len(each), each[0].numel()) >= NARROWEST
+        for weight in named[name]
+        if weight.is_floating_point() and min(len(weight), weight[0].numel()) >= NARROWEST
     }
 
 
@@ -131,7 +131,7 @@ def build_scheduler(
             "strict": False,  # a resume at the start of an epoch counts 0, before anything is logged
             "monitor": monitor or "val/loss",
         }
-    require_keys("scheduler", ["monitor"] * bool(monitor), ())
+    require_keys("scheduler", ["monitor"] if monitor else [], ())
     return {"scheduler": scheduler, "interval": interval}
 
 

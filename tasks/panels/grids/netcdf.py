@@ -97,7 +97,7 @@ class GridValues:
                 values[owners == owner, :, channel] = read.take(self.cells, 1)
                 if searches:
                     searches[channel][0].add(read)
-                    if (packing := Packing.of(pieces[owner].array)).is_packed:
+                    if (packing := Storage.of(pieces[owner].array)).is_packed:
                         searches[channel][1].add(packing.packed(read))
         values[:, self.cells < 0] = np.nan
         return values
@@ -140,7 +140,7 @@ def _places(pieces: list[Piece], time: str, calendar: Calendar) -> np.ndarray:
     return places
 
 
-class Packing(NamedTuple):
+class Storage(NamedTuple):
     """How a variable's values were stored."""
 
     dtype: np.dtype
@@ -148,7 +148,7 @@ class Packing(NamedTuple):
     offset: float
 
     @classmethod
-    def of(cls, variable: "xr.DataArray") -> "Packing":
+    def of(cls, variable: "xr.DataArray") -> "Storage":
         encoding = variable.encoding
         dtype = np.dtype(encoding.get("dtype", variable.dtype))
         if dtype.kind == "i" and str(encoding.get("_Unsigned")).lower() == "true":
@@ -170,7 +170,7 @@ class Packing(NamedTuple):
 
 def without_codes(values: np.ndarray, variable: "xr.DataArray", named: np.ndarray) -> np.ndarray:
     """NaN at the `named` codes, at fill values that xarray leaves, and outside the valid range."""
-    encoding, packing = variable.encoding, Packing.of(variable)
+    encoding, packing = variable.encoding, Storage.of(variable)
     slack = abs(packing.scale) / 2 if packing.dtype.kind in "iu" else 0  # unpacking rounds
     # xarray misses a missing_value of another precision than its variable's, and knows no other tags.
     tags = [value for key, value in variable.attrs.items() if re.fullmatch(MISSING_TAG, plain_name(key))]
@@ -190,7 +190,7 @@ def without_codes(values: np.ndarray, variable: "xr.DataArray", named: np.ndarra
 
 def valid_range(variable: "xr.DataArray") -> tuple[float, float]:
     """In real units."""
-    attrs, packing = variable.attrs, Packing.of(variable)
+    attrs, packing = variable.attrs, Storage.of(variable)
     given = [_numbers(attrs.get(key, [])) for key in ("valid_min", "valid_max")]
     if len(both := _numbers(attrs.get("valid_range", []))) == 2:
         given = [both[:1], both[1:]]
