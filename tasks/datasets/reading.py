@@ -104,6 +104,12 @@ def plain(dataset: Any) -> Any:
     return dataset.with_format(None)
 
 
+def class_labels(dataset: Any, column: str) -> list[str] | None:
+    """The names of a Hugging Face `ClassLabel`."""
+    features = getattr(dataset, "features", None)
+    return getattr(features.get(column), "names", None) if isinstance(features, dict) else None
+
+
 def seed_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)  # torch.manual_seed would also visit every GPU
     np.random.seed(seed % 2**32)

@@ -27,7 +27,7 @@ from .describing import SampleForm, unscored
 from .entries import GROUP, Fields
 from .objectives import ShapedClassification, ShapedRegression
 from .prediction import predict_samples
-from .reading import DatasetReader, plain
+from .reading import DatasetReader, class_labels, plain
 from .streams import Stream, reader_for
 
 
@@ -119,15 +119,9 @@ class Datasets(SampleTask[DatasetReader], keys=DatasetKeys):
 
     def fit(self) -> Description:
         keys, surveys = self.keys, [self.pools[split].survey for split in ("train", "val", "test")]
-        feature = (
-            (getattr(keys.train, "features", None) or {}).get(keys.y)
-            if hasattr(keys.train, "with_format")
-            else None
-        )
-        labels = getattr(feature, "names", None) if self.form.has_classes else None
-        described = self.form.describe(
-            surveys, keys.n_classes or (labels and len(labels)), keys.names, keys.time
-        )
+        labels = class_labels(keys.train, keys.y) if self.form.has_classes else None
+        n_classes = keys.n_classes or len(labels or ())
+        described = self.form.describe(surveys, n_classes, keys.names, keys.time)
         return replace(described, classes=labels if len(labels or ()) == described.d_output else None)
 
     @classmethod
@@ -214,14 +208,11 @@ class Datasets(SampleTask[DatasetReader], keys=DatasetKeys):
         """The first of the `datasets` shows the entries, unless a run has settled their `shapes`."""
         keys, datasets = self.keys, {split: plain(dataset) for split, dataset in datasets.items()}
         kinds = {split: reader_for(split, dataset) for split, dataset in datasets.items()}
-        columns, first = (
-            {"x": keys.x, "y": keys.y} | ({GROUP: keys.groups} if keys.groups else {}),
-            next(iter(datasets)),
-        )
+        columns = {"x": keys.x, "y": keys.y} | ({GROUP: keys.groups} if keys.groups else {})
+        first = next(iter(datasets))
         entries = kinds[first].entries_of(first, datasets[first], columns, keys.rules)
-        entries = (
-            entries._replace(shapes=shapes | ({GROUP: []} if keys.groups else {})) if shapes else entries
-        )
+        if shapes:
+            entries = entries._replace(shapes=shapes | ({GROUP: []} if keys.groups else {}))
         return {split: kinds[split](split, dataset, entries) for split, dataset in datasets.items()}
 
     def _batch(self, fields: Fields) -> Batch:
