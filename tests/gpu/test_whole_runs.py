@@ -133,7 +133,7 @@ def test_a_resume_is_exact(precision, stop_at):
 
 @pytest.mark.slow
 def test_a_subclass_of_the_module_trains():
-    assert_trained_on_the_card(tdtrain.train(TASKS["cumsum"]().task, module=Mine, **keys()))
+    assert_trained_on_the_card(tdtrain.train(TASKS["transpose"]().task, module=Mine, **keys()))
 
 
 @pytest.mark.parametrize("kind", [Regressor, pytest.param(TwoPlayers, marks=pytest.mark.slow)])
