@@ -16,6 +16,7 @@ import tdtrain
 from tdtrain.compose import COMPOSITIONS
 from tdtrain.data import Task
 from tdtrain.mixers import MIXERS
+from tdtrain.tasks import Cumsum
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_figures")]
 RIVALS = sorted({file.stem for file in (ROOT / "conf/model").glob("*.yaml")} - set(COMPOSITIONS))
@@ -86,6 +87,15 @@ def test_each_composition_trains_with_each_mixer(composition, mixer):
 def test_each_rival_trains(rival):
     task = TASKS["cumsum"]().task | {"shape": [4, 4]}
     assert_trained_on_the_card(tdtrain.train(task, **keys(model={"name": rival, "d_model": 8})))
+
+
+def test_a_task_may_give_expanded_tensors():
+    class SameTargets(Cumsum):
+        def train_batch(self, draw):
+            batch = super().train_batch(draw)
+            return batch._replace(y=batch.y[:1].expand_as(batch.y))
+
+    assert_trained_on_the_card(tdtrain.train(SameTargets(shape=[3, 4], n_val=5, n_test=5), **keys()))
 
 
 def worst_error(prediction, target):
