@@ -116,7 +116,8 @@ class Dispatcher:
             self.taken += time.monotonic() - since
             text = f"val {backlog.metric} {number(outcome.val)}"
         stage = "search" if run.seed == schedule.search_seed else f"seed {run.seed}"
-        name = ", ".join(filter(None, [backlog.label, run.candidate, stage, run.lr and f"lr {run.lr:g}"]))
+        rate = f"lr {run.lr:g}" if run.lr else ""
+        name = ", ".join(filter(None, [backlog.label, run.candidate, stage, rate]))
         left = f"  (about {self._time_left()} left)" if self.runs_left else ""
         return f"[{self.total - self.runs_left}/{self.total}] {name}: {text}{left}"
 

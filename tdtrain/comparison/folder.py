@@ -104,7 +104,7 @@ class ComparisonFolder:
             stored = upgraded_plan(stored, self._configs_of)
             sizings = {name: Sizing(**keys) for name, keys in stored["sizings"].items() if self.work_of(name)}
             plan = Plan(
-                *(stored[key] for key in ("settings", "candidates", "shared", "id", "target")), sizings
+                **{key: value for key, value in stored.items() if key != "format"} | {"sizings": sizings}
             )
         return plan if plan.sizings else None
 

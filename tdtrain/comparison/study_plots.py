@@ -92,16 +92,9 @@ def _draw_scores(axes: Axes, series: Series, colours: dict[str, str]) -> None:
         (x, result["verdict"]["best"]) for x, result in zip(series.positions, series.results, strict=True)
     ]
     for x, name in leaders:
-        if row := dict(series.points(name)).get(x):
-            axes.plot(
-                x,
-                row["test"]["mean"],
-                "o",
-                markersize=13,
-                fillstyle="none",
-                color="black",
-                gid="best on validation",
-            )
+        if leader := dict(series.points(name)).get(x):
+            mean = leader["test"]["mean"]
+            axes.plot(x, mean, "o", markersize=13, fillstyle="none", color="black", gid="best on validation")
     for (start, old), (end, new) in itertools.pairwise(leaders):
         if old and new and old != new:
             axes.axvspan(start, end, color="0.93", zorder=0)

@@ -137,4 +137,4 @@ def _sharing_weights(part: nn.Module) -> nn.Module:
 def _peak_flops(trainer: Trainer) -> int | None:
     dtype = PRODUCT_TYPES.get(str(trainer.precision).partition("-")[0])
     with warnings.catch_warnings(action="ignore"):  # of a card that Lightning does not know
-        return dtype and get_available_flops(trainer.strategy.root_device, dtype)
+        return get_available_flops(trainer.strategy.root_device, dtype) if dtype else None

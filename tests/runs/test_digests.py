@@ -207,6 +207,8 @@ MAKERS = {
     "closure": lambda value: lambda x: x * value,
     "added to": lambda value: (lambda bias: lambda x: bias.add(x))(torch.tensor(value)),
     "partial": lambda value: functools.partial(nn.functional.huber_loss, delta=value),
+    "traced": lambda value: torch.jit.trace(nn.Sequential(nn.LeakyReLU(value / 10)), X),
+    "compiled": lambda value: torch.compile(nn.LeakyReLU(value / 10)),
     "optimizer": lambda value: torch.optim.SGD(nn.Linear(2, 2).parameters(), lr=value),
     "lattice model": lambda value: tdtrain.LatticeModel(tdtrain.Lattice((3, 4)), 1, 1, n_heads=value),
     "module": Module,

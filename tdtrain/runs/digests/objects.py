@@ -135,7 +135,10 @@ def _instance_parts(value: Any) -> Iterator[Any]:
 
 def _module_parts(module: nn.Module) -> Iterator[Any]:
     if isinstance(module, torch.jit.ScriptModule):
-        yield str(module.inlined_graph.str(False)), dict(module.state_dict(keep_vars=True))
+        yield (
+            [getattr(part, "code", None) for part in module.modules()],
+            dict(module.state_dict(keep_vars=True)),
+        )
         return
     yield type(module), list(module._modules.items())
     yield [list(getattr(module, hooks).values()) for hooks in HOOKS]  # their keys are a running count
