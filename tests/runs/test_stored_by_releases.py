@@ -147,12 +147,12 @@ def test_a_finished_run_is_extended(stored):
 
 @cases()
 def test_a_finished_run_starts_another(stored):
-    keys = {
-        "trainer": {"max_steps": 1},
-        "optim": {"lr": 0.0, "state_space_lr": 0.0},
-        "out": stored.scratch / "next",
-    }
-    run = stored.train(init_from=stored.finished, **keys)
+    still = {"lr": 0.0} | (
+        {"state_space_lr": 0.0} if stored.case.keys.get("mixer") in ("mamba", "s4d") else {}
+    )
+    run = stored.train(
+        init_from=stored.finished, optim=still, trainer={"max_steps": 1}, out=stored.scratch / "next"
+    )
     source = tdtrain.load(stored.finished, trust_code=True)
     torch.testing.assert_close(dict(run.model.named_parameters()), dict(source.named_parameters()))
 
