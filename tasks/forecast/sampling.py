@@ -36,7 +36,7 @@ class TrainingWindows:
     """For series that are forecast alone: each origin from its first value to its last before `stop`."""
 
     def __init__(self, panel: Panel, stop: int, context: int, weights: np.ndarray, recency: float) -> None:
-        first, last = (each.ravel() for each in observed_spans(panel, stop))
+        first, last = (steps.ravel() for steps in observed_spans(panel, stop))
         self.first, self.spans = first + 1, (last - first).clip(0)
         self.ends, self.context, self.recency = self.spans.cumsum(), context, recency
         self.cut_short = CUT_SHORT_WITH_PLANS if panel.index.future else CUT_SHORT

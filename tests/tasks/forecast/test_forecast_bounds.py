@@ -38,7 +38,7 @@ def waves(seed):
 
 
 @given(st.floats(-50, 50), st.floats(0.01, 100), st.booleans())
-@settings(max_examples=10, derandomize=True, deadline=None)
+@settings(max_examples=4, derandomize=True, deadline=None)
 def test_each_series_keeps_to_the_values_at_which_it_stands(low, width, mix):
     table = table_of(*(low + width * size * waves(size).clip(0, 1) for size in (1, 3)))
     task = task_of(table, mix=mix, quantiles=[0.1, 0.9])

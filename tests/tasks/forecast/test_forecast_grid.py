@@ -58,6 +58,7 @@ def test_zarr(tmp_path):
     assert baseline_scores(stored, "linear") == baseline_scores(grid_of(tmp_path, sea()), "linear")
 
 
+@pytest.mark.slow
 def test_a_large_grid_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(grid_task, "HELD_VALUES", 2**16)
     monkeypatch.setattr(observations, "CHUNK_VALUES", 2**14)

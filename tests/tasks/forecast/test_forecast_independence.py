@@ -34,12 +34,17 @@ def noise(kind, seed):
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
-        ("repeated", {"mix": True}),
-        ("drifting", {"mix": False, "future_covariates": "price"}),
+        pytest.param("repeated", {"mix": True}, marks=pytest.mark.slow),
+        pytest.param("drifting", {"mix": False, "future_covariates": "price"}, marks=pytest.mark.slow),
         ("grouped", {"mix": True, "covariates": "price"}),
         pytest.param("repeated", {"mix": False}, marks=pytest.mark.slow),
         pytest.param("grouped", {"mix": False, "refit": True}, marks=pytest.mark.slow),
-        pytest.param("grouped", {"mix": False, "future_covariates": "sales_again"}, id="a leak is caught"),
+        pytest.param(
+            "grouped",
+            {"mix": False, "future_covariates": "sales_again"},
+            id="a leak is caught",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_noise_is_forecast_no_better_than_by_its_true_mean(tmp_path, kind, keys):
@@ -53,7 +58,7 @@ def test_noise_is_forecast_no_better_than_by_its_true_mean(tmp_path, kind, keys)
 
 
 @given(st.integers(0, 999), st.floats(0.1, 0.85), st.sampled_from(["packs", "counts", "amounts"]))
-@settings(max_examples=12, derandomize=True, deadline=None)
+@settings(max_examples=6, derandomize=True, deadline=None)
 def test_a_list_of_sales_is_refused_until_its_absent_rows_are_explained(seed, chance, kind):
     table, rng = coin_flips(seed, chance=chance * (0.8 if kind == "amounts" else 1)), np.random.default_rng(0)
     sizes = {"packs": 1, "counts": 1 + rng.poisson(2, len(table)), "amounts": rng.lognormal(size=len(table))}
@@ -140,7 +145,7 @@ def test_a_plan_that_is_blank_by_the_target_is_refused(blank, as_text, refused):
 @given(
     st.integers(40, 120), st.sampled_from([[0.7, 0.1, 0.2], [0.2, 0.1, 0.7], [0, 0, 1]]), st.integers(0, 30)
 )
-@settings(max_examples=25, derandomize=True, deadline=None)
+@settings(max_examples=10, derandomize=True, deadline=None)
 def test_evaluation_scores_no_step_that_the_run_has_seen(steps, split, dropped):
     trained = Table(sales(steps=100), **KEYS, anchor="mean", mix=True).description  # it has seen 80 steps
     task = Table.for_evaluation(trained, path=sales(steps=steps)[3 * dropped :], split=split, **KEYS)

@@ -79,8 +79,9 @@ def test_a_grid_from_example_to_netcdf(tmp_path):
     assert forecast.notnull().sum() == 90
 
 
-@pytest.mark.parametrize("positions", ["factorized", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("positions", ["factorized", "full"])
 @pytest.mark.usefixtures("no_figures")
+@pytest.mark.slow
 def test_fine_tuning_matches_series_by_label(tmp_path, positions):
     def positions_of(name, shops, *keys):
         sales(shops=shops).to_csv(tmp_path / f"{name}.csv", index=False)
@@ -98,6 +99,11 @@ def test_fine_tuning_matches_series_by_label(tmp_path, positions):
     second = positions_of("second", ("a", "b", "d", "e"), f"init_from={tmp_path / 'first'}", "optim.lr=0")
     np.testing.assert_array_equal(second[[1, 2]], first[[0, 2]])
     assert not np.isin(second[[0, 3]], first).any()
+
+
+@pytest.mark.parametrize(("mix", "labels"), [(True, {"shop": ["a", "b", "c"]}), (False, {})])
+def test_labels_are_given_for_series_that_have_a_place_on_the_lattice(mix, labels):
+    assert Table(sales(), **COLUMNS, mix=mix, smoothing=False).description.labels == labels
 
 
 def test_a_forecasting_run_of_format_1_still_gives_its_forecast(tmp_path):

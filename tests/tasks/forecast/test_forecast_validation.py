@@ -125,6 +125,7 @@ def test_a_lead_that_luck_explains_does_not_count(means, chosen):
     assert choose(CHOICES, [noise - noise.mean(0) + means]) == CHOICES[chosen]
 
 
+@pytest.mark.slow
 def test_a_baseline_that_wins_is_tested_and_used_and_named(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("tdtrain.tasks.forecast.calibration.PERIOD_LUCK", 0)  # or the band is wider
     table = sales(steps=200)
