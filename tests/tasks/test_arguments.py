@@ -54,7 +54,7 @@ def test_defaults_are_those_of_the_preset(name):
         ("Recall", (0,), {}, "task.n_pairs=0"),
         ("Arrays", ("data.npz",), {"kind": "klass"}, "task.kind='klass'"),
         ("Arrays", (), {}, "no data"),
-        ("Images", ("photos",), {"channels": 2}, "task.channels=2"),
+        ("Images", ("photos",), {"channels": 0}, "task.channels=0"),
     ],
 )
 def test_wrong_arguments_name_their_key(name, args, options, named):

@@ -25,6 +25,7 @@ def saved(path, **arrays):
     return path
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(
     code=st.sampled_from([-9999, -999, -999.9, 9999, -32768, 1e20, 9.96921e36, -3.4028235e38]),

@@ -22,6 +22,7 @@ def scored_on_itself(data):
     return f"task.path={data}", f"task.test_path={data}", "task.allow_copies=true"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "y", "understood"),
     [
@@ -117,6 +118,7 @@ def test_a_run_scores_and_predicts_other_files(tmp_path, refused):
     assert "overwrite" in refused("predict", f"run={run}", f"input={finer}", f"output={finer}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["task.seed=1", "task.shuffle=true", "task.split=[0.1,0.1,0.8]"])
 def test_evaluate_never_tests_on_training_samples(tmp_path, refused, change):
     train(tmp_path / "run", "task=arrays", f"task.path={saved(tmp_path, x=X, y=-X)}")

@@ -164,6 +164,7 @@ def test_a_hub_data_set_is_read_by_config_and_revision(tmp_path, monkeypatch, ca
         Images(write(tmp_path / "local", "ab"), revision="v2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("out", [".", "runs/first", "a"])
 def test_a_run_among_the_images_neither_hides_them_nor_joins_them(tmp_path, out):
     root = write(tmp_path / "photos", ["a", "code"])

@@ -63,6 +63,7 @@ def test_parquet_files(folder, tmp_path):
     assert torch.equal(batch.x, torch.tensor([3, 4]).view(2, 1, 1, 1).expand(2, 4, 6, 1) / 255)
 
 
+@pytest.mark.slow
 def test_flips_and_crops_are_drawn_from_the_step(tmp_path):
     dot = np.zeros((7, 7), np.uint8)
     dot[3, 1] = 255
@@ -95,6 +96,7 @@ def test_predictions_name_each_file_and_keep_labels_as_text(folder, tmp_path):
     assert len(rows) == 14
 
 
+@pytest.mark.slow
 def test_a_broken_image_and_a_missing_folder_are_named(folder, tmp_path, refused):
     (folder / "=dark" / "broken.png").write_text("not a picture")
     assert "broken.png" in refused(

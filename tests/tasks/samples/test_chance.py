@@ -91,6 +91,7 @@ def test_a_plain_shuffle_would_flatter(build, kind):
     assert correlation(build, kind, 0, shuffle=True, allow_copies=True) > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [repeated, nearly_repeated, grouped, drifting])
 def test_pictures(kind, tmp_path):
     hits = {False: [], True: []}

@@ -80,8 +80,8 @@ def test_cells_are_embedded_with_their_neighbours_only_in_a_smooth_field():
         ((28, 28, 1), {}, (16, 0, 2)),
         ((32, 32, 3), {"n_layers": 5}, (16, 0, 5)),
         ((28, 28, 1), {"directions": "forward"}, (0, 0, 2)),
-        ((48, 48, 1), {}, (0, 2, None)),
-        ((28, 28, 9), {}, (0, 2, None)),
+        ((48, 48, 1), {}, (0, 2, "auto")),
+        ((28, 28, 9), {}, (0, 2, "auto")),
     ],
 )
 def test_only_small_pictures_get_a_convolution_before_their_patches(shape, model, expected):
@@ -170,6 +170,7 @@ def test_the_end_of_a_curve_is_read(errors, losses, expected):
     assert trend(rows, "e", False) == trend(rows, "a", True) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_figures")
 def test_a_run_that_memorises_noise_says_so(tmp_path):
     x, noise = np.random.default_rng(0).normal(size=(2, 60, 2, 2))

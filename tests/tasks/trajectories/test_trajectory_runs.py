@@ -15,6 +15,7 @@ from tdtrain.tasks import Trajectories
 SMALL = {"model": {"d_model": 8, "n_layers": 2, "overlap": 1}, "trainer": {"name": "cpu", "max_steps": 2}}
 
 
+@pytest.mark.slow
 @pytest.fixture
 def quick(no_figures, monkeypatch):
     monkeypatch.setattr("tdtrain.tasks.trajectories.rollouts.animation", lambda *_: b"")
@@ -41,6 +42,7 @@ def test_the_example_is_learned_and_its_rollout_scored_as_predict_gives_it(tmp_p
         assert scores["rollout_vrmse"] == pytest.approx(errors.mean(), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [30.0, 1e30])
 def test_a_rollout_that_blows_up_is_counted_and_stays_in_the_mean(factor, caplog):
     task = Trajectories(noise(30, T, 5), context=1, rollout=4)
@@ -56,6 +58,7 @@ def test_a_rollout_that_blows_up_is_counted_and_stays_in_the_mean(factor, caplog
         figure.draw_without_rendering()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick")
 @pytest.mark.parametrize("layout", ["well", "compressible", "incompressible", "groups"])
 def test_a_rollout_is_written_in_the_layout_of_its_input(layout, tmp_path):
