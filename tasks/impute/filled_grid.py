@@ -190,7 +190,7 @@ def _with_blanks(stored: xr.Variable, frames: Arrangement) -> xr.Variable:
     kind, tag = values.dtype.kind, attrs.get("_FillValue", attrs.get("missing_value"))
     blank: Any = {"M": "NaT", "m": "NaT", "f": np.nan, "c": np.nan}.get(kind, "")
     if kind in "iuf" and np.asarray(tag).dtype.kind in "iuf":
-        blank = np.ravel(tag)[0]
+        blank = np.asarray(tag).flat[0]
     elif kind in "iub":
         values = values.astype(np.int8) if kind == "b" else values
         blank = values.dtype.type(np.iinfo(values.dtype).max if kind == "u" else np.iinfo(values.dtype).min)

@@ -62,7 +62,7 @@ class FilledTable(NamedTuple):
         *outer, inner = labels.get(column.about) or next(iter(labels.values()))
         return (
             *outer,
-            f"{inner}{str(column.header).removeprefix(str(self.given.spellings.get(column.about)))}",
+            f"{inner}{str(column.header).removeprefix(str(self.given.spellings.get(column.about or '')))}",
         )
 
     def _index(

@@ -51,9 +51,8 @@ def _rewrite_parquet(path: Path, table: FilledTable, schema: pa.Schema) -> None:
 def _rewrite_workbook(path: Path, table: FilledTable, place: Sheet) -> None:
     """A copy of the whole workbook, in which only the new cells are written."""
     is_new, header_row = table.rows.is_new, table.given.origin.header_row
-    book = _load_values(
-        place.path, moves=is_new.any() or any(c.name is None and c.made is not None for c in table.columns)
-    )
+    adds_columns = any(column.name is None and column.made is not None for column in table.columns)
+    book = _load_values(place.path, moves=adds_columns or bool(is_new.any()))
     sheet = book[place.title]
     follows = table.numbers.to_numpy()[np.maximum.accumulate(table.rows.given)]
     rows = follows + is_new.cumsum()

@@ -236,7 +236,7 @@ class Impute(TableTask, GridTask):
         lines = self.panel.summary()
         tile = " × ".join(map(str, self.tiles.shape))
         lines["windows"] = f"{tile} values; the model corrects the {self.filler.anchor} estimate"
-        index, often = self.panel.index, (self.filler.blank_shares > 0.5).any((0, 2))
+        index, often = self.panel.index, self.filler.blank_shares.max((0, 2)) > 0.5
         lines["hidden too"] = ", ".join(compress(index.channels[len(index.targets) :], often))
         lines |= {name: f"{held.sum():,} hidden values" for name, held in self.held.items()}
         return {name: text for name, text in lines.items() if text}

@@ -30,7 +30,7 @@ class Telltales(NamedTuple):
         blanks = np.full(covariates.shape[-1], np.nan)
         shares = np.zeros((2 * reach + 1, covariates.shape[-1], targets.shape[-1]))
         for c, covariate in enumerate(np.moveaxis(covariates, -1, 0)):
-            blanks[c] = _stand_in(covariate, gaps.any(-1))
+            blanks[c] = _stand_in(covariate, np.logical_or.reduce(gaps, -1))
             is_blank = np.isnan(covariate) | (covariate == blanks[c])
             for j in range(targets.shape[-1]):
                 shares[:, c, j] = _excess(is_blank, gaps[..., j], reach)

@@ -78,7 +78,8 @@ def _write_netcdf(
 def _with_plain_attributes(dataset: "xr.Dataset") -> "xr.Dataset":
     """Zarr's may be any JSON, which NetCDF can hold only as text."""
     dataset = dataset.copy()
-    for owner in (dataset, *dataset.variables.values()):
+    owners: list[Any] = [dataset, *dataset.variables.values()]
+    for owner in owners:
         owner.attrs = {
             key: json.dumps(value) if isinstance(value, bool | dict | None) else value
             for key, value in owner.attrs.items()
