@@ -40,6 +40,7 @@ def saved(folder, parts):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", SPLITS)
 def test_several_files_are_one_grid(tmp_path, caplog, split):
     (saved(tmp_path, SPLITS[split]) / "README").write_text("about the sea")

@@ -16,6 +16,7 @@ def advised(task):
     return [float(each) for each in re.search(r"task\.missing=\[(.*?)\]", str(refusal.value))[1].split(",")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["float64", "float32", "widened", "text", "object"])
 @pytest.mark.parametrize("code", [-9999, -999.9, -99, -99.99, 999.9, 9999, -32768, 1e20, -3.4028235e38])
 def test_one_code_is_refused_and_the_advice_is_right(tmp_path, form, code):

@@ -75,6 +75,7 @@ def assert_continues(times, horizon=5, dropped=(), gaps=0, **options):
     assert forecast(task)["day"].tolist() == list(times[-horizon:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alias", ALIASES)
 @SEEDED
 @given(
@@ -88,6 +89,7 @@ def test_pandas_offsets(alias, start, extra, dropped, named):
     assert_continues(times, dropped=dropped, frequency=alias if named else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SLOTS)
 @SEEDED
 @given(start=STARTS, length=st.integers(200, 260), dropped=st.sets(st.integers(5, 150), max_size=3))
@@ -97,6 +99,7 @@ def test_a_slot_that_never_occurs_is_no_step(name, start, length, dropped):
     assert_continues(times[occurs(times)][:length], horizon=12, dropped=dropped)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alias", ["6h", "12h", "D", "B", "MS", "BMS", "SMS"])
 @pytest.mark.parametrize("stored", ["local", "UTC", "offsets"])
 @settings(SEEDED, max_examples=2)
@@ -208,6 +211,7 @@ def epiweek(sunday):
     return year, (sunday - firsts[year]).days // 7 + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["{}{:02}", "{}-W{:02}"])
 @pytest.mark.parametrize("week_of", [epiweek, lambda day: day.isocalendar()[:2]], ids=["epi", "ISO"])
 @SEEDED
@@ -314,6 +318,7 @@ def test_series_on_different_weekdays_are_weekly():
     assert Table(table, **KEYS, frequency="week").panel.calendar.length == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fine", "frequency", "rule"),
     [

@@ -43,6 +43,7 @@ def workbook(path, rows, merged=(), formats=()):
     return path
 
 
+@pytest.mark.slow
 @settings(max_examples=5, derandomize=True, deadline=None, database=None)
 @given(
     shops=st.lists(
@@ -86,6 +87,7 @@ def test_a_column_for_each_series(tmp_path, caplog):
         task.read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", ["{}", "{0} [YR{0}]", "X{}", "{} "])
 def test_an_export_of_a_statistics_office(tmp_path, caplog, header):
     long = units(range(1990, 2020), ["Chad", "Korea, Rep."])
