@@ -64,17 +64,8 @@ def line_up(
         for key, value in (remembered or {}).get(side, {}).items():
             for name in (name for name in _owners(own, side, key) if name not in begun):
                 dealt[name][side] = merge({key: value}, dealt[name].get(side, {}))
-    rest = {key: value for key, value in keywords.items() if key not in SIDES}
-    unused = {name: unused_keys(given | dict.fromkeys(SIDES) | keys).keys() for name, keys in dealt.items()}
-    refused = set.intersection(
-        *map(set, unused.values())
-    )  # a key that any candidate uses goes to those alone
-    return {
-        name: Candidate(
-            {key: rest[key] for key in rest if key not in unused[name] - refused} | keys, own[name]
-        )
-        for name, keys in dealt.items()
-    }
+    rest = _dealt_rest({key: value for key, value in keywords.items() if key not in SIDES}, given, dealt)
+    return {name: Candidate(rest[name] | keys, own[name]) for name, keys in dealt.items()}
 
 
 def shared_keys(keywords: Mapping[str, Any]) -> Keys:
@@ -192,6 +183,25 @@ def _label(keys: Keys) -> str:
         parts["model"] = identity("model", {"name": keys["model"].get("composition", parts["model"])})
     names = (str(part) for part in parts.values() if part)
     return "/".join(name.removesuffix(">").rpartition(".")[2] if name[0] == "<" else name for name in names)
+
+
+def _dealt_rest(keywords: Keys, given: Keys, candidates: dict[str, Keys]) -> dict[str, Keys]:
+    """A keyword that only some have a use for goes to those alone. If none has, all refuse it."""
+    unused = {name: {*unused_keys(given | dict.fromkeys(SIDES) | keys)} for name, keys in candidates.items()}
+    refused = set.intersection(*unused.values())
+    rest = {
+        name: {key: keywords[key] for key in keywords if key not in unused[name] - refused} for name in unused
+    }
+    without = [name for name, keys in candidates.items() if not _may_have_state_space(keys)]
+    for name in without if len(without) < len(candidates) else ():
+        if isinstance(optim := rest[name].get("optim"), dict):
+            rest[name]["optim"] = {key: value for key, value in optim.items() if key != "state_space_lr"}
+    return rest
+
+
+def _may_have_state_space(keys: Keys) -> bool:
+    mixer, model = identity("mixer", keys.get("mixer")) or "", keys.get("model", {})
+    return mixer in ("s4d", "mamba") or is_target(mixer) or not model.keys().isdisjoint(("mixers", TARGET))
 
 
 def _owners(own: dict[str, Keys], side: str, key: str) -> list[str]:

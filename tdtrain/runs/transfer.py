@@ -121,7 +121,8 @@ def _from_run(request: Request, source: RunFolder, config: Config) -> tuple[dict
             inherited["model"] = {TARGET: built.model} | built.options
         else:
             name = "vit" if stored["model"]["name"] == "vit" else built.composition
-            inherited["model"] = stored["model"] | {key: built.options[key] for key in ("patch", "n_layers")}
+            as_built = {key: built.options[key] for key in ("patch", "n_layers", "directions")}
+            inherited["model"] = stored["model"] | as_built
             inherited["model"] |= {
                 "name": name,
                 "composition": built.composition,

@@ -62,6 +62,14 @@ def test_a_key_that_the_runs_would_not_obey_is_refused(keys, message):
         tdtrain.compare(TASK, **SHORT, **keys)
 
 
+def test_a_shared_key_goes_to_the_candidates_that_can_obey_it():
+    keys = {"model": {"n_heads": 2}, "optim": {"state_space_lr": 0.5}}
+    candidates = line_up(["flatten", "axial/s4d"], keys, USUAL).values()
+    assert [
+        ("n_heads" in one.given["model"], "state_space_lr" in one.given["optim"]) for one in candidates
+    ] == [(True, False), (False, True)]
+
+
 def test_names_do_not_share_a_folder():
     names = ["a/b", "a_b", "a b", "A/b", "a/b/", "é", "è", "", *(f"{first}{'a' * 70}/b" for first in "xy")]
     assert len({str(folder_of(name)).lower() for name in names}) == len(names)
