@@ -52,6 +52,7 @@ class SampleTask(Task, Generic[Pool]):
     """
 
     cuts_samples = True
+    keys_of_its_data = ("shuffle", "allow_copies")
     key_class: ClassVar[type]
     automatic: ClassVar[tuple[str, ...]]
     """Those of `fitted_keys` that the data decides, unless they are given."""

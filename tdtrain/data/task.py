@@ -63,6 +63,8 @@ class Task(ABC):
     """How many neighbouring test samples share their errors, as overlapping windows in time do."""
     mixed_sizes: bool = False
     """Held-out samples have shapes of their own. They come one at a time, for `Objective.output` to tile."""
+    keys_of_its_data: ClassVar[tuple[str, ...]] = ()
+    """Those that vouch for one data set, and so are not inherited through `init_from` for another."""
     cuts_samples: ClassVar[bool] = False
     """A changed file might move samples that were trained on into the test split, so it is refused."""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import task_class
 from tdtrain.config.keys import AUTO, TARGET, flatten, is_placeholder, merge
-from tdtrain.config.request import Request, identity
+from tdtrain.config.request import Request, absolute_paths, identity
 from tdtrain.config.schema import Config, ModelConfig
 from tdtrain.config.targets import FileTarget, is_target, require_trust, targets_in
 from tdtrain.data.arguments import key_types
@@ -135,8 +135,9 @@ def _from_run(request: Request, source: RunFolder, config: Config) -> tuple[dict
     elif identity("model", request.given["model"]) == identity("model", stored["model"]):
         inherited["model"] = stored["model"]
     if config.uses("task") and stored["task"] and identity("task", request.given.get("task")) is None:
-        options = {key: value for key, value in stored["task"].items() if key not in ("name", TARGET)}
-        inherited["task"] = _chosen(source.task(trust_code)) | options
+        inherited["task"] = _inherited_task(
+            source.task(trust_code), stored["task"], request.given.get("task", {})
+        )
     given = flatten(request.given)
     for key, value in flatten(inherited).items():
         if key not in given and is_placeholder(value):
@@ -145,6 +146,18 @@ def _from_run(request: Request, source: RunFolder, config: Config) -> tuple[dict
         [spec for spec in targets_in(inherited) if spec is not own_model and spec != own_model], trust_code
     )
     return inherited, description.inherited_keys
+
+
+def _inherited_task(spec: Any, stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    has_other_data = any(
+        key.endswith("path") and value != stored.get(key) for key, value in absolute_paths(given).items()
+    )
+    left_out = (
+        "name",
+        TARGET,
+        *(getattr(task_class(spec), "keys_of_its_data", ()) if has_other_data else ()),
+    )
+    return _chosen(spec) | {key: value for key, value in stored.items() if key not in left_out}
 
 
 def _chosen(spec: Any) -> dict[str, Any]:

@@ -131,3 +131,13 @@ def test_a_model_that_writes_into_its_batch_changes_no_data(kind):
         values.zero_()
     torch.testing.assert_close(scored(), before)
     assert torch.equal(x[..., 0], torch.tensor(X))
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_shuffle_is_inherited_only_for_the_same_data(tmp_path):
+    old, new = saved(tmp_path / "old.npz", X[:40]), saved(tmp_path / "new.npz", X[40:80])
+    short = {"trainer": {"max_steps": 0}}
+    first = tdtrain.train(Arrays(old, shuffle=True, allow_copies=True), **short)
+    for path, inherits in ((old, True), (new, False)):
+        keys = tdtrain.train({"path": path}, init_from=first.path, **short).config["task"]
+        assert (keys["shuffle"], keys["allow_copies"]) == (inherits, inherits)
