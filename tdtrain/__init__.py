@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from tdtrain.training.callbacks import StopOnSignal as StopOnSignal
     from tdtrain.training.module import LatticeModule as LatticeModule
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _EXPORTS = {
     "api": ["compare", "cost", "train"],
