@@ -1,0 +1,1 @@
+"""One lattice over several processes."""
