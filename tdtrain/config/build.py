@@ -73,7 +73,8 @@ def build_task(config: Config) -> Task:
     task = kind(**task_options(kind, config.task.options)) if callable(kind) else kind
     if not isinstance(task, Task):
         raise UsageError(
-            f"task must be a tdtrain.data.Task, not {task!r}. For a Dataset, use Datasets(train, val)."
+            f"task must be a tdtrain.data.Task, not {task!r}. "
+            "Give a Dataset as Datasets(train, val), and a DataModule as datamodule=."
         )
     return task
 

@@ -163,11 +163,12 @@ class Run:
 
         if data is not None:
             task_keys = (task_arguments(data) if isinstance(data, Task) else {"path": data}) | task_keys
+        stored = self._task
         batch_size = self.config["batch_size"] if batch_size is None else batch_size
         require_count("batch_size", batch_size)
         target = None if output is None else Path(output).expanduser()
         with self._writing(target, overwrite, *task_keys.values()):
-            task = self._task.to_evaluate(task_keys)
+            task = stored.to_evaluate(task_keys)
             lattice = task.description.lattice
             model = self._on(None if lattice == self._description.lattice else lattice, other_shape)
             predict = predicting(model, task.objective)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -71,7 +72,11 @@ class StoredModel:
         _drop_average(module)
         weights = self.folder.read_weights(self.folder.module_weights if network is not None else None)
         # The run may have added a loss with weights of its own, which predictions do without.
-        return self._loaded(module, {name: weights[name] for name in module.state_dict() if name in weights})
+        lacking = weights.keys() - module.state_dict().keys()
+        if lacking := {name for name in lacking if not name.startswith("loss.")}:
+            _build_late_weights(module)
+        kept = lacking | (weights.keys() & module.state_dict().keys())
+        return self._loaded(module, {name: weights[name] for name in kept})
 
     def hand_back(self, config: Config) -> None:
         """Give the caller's objects the tested weights, and copy those that the folder could not keep."""
@@ -135,6 +140,13 @@ class StoredModel:
             "mixers": model["mixers"] or {},
         }
         return replace(stored, composition=model["composition"], **mixers)
+
+
+def _build_late_weights(module: Any) -> None:
+    """Those that it makes in Lightning's hooks. A hook may go on to ask for a Trainer, and there is none."""
+    for hook in (lambda: module.setup("fit"), module.configure_model):
+        with torch.random.fork_rng(devices=[]), suppress(AttributeError, RuntimeError):
+            hook()
 
 
 def _drop_average(module: Any) -> None:

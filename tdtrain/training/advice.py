@@ -58,7 +58,7 @@ def say_choices(config: Config, task: Task | None, architecture: Architecture | 
     chosen = [
         f"{key}={as_argument(plain(value))}"
         for key, value in values.items()
-        if key in config._automatic and not is_auto(value)
+        if key in config._automatic and not is_auto(value) and config.uses(key.partition(".")[0])
     ]
     if chosen:
         lines = textwrap.wrap(" ".join(chosen), LINE_WIDTH, break_long_words=False, break_on_hyphens=False)

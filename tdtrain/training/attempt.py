@@ -7,17 +7,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
 from lightning.pytorch.loggers import Logger
 
 from tdtrain.config.architecture import Architecture
+from tdtrain.config.keys import flatten
 from tdtrain.config.schema import Config, WandbConfig
 from tdtrain.data.draws import seed_all
 from tdtrain.data.scaled_model import has_own_forward
 from tdtrain.errors import Interrupted, note
 from tdtrain.ops.library import kernels_in_use
 from tdtrain.processes import SignalFlag
+from tdtrain.runs.digests import data_digest
 from tdtrain.runs.folder import RunFolder, locked
 from tdtrain.runs.provenance import environment
 from tdtrain.runs.resume import Status, keep_result, run_status
@@ -56,6 +58,8 @@ class Attempt:
         self.loggers = [*chosen, csv := MetricsCSV(folder.metrics, best.history)]
         best.csv, users = csv, own_callbacks(config)
         self.callbacks = [*guarantees(config, folder), StepLog(csv), *users, best]
+        if config.datamodule:
+            self.callbacks.append(LambdaCallback(on_train_start=self._record_prepared_data))
         if chosen:
             self.callbacks.append(Throughput(chosen))
         if config.trainer.enable_progress_bar and not any(isinstance(own, ProgressBar) for own in users):
@@ -120,6 +124,13 @@ class Attempt:
             folder.amend({"cpu_kernels": kernels, "earlier_cpu_kernels": before})
         say(f"{OPENINGS[status]} {folder.path}")
         return status
+
+    def _record_prepared_data(self, trainer: Trainer, module: LightningModule) -> None:
+        """What a DataModule downloads into a folder that it was given is no change, when the run resumes."""
+        if self.peers.is_first and self.checkpoint is None:
+            keys = flatten({"datamodule": self.config.values()["datamodule"]})
+            files = {key: digest for key, value in keys.items() if (digest := data_digest(None, key, value))}
+            self.folder.amend({"digests": self.folder.record()["digests"] | files})
 
     def _run_id(self) -> str:
         if {"WANDB_SWEEP_ID", "WANDB_RUN_ID"} <= os.environ.keys():  # a sweep's agent has made the run

@@ -16,12 +16,16 @@ from tdtrain.config.schema import Config
 from tdtrain.data.evaluator import Score, SplitBatches, predicting, score_split
 from tdtrain.data.scaled_model import ScaledModel, predictor_of, weights_of
 from tdtrain.data.task import Split, Task
-from tdtrain.errors import UsageError, require_choice
+from tdtrain.errors import UsageError, note, suggestion
 from tdtrain.runs.folder import FORMAT
 from tdtrain.terminal import number
 from tdtrain.training.callbacks import diverged
 from tdtrain.training.metrics_csv import History, MetricsCSV
 from tdtrain.training.module import LatticeModule, scoring_metrics
+
+FIRST_LOADER = "/dataloader_idx_0"
+SPLIT_IN_NAME = re.compile(r"^(val|valid|validation|test)[/_]|[/_](val|valid|validation|test)$")
+VALIDATION_IN_NAME = re.compile(SPLIT_IN_NAME.pattern.replace("|test", ""))
 
 
 class BestWeights(Callback):
@@ -106,9 +110,9 @@ class BestWeights(Callback):
             return
         if self.config.monitor:
             logged = logged_values(trainer.callback_metrics)
-            self.csv.add({name: value for name, value in logged.items() if is_of("val", name)})
-            value = logged[name := self._monitored(logged)]
-            self._judge(trainer, name, value, self.config.monitor_mode == "max")
+            if name := self._monitored(logged):
+                self.csv.add(self.of_validation(logged))
+                self._judge(trainer, name, logged[name], self.config.monitor_mode == "max")
         elif not self.scores_itself:
             score = module.scores if isinstance(module, LatticeModule) else None
             if score:
@@ -116,14 +120,27 @@ class BestWeights(Callback):
             else:
                 self._validate(trainer)
 
+    def of_validation(self, logged: Mapping[str, float]) -> dict[str, float]:
+        """The values that are named for it, and the monitored one."""
+        return {
+            name: value
+            for name, value in logged.items()
+            if VALIDATION_IN_NAME.search(stem := name.removesuffix(FIRST_LOADER))
+            or self.config.monitor in (name, stem)
+        }
+
     def has_unjudged_weights(self, trainer: Trainer) -> bool:
         """After training: the last step may have had no validation, or a callback may have averaged since."""
         were_changed = bool(self._validated) and not _are_equal(weights_of(self.network), self._validated)
-        return were_changed or self.history.validated_step < trainer.global_step
+        history = self.history
+        return were_changed or history.validated_step < trainer.global_step or not history.best_weights
 
     def judge_last(self, trainer: Trainer, checkpoint: Path) -> None:
         if self.config.monitor and trainer.enable_validation:
             trainer.validate(self.module, datamodule=trainer.datamodule, verbose=False)  # type: ignore[attr-defined]
+            if not self.history.best_weights:
+                note(f"Validation gave no number as {self.config.monitor}, so the last weights are tested.")
+                self._keep(trainer, weights_of(self.network), math.inf)
         elif self.scores_itself:
             self._keep(trainer, weights_of(self.network), math.inf)
         else:
@@ -165,7 +182,8 @@ class BestWeights(Callback):
         return row
 
     def _judge(self, trainer: Trainer, name: str, value: float, higher_is_better: bool) -> None:
-        if not math.isfinite(value):
+        may_be_undefined = self.config.monitor and "loss" not in name  # as a correlation is, early on
+        if not (math.isfinite(value) or may_be_undefined):
             if trainer.global_step:
                 raise diverged(trainer)
             raise UsageError(
@@ -184,19 +202,19 @@ class BestWeights(Callback):
         history.best_weights, history.best_error, history.stale = weights, error, 0
         history.best_step = history.validated_step = trainer.global_step
 
-    def _monitored(self, logged: dict[str, float]) -> str:
-        """With several loaders, the first one's. `val_loss` will do for the default."""
-        monitor = str(self.config.monitor)
-        spellings = [monitor, *(["val_loss"] if monitor == USUAL_MONITOR else [])]
-        found = [
-            name + suffix
-            for name in spellings
-            for suffix in ("", "/dataloader_idx_0")
-            if name + suffix in logged
-        ]
-        if not found:
-            require_choice("monitor", monitor, logged or ["none, for the module logs nothing"])
-        return found[0]
+    def _monitored(self, logged: dict[str, float]) -> str | None:
+        """With several loaders, the first one's. Any spelling will do for the default, such as `val_loss`."""
+        monitor, scores = str(self.config.monitor), self.of_validation(logged)
+        for name in sorted(scores, key=lambda name: not name.startswith(monitor)):
+            stem = name.removesuffix(FIRST_LOADER)
+            if monitor in (name, stem) or (monitor == USUAL_MONITOR and bare_name(stem) == "loss"):
+                return name
+        if scores or "monitor" in self.config._given or self.config.early_stopping.patience:
+            raise UsageError(
+                f"The module logs no {monitor}.{suggestion(monitor, logged)} "
+                f"Set monitor= to a name that it logs: {', '.join(logged) or 'there is none'}."
+            )
+        return None
 
     def _is_out_of_patience(self) -> bool:
         patience = self.config.early_stopping.patience
@@ -217,10 +235,6 @@ def _are_equal(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
-def is_of(split: str, name: str) -> bool:
-    return name.startswith((f"{split}/", f"{split}_"))
-
-
 def bare_name(name: str) -> str:
-    """`val/loss` and `test_loss` are both `loss`."""
-    return re.sub(r"^(val|test)[/_]", "", name)
+    """`val/loss`, `test_loss` and `loss/valid` are all `loss`."""
+    return SPLIT_IN_NAME.sub("", name, count=1)

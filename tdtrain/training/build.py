@@ -143,6 +143,12 @@ def as_built(
     config = architecture.recorded_in(config) if architecture else config
     if isinstance(module, LatticeModule):
         config = config.without(*module.own_keys - {"metrics"})
+        if config.uses("optim") and module.lr != config.optim.lr:
+            if "optim.lr" in config._given:
+                raise UsageError(
+                    "optim.lr has no effect, because the module sets its own `lr`. Leave it out."
+                )
+            config = config.changed(optim={"lr": module.lr})
     if not module.automatic_optimization and "trainer.gradient_clip_val" not in config._given:
         config = config.changed(trainer={"gradient_clip_val": None})  # Lightning cannot clip for it
     say_choices(config, task, architecture)

@@ -112,6 +112,8 @@ class ExactResume(Callback):
     ) -> None:
         if self._between_steps:  # Lightning has counted the next batch as begun
             _count_only(checkpoint["loops"]["fit_loop"][BATCH_PROGRESS], "completed")
+        elif self._is_saving and trainer.max_steps >= 0:
+            _leave_extendable(trainer, checkpoint["loops"]["fit_loop"])
         if self._is_saving:
             _drop_objects_from_hyperparameters(checkpoint)
 
@@ -217,10 +219,11 @@ class GlobalLossCount(Callback):
 
 
 def diverged(trainer: Trainer) -> Diverged:
-    rate = f" (now {trainer.lightning_module.lr:g})" if hasattr(trainer.lightning_module, "lr") else ""
+    module = trainer.lightning_module
+    rate = f"optim.lr (now {module.lr:g})" if hasattr(module, "main_group") else "the learning rate"
     return Diverged(
         f"The loss became NaN or infinite by step {trainer.global_step}. "
-        f"Lower optim.lr{rate}, or look for infinity in the data."
+        f"Lower {rate}, or look for infinity in the data."
     )
 
 
@@ -245,6 +248,24 @@ def _drop_objects_from_hyperparameters(checkpoint: dict[str, Any]) -> None:
         del checkpoint[key]
     for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
         checkpoint[key] = {name: value for name, value in checkpoint[key].items() if not is_object(value)}
+
+
+def ended_within_epoch(trainer: Trainer) -> bool:
+    """When an epoch ends: whether the run's end has cut it short."""
+    done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
+    return 0 <= trainer.max_steps <= trainer.global_step and not (
+        trainer.is_last_batch or done == trainer.num_training_batches
+    )
+
+
+def _leave_extendable(trainer: Trainer, loop: dict[str, Any]) -> None:
+    """Lightning counts the last epoch as over, and with `max_steps` would go on from its last batch."""
+    if ended_within_epoch(trainer):
+        for counts in loop["epoch_progress"].values():
+            counts["processed"] = counts["completed"] = max(counts["started"] - 1, 0)
+    else:
+        batches = loop[BATCH_PROGRESS]
+        batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
 
 
 def _count_only(progress: dict[str, Any], stage: str) -> None:

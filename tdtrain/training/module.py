@@ -17,7 +17,7 @@ from tdtrain.config.build import build_each, build_loss, with_task_defaults
 from tdtrain.config.keys import is_object
 from tdtrain.config.request import Request
 from tdtrain.config.schema import Config
-from tdtrain.data.batch import Batch
+from tdtrain.data.batch import MaskedPair, Pair
 from tdtrain.data.calling import Caller, output_and_loss, zero_where_absent
 from tdtrain.data.datamodule import MASK_INDEX, LatticeDataModule
 from tdtrain.data.evaluator import Evaluator, Score
@@ -176,9 +176,9 @@ class LatticeModule(LightningModule):
             x = zero_where_absent(x, present)
         return self._caller(self.model if self.training else self.evaluated, x, present, **inputs)
 
-    def output(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
+    def output(self, batch: Any) -> tuple[Tensor, Tensor | float]:
         """The output for a batch, for which a task may call the model often, and the model's own loss."""
-        call, own_losses = self._own_forward, []
+        batch, call, own_losses = as_batch(batch, needs_y=False), self._own_forward, []
 
         def forward(x: Tensor, present: Any) -> Tensor:
             output, loss = output_and_loss(call(self, x, present, **batch.inputs or {}))
@@ -223,7 +223,16 @@ class LatticeModule(LightningModule):
         scheduler = build_scheduler(
             optimizer, config.scheduler, config.optim.warmup, steps, clock_of(self.trainer)
         )
+        if not self.automatic_optimization and isinstance(schedule := scheduler["scheduler"], WarmupSchedule):
+            # Lightning steps no schedule then, which would leave the rate at the start of the warm-up.
+            optimizer.register_step_pre_hook(lambda *_: schedule.move_to(self.global_step))
         return {"optimizer": optimizer, "lr_scheduler": scheduler}
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """A subclass's steps find `x`, `y` and `present` by name in a loader's plain batches too."""
+        if type(batch) in (list, tuple) and len(batch) in (2, 3) and not self._has_usual_steps:
+            return Pair(*batch) if len(batch) == 2 else MaskedPair(*batch)
+        return batch
 
     def on_train_start(self) -> None:
         self._step_loss = StepLoss()
@@ -316,9 +325,7 @@ class LatticeModule(LightningModule):
     @property
     def takes_mask_on_cpu(self) -> bool:
         """A subclass's own steps get it on the device, with the rest of the batch."""
-        steps = ("training_step", "validation_step", "test_step", "forward")
-        is_usual = all(getattr(type(self), name) is getattr(LatticeModule, name) for name in steps)
-        return is_usual and isinstance(self.model, ScaledModel)
+        return self._has_usual_steps and isinstance(self.model, ScaledModel)
 
     def mask_indexer(self) -> Callable[[Tensor], Any] | None:
         """With it, a loader's workers build the index tables of each batch's mask."""
@@ -341,6 +348,11 @@ class LatticeModule(LightningModule):
         """DDP reads this, and would broadcast any other buffer at each step."""
         stored = self.state_dict().keys()
         return [name for name, _ in self.named_buffers() if name not in stored]
+
+    @property
+    def _has_usual_steps(self) -> bool:
+        steps = ("training_step", "validation_step", "test_step", "forward")
+        return all(getattr(type(self), name) is getattr(LatticeModule, name) for name in steps)
 
     @cached_property
     def _own_forward(self) -> Caller:

@@ -179,8 +179,12 @@ class WarmupSchedule(LambdaLR):
         # A fine-tuning callback may add a group on the way.
         return [group.setdefault("initial_lr", group["lr"]) * share for group in self.optimizer.param_groups]
 
-    def move_to(self, step: int) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A checkpoint has the rates of its own schedule, which is shorter if the run is extended."""
+        super().load_state_dict(state_dict)
+        self.move_to(self.last_epoch)
+
+    def move_to(self, step: int) -> None:
         self.last_epoch = step
         self._last_lr = self.get_lr()
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):

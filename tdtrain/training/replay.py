@@ -7,6 +7,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from tdtrain.data.draws import seed_all
+from tdtrain.training.callbacks import ended_within_epoch
 
 
 class ReplayLoaders(Callback):
@@ -37,7 +38,8 @@ class ReplayLoaders(Callback):
         self.done = index + 1
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.epoch, self.done = self.epoch + 1, 0
+        if not ended_within_epoch(trainer):
+            self.epoch, self.done = self.epoch + 1, 0
 
 
 class _Replay:

@@ -16,7 +16,7 @@ from tdtrain.files import write_bytes, write_csv, write_json
 from tdtrain.runs.folder import RESULT_FORMAT, write_arrays
 from tdtrain.training.advice import trend
 from tdtrain.training.attempt import Attempt
-from tdtrain.training.best_weights import BestWeights, bare_name, is_of, logged_values
+from tdtrain.training.best_weights import FIRST_LOADER, BestWeights, bare_name, logged_values
 from tdtrain.training.module import LatticeModule
 from tdtrain.training.refit import refit
 
@@ -55,14 +55,10 @@ def write(attempt: Attempt, trainer: Trainer) -> None:
     was_tested, architecture = can_test(trainer), attempt.architecture
     best, history = attempt.best, attempt.best.history
     best_row = next((row for row in history.rows if row["step"] == history.best_step), {})
-    val = {bare_name(name): value for name, value in best_row.items() if is_of("val", name)}
+    metric = attempt.config.monitor and bare_name(attempt.config.monitor)
     logged = logged_values(trainer.callback_metrics if was_tested else {})
-    test = {bare_name(name): value for name, value in logged.items()}
-    scores, steps = (
-        {} if best.scores_itself else _task_scores(best, trainer, was_tested),
-        trainer.global_step,
-    )
-    refit_steps = None
+    scores = {} if best.scores_itself else _task_scores(best, trainer, was_tested)
+    steps, refit_steps = trainer.global_step, None
     if scores and architecture and best.task:
         refit_steps = refit(attempt.config, best.task, architecture, history.best_step, steps)
     if not trainer.is_global_zero:
@@ -74,10 +70,10 @@ def write(attempt: Attempt, trainer: Trainer) -> None:
         "stopped_early": best.stopped_early(trainer),
         "parameters": sum(weight.numel() for weight in best.network.parameters()),
         "seconds": round(history.seconds, 2),
-        "metric": attempt.config.monitor and bare_name(attempt.config.monitor),
+        "metric": metric,
         "higher_is_better": attempt.config.monitor_mode == "max",
-        "val": val,
-        "test": test,
+        "val": _by_bare_name(best.of_validation(best_row), metric),
+        "test": _by_bare_name(logged, metric),
         "baselines": {},
     }
     findings = _with_task_scores(result, attempt, trainer, scores) if scores else Findings()
@@ -88,6 +84,13 @@ def write(attempt: Attempt, trainer: Trainer) -> None:
     result |= findings.facts | ({} if refit_steps is None else {"refit_steps": refit_steps})
     _publish(attempt, trainer, result, findings, already_logged=set(logged))
     write_json(attempt.folder.result_file, result)
+
+
+def _by_bare_name(logged: dict[str, float], metric: str | None) -> dict[str, float]:
+    """Of several loaders, the first one's score is the run's."""
+    values = {bare_name(name): value for name, value in logged.items()}
+    first = values.get(f"{metric}{FIRST_LOADER}")
+    return values if first is None else {str(metric): first} | values
 
 
 def _calibrate(attempt: Attempt, trainer: Trainer) -> None:
@@ -149,9 +152,13 @@ def _publish(
     attempt: Attempt, trainer: Trainer, result: dict[str, Any], findings: Findings, already_logged: set[str]
 ) -> None:
     """The figures and tables go to the folder, and with the scores to the loggers."""
-    folder, history, metric = attempt.folder, attempt.best.history, result["metric"] or "loss"
+    folder, best, metric = attempt.folder, attempt.best, result["metric"] or "loss"
     levels = {name: scores["val"][metric] for name, scores in result["baselines"].items()}
-    figures = {"curves": curves_figure(history.rows, metric, levels, history.best_step)} | findings.figures
+    rows = [  # the figure knows one spelling
+        row | {f"val/{name}": value for name, value in _by_bare_name(best.of_validation(row), metric).items()}
+        for row in best.history.rows
+    ]
+    figures = {"curves": curves_figure(rows, metric, levels, best.history.best_step)} | findings.figures
     images = {name: folder.figures / f"{name}.png" for name in figures}
     for name, figure in figures.items():
         save_figure(figure, images[name])
