@@ -228,8 +228,12 @@ class LatticeModule(LightningModule):
             optimizer.register_step_pre_hook(lambda *_: schedule.move_to(self.global_step))
         return {"optimizer": optimizer, "lr_scheduler": scheduler}
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """A subclass's steps find `x`, `y` and `present` by name in a loader's plain batches too."""
+    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        """A subclass's steps find `x`, `y` and `present` by name in a loader's plain batches too.
+
+        Not the public hook, which a DataModule's would replace, and of which Lightning warns in any case.
+        """
+        batch = super()._on_before_batch_transfer(batch, dataloader_idx)
         if type(batch) in (list, tuple) and len(batch) in (2, 3) and not self._has_usual_steps:
             return Pair(*batch) if len(batch) == 2 else MaskedPair(*batch)
         return batch

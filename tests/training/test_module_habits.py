@@ -139,6 +139,11 @@ def test_the_schedule_moves_under_manual_optimisation():
     assert rates[False] == rates[True] and rates[True][-1] < max(rates[True])
 
 
-def test_a_subclass_finds_the_parts_of_a_plain_batch_by_name():
-    run = train(Mine, 3, Sums((3, 4)), model=TINY_KEYS["model"])
-    assert run.result["steps"] == 3 and math.isfinite(run.result["test"]["mse"])
+def test_a_subclass_finds_the_parts_of_a_plain_batch_by_name(recwarn):
+    class Lifted(Sums):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch[0], batch[1] + 100
+
+    run = train(Mine, 3, Lifted((3, 4)), model=TINY_KEYS["model"])
+    assert run.result["test"]["mae"] > 90
+    assert not [warning for warning in recwarn if "overridden" in str(warning.message)]
