@@ -226,7 +226,7 @@ class PooledKernels(_Projected):
         grid = packing.unpack(h).reshape(-1, *shape, width)
         mask = None if packing.mask is None else packing.mask.reshape(-1, *shape, 1).to(h.dtype).contiguous()
         frames = grid.shape[0]  # not len(), which would fix the batch size of an exported program
-        matrices = self._matrices(grid, mask)
+        matrices = self.matrices(slice_sums(grid), None if mask is None else slice_sums(mask))
 
         def mix(cells: Tensor) -> Tensor:
             """`(frames, cells, H, d)` to packed `(…, H·d, n)`."""
@@ -241,10 +241,10 @@ class PooledKernels(_Projected):
             values = (values.unflatten(1, (self.n_heads, -1)) * share.unsqueeze(2)).flatten(1, 2)
         return project_columns(values, *self.last_map())
 
-    def _matrices(self, grid: Tensor, mask: Tensor | None) -> list[Tensor]:
-        """Each axis's `(frames, H, A, A)`, from the means of the present cells in its slices."""
-        shape, totals = list(grid.shape[1:-1]), slice_sums(grid)
-        counts = [None] * len(shape) if mask is None else slice_sums(mask)
+    def matrices(self, totals: Sequence[Tensor], counts: Sequence[Tensor | None] | None) -> list[Tensor]:
+        """Each axis's `(frames, H, A, A)`, from the sums and counts of the present cells in its slices."""
+        shape = [total.shape[1] for total in totals]
+        counts = counts or [None] * len(shape)
         matrices: dict[int, Tensor] = {}
         for length in sorted(set(shape)):
             axes = [axis for axis, size in enumerate(shape) if size == length]

@@ -25,7 +25,7 @@ class CellConv(nn.Module):
         if lattice.rank not in CONVOLUTIONS:
             raise UsageError(f"d_cell needs 1 to 3 axes besides time, and {lattice!r} has {lattice.rank}.")
         axes = zip(patches.trained_shape, patches.dilations, strict=True)
-        reach = [dilation if length > 1 else 0 for length, dilation in axes]
+        self.reach = reach = [dilation if length > 1 else 0 for length, dilation in axes]
         self.rings = {axis: reach[axis] for axis in range(lattice.rank) if lattice.wraps[axis]}
         self.conv = CONVOLUTIONS[lattice.rank](
             d_input,
@@ -38,7 +38,10 @@ class CellConv(nn.Module):
         self.register_buffer("valid", valid, persistent=False)
 
     def forward(self, x: Tensor, present: Tensor | None) -> Tensor:
-        frames = self.zeroed(x, present).flatten(0, x.ndim - self.conv.weight.ndim)
+        return self.convolve(self.zeroed(x, present))
+
+    def convolve(self, x: Tensor) -> Tensor:
+        frames = x.flatten(0, x.ndim - self.conv.weight.ndim)
         for axis, reach in self.rings.items():
             frames = wrapped(frames, 1 + axis, reach, reach)
         return self.conv(frames.movedim(-1, 1)).movedim(1, -1).contiguous().view(*x.shape[:-1], -1)

@@ -56,7 +56,7 @@ class AddedPositions(nn.Module):
         if self.kind == "full":
             return h + packing.lookup_cells(self._fitted(self.tables[0], lattice.shape, lattice.wraps))
         tables = [self._axis_table(axis, packing, h) for axis in range(lattice.rank)]
-        if packing.layout is None and tables:
+        if packing.layout is None and tables and packing.cells_per_frame == lattice.n_cells:  # not a slab
             return h + packing.lookup_cells(_outer_sum(tables))
         return h + sum(packing.lookup(table, axis + lattice.time) for axis, table in enumerate(tables))
 

@@ -1,0 +1,101 @@
+"""Making a plain model work on slabs, from outside. Its parameters and their names stay as they are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from torch import nn
+from torch.distributed import ProcessGroup
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from tdtrain.compose.kernel import LineKernels, PooledKernels
+from tdtrain.compose.stack import MLP
+from tdtrain.compose.sweep import Sweep
+from tdtrain.errors import UsageError
+from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.slab import Slab
+from tdtrain.mixers.attention import Attention
+from tdtrain.models.lattice_model import LatticeModel
+from tdtrain.parallel.forward import SlabForward
+from tdtrain.parallel.heads import splits_by_heads, sweep_by_heads
+from tdtrain.parallel.kernels import long_dims, pooled_kernels
+from tdtrain.parallel.partition import bundles_of
+
+
+def split_model(model: nn.Module, group: ProcessGroup) -> None:
+    """From now on, `model(x, present)` takes this process's `Slab` of `x`, and the whole of `present`.
+
+    It returns the same slab of the output, or with `pool` all of it. Each process's loss is its part of the
+    whole, and the gradients of the weights are to be summed over the group.
+    """
+    check_splittable(model, group.size())
+    assert isinstance(model, LatticeModel)
+    for block in model.stack.branches:
+        if isinstance(op := block.op, PooledKernels):
+            op.forward = partial(pooled_kernels, op)  # type: ignore[method-assign]
+        elif isinstance(op, Sweep) and splits_by_heads(op, group.size()):
+            op.forward = partial(sweep_by_heads, op)  # type: ignore[method-assign]
+    model.forward = SlabForward(model, group)  # type: ignore[method-assign]
+
+
+@contextmanager
+def unsplit(module: nn.Module) -> Iterator[None]:
+    """For a while, any split model inside `module` takes whole samples, and talks to no other process."""
+    forwards = [*_split_forwards(module)]
+    for forward in forwards:
+        del forward.model.forward
+    try:
+        yield
+    finally:
+        for forward in forwards:
+            forward.model.forward = forward  # type: ignore[method-assign]
+
+
+def group_of(module: nn.Module) -> ProcessGroup | None:
+    """The group over which a model inside `module` is split, if one is."""
+    return next((forward.group for forward in _split_forwards(module)), None)
+
+
+def check_splittable(model: nn.Module, count: int = 2) -> None:
+    """Refuse a model that `count` processes cannot share."""
+    if reason := _obstacle(model, count):
+        raise UsageError(f"trainer.lattice_parallel={count} cannot split this model: {reason}")
+    assert isinstance(model, LatticeModel)
+    Slab(model.lattice.shape, 0, count)
+
+
+def _split_forwards(module: nn.Module) -> Iterator[SlabForward]:
+    forwards = (vars(part).get("forward") for part in module.modules())
+    return (forward for forward in forwards if isinstance(forward, SlabForward))
+
+
+def _obstacle(model: nn.Module, count: int) -> str | None:
+    if not isinstance(model, LatticeModel) or type(model).forward is not LatticeModel.forward:
+        return (
+            f"{type(model).__name__} has a forward pass of its own. Use a composition, such as model=axial."
+        )
+    if model.regridding is not None:
+        return "regrid interpolates along whole axes. Set model.regrid=null."
+    if any(isinstance(part, _BatchNorm) for part in model.modules()):
+        return "a BatchNorm would see only one slab. Use a LayerNorm."
+    reasons = (_obstacle_in(block.op, model.stack.lattice, count) for block in model.stack.branches)
+    return next(filter(None, reasons), None)
+
+
+def _obstacle_in(op: nn.Module, lattice: Lattice, count: int) -> str | None:
+    if type(op) in (PooledKernels, LineKernels):
+        has_another_axis = len(long_dims(lattice)) + lattice.time > 1
+        return None if has_another_axis else "a kernel spans the lattice's only axis. Use model=flatten."
+    if type(op) is not Sweep:
+        return None if type(op) is MLP else f"{type(op).__name__} is no sweep, and may read any cell."
+    lengths = [2] * lattice.time + [*lattice.shape]
+    if any(bundles_of(op.grouping, axis, length).any() for axis, length in enumerate(lengths)):
+        return None
+    if type(op.mixer) is not Attention:
+        return (
+            f"{type(op.mixer).__name__} runs through all the cells in one row. "
+            "Use the attention mixer, or model=axial on several axes."
+        )
+    if not splits_by_heads(op, count):
+        return f"attention over all the cells is split by heads, so model.n_heads must be at least {count}."
+    return None
