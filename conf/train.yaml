@@ -69,6 +69,7 @@ trainer:
   accelerator: auto
   devices: 1
   num_nodes: 1
+  lattice_parallel: 1
   strategy: auto
   precision: 32-true
   tf32: false

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from tdtrain.training.callbacks import GlobalLossCount as GlobalLossCount
     from tdtrain.training.callbacks import StopOnSignal as StopOnSignal
     from tdtrain.training.module import LatticeModule as LatticeModule
+    from tdtrain.training.strategies import LatticeStrategy as LatticeStrategy
+    from tdtrain.training.strategies import ShardedStrategy as ShardedStrategy
 
 __version__ = "0.3.0"
 
@@ -51,6 +53,7 @@ _EXPORTS = {
     "runs.run": ["Run", "load"],
     "training.callbacks": ["AtomicCheckpointIO", "ExactResume", "GlobalLossCount", "StopOnSignal"],
     "training.module": ["LatticeModule"],
+    "training.strategies": ["LatticeStrategy", "ShardedStrategy"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

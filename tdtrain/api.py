@@ -15,6 +15,7 @@ from tdtrain.config.devices import process_count, resolve_devices
 from tdtrain.config.naming import new_folder, new_run_folder
 from tdtrain.config.request import Request
 from tdtrain.config.schema import Config
+from tdtrain.config.splitting import require_splittable
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import Interrupted, UsageError, suggestion
 from tdtrain.processes import call_on_devices
@@ -61,6 +62,7 @@ def train(task: Any = None, **keys: Any) -> "Run":
         folder, ranks = RunFolder(config.out or new_run_folder(config.values())), DistInfo.detect()
         digests = stack.enter_context(using(config))
         config = config.changed(out=str(folder.path), trainer=resolve_devices(config.trainer, ranks))
+        require_splittable(config)
         status = run_status(folder, config, digests) if ranks.rank == 0 else None
         if status in ("unfinished", "finished"):
             say_kept_settings(request, config)

@@ -95,10 +95,11 @@ def refuse_unsuitable(config: Config) -> None:
         raise UsageError(
             "compare starts each model from fresh weights. Leave out init_from and model.pretrained."
         )
-    if config.trainer.devices not in (1, "auto", -1) or config.trainer.num_nodes > 1:
+    trainer = config.trainer
+    if trainer.devices not in (1, "auto", -1) or trainer.num_nodes > 1 or trainer.lattice_parallel > 1:
         raise UsageError(
-            "compare gives each run one device. Leave out trainer.devices and trainer.num_nodes: jobs=N sets "
-            "how many run side by side, and CUDA_VISIBLE_DEVICES on which GPUs."
+            "compare gives each run one device. Leave out trainer.devices, num_nodes and lattice_parallel: "
+            "jobs=N sets how many run side by side, and CUDA_VISIBLE_DEVICES on which GPUs."
         )
     if 0 in (config.trainer.options.get(f"limit_{split}_batches") for split in ("val", "test")):
         raise UsageError(

@@ -82,7 +82,8 @@ class Session:
             self.options.lrs = [swept["optim.lr"]]
         self.is_local = self.options.launcher == "local"
         # A cluster's nodes are unknown here, so its candidates are sized on this machine's CPU.
-        here = {"devices": 1} | ({} if self.is_local else {"accelerator": "cpu", "precision": "32-true"})
+        here: dict[str, Any] = {"devices": 1, "lattice_parallel": 1}
+        here |= {} if self.is_local else {"accelerator": "cpu", "precision": "32-true"}
         self.trainer = resolve_devices(self.shared.trainer.model_copy(update=here), DistInfo())
         self.gpus = _visible_gpus() if self.trainer.accelerator == "cuda" else []
         self.slots = self.options.jobs or len(self.gpus) or usable_cores()

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from tdtrain.config.schema import TrainerConfig
 from tdtrain.distributed import DistInfo
-from tdtrain.errors import UsageError
+from tdtrain.errors import UsageError, require_count
 
 if TYPE_CHECKING:
     import torch
@@ -14,11 +14,14 @@ def process_count(trainer: TrainerConfig) -> int:
     """On each node."""
     if isinstance(trainer.devices, list):
         return len(trainer.devices)
-    return max(_gpus(trainer), 1) if trainer.devices == "auto" else int(trainer.devices)
+    if trainer.devices == "auto":
+        return _gpus(trainer) or -(-trainer.lattice_parallel // trainer.num_nodes)
+    return int(trainer.devices)
 
 
 def resolve_devices(trainer: TrainerConfig, ranks: DistInfo) -> TrainerConfig:
     """With no `auto` left. Under a launcher, its counts fill in for the defaults."""
+    trainer = trainer.model_copy(update={"lattice_parallel": _lattice_parallel(trainer)})
     gpus, count, devices = _gpus(trainer), process_count(trainer), trainer.devices
     if ranks.launcher:
         other_count = devices not in ("auto", 1) and count != ranks.per_node
@@ -34,6 +37,9 @@ def resolve_devices(trainer: TrainerConfig, ranks: DistInfo) -> TrainerConfig:
         raise UsageError(
             f"trainer.devices asks for {count} GPUs, and there are {gpus}. Lower it, or use trainer=cpu."
         )
+    require_whole_groups(
+        trainer.lattice_parallel, ranks.world if ranks.launcher else count * trainer.num_nodes
+    )
     precision = trainer.precision
     if precision == "auto":
         precision = "bf16-mixed" if gpus and _has_bf16() else "32-true"
@@ -45,6 +51,14 @@ def resolve_devices(trainer: TrainerConfig, ranks: DistInfo) -> TrainerConfig:
             "precision": precision,
         }
     )
+
+
+def require_whole_groups(size: int, processes: int) -> None:
+    if processes % size:
+        raise UsageError(
+            f"trainer.lattice_parallel={size} needs a multiple of {size} processes, and the run has "
+            f"{processes}. Set trainer.devices, which counts all processes on a node."
+        )
 
 
 def device_names(trainer: TrainerConfig) -> list[str]:
@@ -61,6 +75,16 @@ def own_device(trainer: TrainerConfig) -> "torch.device":
     import torch
 
     return torch.device(device_names(trainer)[DistInfo.detect().local_rank])
+
+
+def _lattice_parallel(trainer: TrainerConfig) -> int:
+    """A strategy that is given with its arguments may have the number too."""
+    strategy, key = trainer.strategy, trainer.lattice_parallel
+    arguments = strategy if isinstance(strategy, dict) else getattr(strategy, "__dict__", {})
+    require_count("trainer.strategy.lattice_parallel", own := arguments.get("lattice_parallel", 1))
+    if key != own and min(key, own) > 1:
+        raise UsageError(f"trainer.lattice_parallel is {key}, and the strategy's is {own}. Leave one out.")
+    return max(key, own)
 
 
 def _gpus(trainer: TrainerConfig) -> int:

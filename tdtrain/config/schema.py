@@ -26,10 +26,20 @@ from tdtrain.errors import UsageError, suggestion
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Precision = Literal["auto", "32-true", "64-true", "bf16-mixed", "16-mixed"]
+Precision = Literal[
+    "auto",
+    "32-true",
+    "64-true",
+    "bf16-mixed",
+    "16-mixed",
+    "bf16-true",
+    "16-true",
+    "transformer-engine",
+    "transformer-engine-float16",
+]
 PRECISIONS = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 NullIsAuto = BeforeValidator(lambda value: AUTO if value is None else value)
-HARDWARE = ("accelerator", "devices", "num_nodes", "strategy")
+HARDWARE = ("accelerator", "devices", "num_nodes", "strategy", "lattice_parallel")
 OPTIONAL = ("model", "mixer", "task", "optim", "scheduler", "batch_size", "num_workers")
 """Null in a run whose own module or DataModule has no use for them."""
 EPOCH_KEYS = (
@@ -193,8 +203,11 @@ class TrainerConfig(_Open):
         accelerator: `auto` takes a GPU if there is one.
         devices: the number of processes on each node, or a list of GPUs.
         num_nodes: for torchrun and SLURM.
-        strategy: `ddp_find_unused_parameters_true` is for a model that leaves some parameter unused.
-        precision: `32-true`, `64-true`, `bf16-mixed` or `16-mixed`. `auto` is bf16 on a GPU that has it.
+        lattice_parallel: so many processes share each sample. It must divide the number of all processes.
+        strategy: `fsdp` shards the weights and the optimiser's state. Any other of Lightning's goes by name,
+            `_target_` or object, such as `ddp_find_unused_parameters_true`.
+        precision: `32-true`, `64-true`, `bf16-mixed`, `16-mixed` or another of Lightning's. `auto` is
+            `bf16-mixed` on a GPU that has bf16.
         tf32: let a GPU round the inputs of float32 products to TF32.
         accumulate_grad_batches: k batches make the same step as one of k × `batch_size`.
         gradient_clip_val: the largest norm of a step's gradient.
@@ -210,7 +223,8 @@ class TrainerConfig(_Open):
         _spelled({"-1": AUTO}),
     ]
     num_nodes: PositiveInt
-    strategy: Literal["auto", "ddp", "ddp_spawn", "ddp_find_unused_parameters_true"]
+    lattice_parallel: PositiveInt
+    strategy: Any
     precision: Annotated[Precision, _spelled(PRECISIONS)]
     accumulate_grad_batches: PositiveInt
     gradient_clip_val: Rate | None

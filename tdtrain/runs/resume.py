@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from tdtrain.config.devices import resolve_devices
+from tdtrain.config.devices import process_count, resolve_devices
 from tdtrain.config.keys import AUTO, TARGET, flatten, is_placeholder
 from tdtrain.config.request import Request
 from tdtrain.config.schema import HARDWARE, Config
@@ -45,14 +45,20 @@ def continued(request: Request, stored: dict[str, Any]) -> Config:
     given = flatten(request.given)
     usual = request.config(allow_missing=True).trainer
     here = {key: getattr(usual, key) for key in HARDWARE}
-    as_before = usual.model_copy(update={key: stored["trainer"][key] for key in ("devices", "strategy")})
+    before = {"devices": stored["trainer"]["devices"]}
+    if "strategy" not in request.given.get("trainer", {}) and isinstance(stored["trainer"]["strategy"], str):
+        before |= {} if is_placeholder(name := stored["trainer"]["strategy"]) else {"strategy": name}
+    as_before = usual.model_copy(update=before)
+    parts = stored["trainer"].get("lattice_parallel", 1)
+    if process_count(usual if "trainer.devices" in given else as_before) % parts == 0:
+        before["lattice_parallel"] = parts
     with suppress(UsageError):  # as many processes as before, where that is possible
         is_alone = stored["trainer"]["num_nodes"] == 1 and not DistInfo.detect().launcher
         if (
             is_alone
             and resolve_devices(as_before, DistInfo()).accelerator == stored["trainer"]["accelerator"]
         ):
-            here |= {key: getattr(as_before, key) for key in ("devices", "strategy")}
+            here |= before
     stored = stored | {"trust_code": False, "trainer": stored["trainer"] | here}
     for key in ("callbacks", "metrics"):
         lost = [

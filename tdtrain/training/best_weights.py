@@ -22,6 +22,7 @@ from tdtrain.terminal import number
 from tdtrain.training.callbacks import diverged
 from tdtrain.training.metrics_csv import History, MetricsCSV
 from tdtrain.training.module import LatticeModule, scoring_metrics
+from tdtrain.training.strategies import whole_weights
 
 FIRST_LOADER = "/dataloader_idx_0"
 SPLIT_IN_NAME = re.compile(r"^(val|valid|validation|test)[/_]|[/_](val|valid|validation|test)$")
@@ -160,13 +161,14 @@ class BestWeights(Callback):
         """By the task, outside Lightning's loop: users' callbacks expect none before the first step."""
         data: Any = trainer.datamodule  # type: ignore[attr-defined]
         predict = {"model": predicting(self.predictor, data.task.objective)}
-        self._validated = weights_of(self.network)
+        with whole_weights(trainer):
+            self._validated = weights_of(self.network)
+            if self.limits["val"]:
+                batches = data.split_batches("val")
+                scores = score_split(batches, predict, self.metrics, self.module.device, self.limits["val"])
         if not self.limits["val"]:
             self.csv.add({})
             return self._keep(trainer, self._validated, math.inf)
-        scores = score_split(
-            data.split_batches("val"), predict, self.metrics, self.module.device, self.limits["val"]
-        )
         return self.csv.pass_on(self._judge_score(trainer, scores["model"]), trainer.global_step)
 
     def _judge_score(self, trainer: Trainer, score: Score) -> dict[str, float]:

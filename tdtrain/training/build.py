@@ -170,9 +170,16 @@ def _stored_architecture(config: Config, description: Description, folder: RunFo
 
 def _check_memory(config: Config, description: Description, architecture: Architecture) -> None:
     # The estimate counts every activation as kept, and needs a model that it can build at any size.
+    if config.trainer.lattice_parallel > 1 or config.trainer.strategy == "fsdp":
+        return
     if config.check_memory and architecture.is_built_in and not getattr(config.model, "freeze", False):
-        share = -(-config.batch_size // DistInfo.detect().world)
+        share = -(-config.batch_size // _groups(config))
         check_memory(description, architecture, share, own_device(config.trainer), config.trainer.precision)
+
+
+def _groups(config: Config) -> int:
+    """The number of shares that a batch is dealt into."""
+    return DistInfo.detect().world // config.trainer.lattice_parallel
 
 
 def _from_source(config: Config, network: Any, folder: RunFolder) -> Any:
@@ -186,8 +193,8 @@ def _from_source(config: Config, network: Any, folder: RunFolder) -> Any:
 
 
 def _require_fit(config: Config, own: OwnModule, task: Task) -> None:
-    if own.replaces("training_step") and config.batch_size < (world := DistInfo.detect().world):
-        raise UsageError(f"Your training_step needs a sample on each process. Raise batch_size to {world}.")
+    if own.replaces("training_step") and config.batch_size < (groups := _groups(config)):
+        raise UsageError(f"Your training_step needs a sample on each process. Raise batch_size to {groups}.")
     if task.for_refit() is not None:
         raise UsageError(
             "A second training on all the data needs tdtrain's own module. Leave out task.refit."

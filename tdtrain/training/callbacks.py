@@ -10,11 +10,13 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import CheckpointIO
 from torch import Tensor, distributed
+from torch.nn.parallel import DistributedDataParallel
 
 from tdtrain.config.keys import is_object
 from tdtrain.data.draws import mix_seed, seed_all
 from tdtrain.errors import Diverged, Interrupted, UsageError
 from tdtrain.files import write_bytes
+from tdtrain.parallel.shards import local
 from tdtrain.processes import SignalFlag
 from tdtrain.runs.migrate.checkpoint import upgraded
 from tdtrain.training.losses import loss_count, mean_of
@@ -94,11 +96,14 @@ class ExactResume(Callback):
             loop.epoch_loop._batches_that_stepped = count  # a resume may count one twice
             loop._restarting = False  # or this epoch would not step a scheduler that waits for a plateau
             trainer.callback_metrics.update(self._logged | trainer.callback_metrics)
-            if trainer.world_size > 2 and module.automatic_optimization:
+            has_buckets = isinstance(trainer.strategy.model, DistributedDataParallel)
+            if has_buckets and trainer.world_size > 2 and module.automatic_optimization:
                 _settle_buckets(trainer, module, batch)
         if not part and step // self.every_n_steps > self._saved_step // self.every_n_steps:
             self._save(trainer, between_steps=True)
-        noise = ("dropout", self.seed, count, part, trainer.global_rank)
+        # The processes that share a sample share its seed.
+        group = (trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank)
+        noise = ("dropout", self.seed, count, part, group)
         seed_all(*noise)
         if module.device.type == "cuda":
             torch.cuda.manual_seed(mix_seed(*noise))
@@ -121,7 +126,8 @@ class ExactResume(Callback):
         if trainer.global_step == self._saved_step or (between_steps and self._ended):
             return
         weights = dict(trainer.lightning_module.named_parameters())
-        if not torch.stack([weight.isfinite().all() for weight in weights.values()]).all():
+        are_finite = torch.stack([weight.isfinite().all() for weight in local([*weights.values()])]).all()
+        if not trainer.strategy.reduce_boolean_decision(bool(are_finite)):
             raise diverged(trainer)
         self._saved_step, self._between_steps, self._is_saving = trainer.global_step, between_steps, True
         self._logged = {name: value.cpu() for name, value in trainer.callback_metrics.items()}
@@ -214,7 +220,7 @@ class GlobalLossCount(Callback):
         if trainer.accumulate_grad_batches > 1 and counts:
             first = torch.where(counts[0] > 0, counts[0], 1)
             scale = mean_of(trainer.accumulate_grad_batches * first, torch.stack(counts).sum())
-            gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
+            gradients = local([weight.grad for weight in module.parameters() if weight.grad is not None])
             torch._foreach_mul_(gradients, scale.to(gradients[0].real.dtype))
 
 

@@ -12,10 +12,10 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
-from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
 from tdtrain.files import write_text
+from tdtrain.parallel.shards import total_norm
 from tdtrain.training.callbacks import diverged
 from tdtrain.training.losses import StepLoss, loss_count, sample_count
 
@@ -120,7 +120,7 @@ class StepLog(Callback):
         self._figures = {"lr": group["lr"]} if "lr" in group else {}
         if not hasattr(module, "grad_norm") and self._is_due(trainer, trainer.global_step + 1):
             gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
-            self._figures["grad_norm"] = get_total_norm([grad for grad in gradients if not grad.is_sparse])
+            self._figures["grad_norm"] = total_norm([grad for grad in gradients if not grad.is_sparse])
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs

@@ -29,6 +29,7 @@ from tdtrain.errors import UsageError, require_choice
 from tdtrain.mixers.base import Mixer
 from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.ops.library import kernels_in_use
+from tdtrain.parallel.shards import local, total_norm
 from tdtrain.runs.migrate.checkpoint import upgraded_hyperparameters
 from tdtrain.runs.transfer import choose_architecture, new_config, starting_model
 from tdtrain.training import hyperparameters
@@ -274,7 +275,7 @@ class LatticeModule(LightningModule):
             p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
         ]
         gradients = [grad._values() if grad.is_sparse else grad for grad in gradients]
-        self.grad_norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        self.grad_norm, gradients = total_norm(gradients), local(gradients)
         if gradient_clip_val and gradient_clip_algorithm == "value":
             for gradient in gradients:
                 gradient.clamp_(-gradient_clip_val, gradient_clip_val)
@@ -376,7 +377,9 @@ class LatticeModule(LightningModule):
             return
         step = self.global_step + 1  # Lightning counts it once this returns
         decay = min(self._config.optim.ema, step / (step + 9))  # forgets the start
-        torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 1 - decay)
+        torch._foreach_lerp_(
+            local([*self.average.parameters()]), local([*self.model.parameters()]), 1 - decay
+        )
         for name in self._state_buffers:
             self.average.get_buffer(name).copy_(self.model.get_buffer(name))
 

@@ -14,7 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
 from tdtrain.ops import orthogonalize
+from tdtrain.parallel.shards import local, own_rows, whole_stack
 
+MOST_STACKED = 2**24  # values that are orthogonalised at once; under FSDP, each process holds them whole
 MOMENTUM = 0.95
 UPDATE_SIZE = 0.5
 """The root mean square of a matrix's update, over the rate. With it, AdamW's best rate suits Muon too."""
@@ -37,30 +39,33 @@ class Muon(Optimizer):
 
     def _muon(self, group: dict[str, Any], weights: list[Tensor]) -> None:
         rate = group["lr"]
-        gradients: Any = [weight.grad for weight in weights]
-        averages = self._states("exp_avg", weights, torch.zeros_like)
+        gradients = local([weight.grad for weight in weights])
+        averages = local(self._states("exp_avg", weights, torch.zeros_like))
         torch._foreach_lerp_(averages, gradients, 1 - MOMENTUM)
         by_shape = defaultdict(list)
         for weight, direction in zip(
             weights, torch._foreach_lerp(gradients, averages, MOMENTUM), strict=True
         ):
             by_shape[weight.shape].append((weight, direction))
-        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+        torch._foreach_mul_(local(weights), 1 - rate * group["weight_decay"])
         for shape, pairs in by_shape.items():
-            alike, directions = zip(*pairs, strict=True)
-            updates = orthogonalize(torch.stack(directions).flatten(2))
-            size = UPDATE_SIZE * max(updates.shape[1:]) ** 0.5
-            torch._foreach_add_(alike, updates.reshape(-1, *shape).unbind(), alpha=-rate * size)
+            height = max(MOST_STACKED // shape.numel(), 1)
+            for start in range(0, len(pairs), height):
+                alike, directions = zip(*pairs[start : start + height], strict=True)
+                updates = orthogonalize(whole_stack(torch.stack(directions), alike[0]).flatten(2))
+                size = UPDATE_SIZE * max(updates.shape[1:]) ** 0.5
+                own = own_rows(updates.reshape(-1, *shape), alike[0])
+                torch._foreach_add_(local(alike), own.unbind(), alpha=-rate * size)
 
     def _adamw(self, group: dict[str, Any], weights: list[Tensor]) -> None:
         def counter(weight: Tensor) -> Tensor:
             return torch.zeros((), dtype=torch.float32, device=weight.device if group["fused"] else "cpu")
 
         adamw(
-            weights,
-            [weight.grad for weight in weights],  # type: ignore[misc]
-            self._states("exp_avg", weights, torch.zeros_like),
-            self._states("exp_avg_sq", weights, torch.zeros_like),
+            local(weights),
+            local([weight.grad for weight in weights]),
+            local(self._states("exp_avg", weights, torch.zeros_like)),
+            local(self._states("exp_avg_sq", weights, torch.zeros_like)),
             [],
             self._states("step", weights, counter),
             fused=group["fused"],

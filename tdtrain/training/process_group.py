@@ -13,6 +13,7 @@ from lightning.pytorch.plugins.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from torch import distributed
 
 from tdtrain.distributed import DistInfo
@@ -43,14 +44,14 @@ class Peers:
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Peers]:
-    """Start the process group, unless the caller has one.
+def joined(device: torch.device, strategy: Strategy | None = None) -> Iterator[Peers]:
+    """Start the process group, with the strategy's backend and time limit, unless the caller has one.
 
     Destroying an NCCL group is a collective, which would hang a process that failed alone. So the group is
     destroyed only at an end that all have reached. Had Lightning started it, any exit would try.
     """
     ranks = DistInfo.detect()
-    if ranks.world == 1 or distributed.is_initialized():
+    if (ranks.world == 1 and not isinstance(strategy, ParallelStrategy)) or distributed.is_initialized():
         yield Peers()
         return
     cluster, on_gpu = cluster_environment(), device.type == "cuda"
@@ -58,15 +59,17 @@ def joined(device: torch.device) -> Iterator[Peers]:
     if on_gpu:
         torch.cuda.set_device(device)
     distributed.init_process_group(
-        distributed.get_default_backend_for_device(device),
+        getattr(strategy, "process_group_backend", None)
+        or distributed.get_default_backend_for_device(device),
+        timeout=getattr(strategy, "_timeout", None),
         rank=ranks.rank,
         world_size=ranks.world,
         device_id=device if on_gpu else None,
     )
     try:
         yield Peers()
-    except Interrupted as stop:
-        if stop.is_agreed:
+    except BaseException as stop:
+        if ranks.world == 1 or (isinstance(stop, Interrupted) and stop.is_agreed):
             distributed.destroy_process_group()
         raise
     distributed.destroy_process_group()

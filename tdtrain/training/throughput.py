@@ -21,6 +21,7 @@ from tdtrain.data.objectives import Objective
 from tdtrain.data.own_loaders import as_batch
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.training.module import LatticeModule
+from tdtrain.training.strategies import whole_weights
 
 PRODUCT_TYPES = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32, "64": torch.float64}
 """By how the name of a precision begins."""
@@ -50,7 +51,8 @@ class Throughput(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *batch: Any) -> None:
         self._batches += 1
         if self._flops is None:
-            self._flops = PASSES * self._recording.count_flops()
+            with whole_weights(trainer):
+                self._flops = PASSES * self._recording.count_flops()
             self._batches, self._since = 0, perf_counter()  # the first batch also warms up
         step, every = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
         if self._flops and self._batches and step // every > self._step // every:

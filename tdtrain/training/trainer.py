@@ -15,23 +15,21 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.plugins import CheckpointIO
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from tdtrain.config.build import build_each
-from tdtrain.config.devices import device_names, own_device
+from tdtrain.config.devices import own_device
 from tdtrain.config.schema import Config, TrainerConfig
 from tdtrain.config.targets import instantiate, require_keys
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError, note
 from tdtrain.terminal import say
-from tdtrain.training.callbacks import AtomicCheckpointIO
-from tdtrain.training.process_group import Peers, cluster_environment, joined
+from tdtrain.training.placement import build_strategy, placement
+from tdtrain.training.process_group import Peers, joined
 
 PASSED_ON = {
-    *("accelerator", "precision", "max_steps", "accumulate_grad_batches", "gradient_clip_val"),
+    *("max_steps", "accumulate_grad_batches", "gradient_clip_val"),
     *("log_every_n_steps", "enable_progress_bar"),
 }
 UNSUITABLE = {
@@ -91,9 +89,7 @@ def build_trainer(
         {key: value for key, value in keys.options.items() if key not in ("callbacks", "logger")}, "trainer"
     )
     options |= keys.model_dump(include=PASSED_ON)
-    options |= _intervals(config, options) | _processes(
-        keys, _listed(options.get("plugins")), config.trust_code
-    )
+    options |= _intervals(config, options) | placement(config, _listed(options.get("plugins")))
     for key, kind in {"enable_checkpointing": Checkpoint, "enable_progress_bar": ProgressBar}.items():
         options[key] = options.get(key, True) and any(isinstance(callback, kind) for callback in callbacks)
     if (
@@ -132,21 +128,6 @@ def _intervals(config: Config, options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _processes(keys: TrainerConfig, plugins: list[Any], trust_code: bool) -> dict[str, Any]:
-    ranks = DistInfo.detect()
-    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
-        plugins.append(AtomicCheckpointIO(trust_code))
-    if ranks.world == 1:
-        return {"plugins": [*plugins, cluster_environment()], "devices": keys.devices}
-    strategy = DDPStrategy(
-        parallel_devices=[torch.device(name) for name in device_names(keys)],
-        cluster_environment=cluster_environment(),
-        find_unused_parameters=keys.strategy == "ddp_find_unused_parameters_true",
-    )
-    devices = 1 if keys.accelerator == "cuda" else ranks.per_node
-    return {"plugins": plugins, "strategy": strategy, "devices": devices, "num_nodes": ranks.nodes}
-
-
 def _syncs_batchnorm(keys: TrainerConfig, module: LightningModule | None) -> bool:
     parts = module.modules() if module and DistInfo.detect().world > 1 else ()
     if not any(isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) for part in parts):
@@ -169,7 +150,7 @@ def run_scope(config: Config) -> Iterator[Peers]:
             trainer_globals(config.trainer.tf32),
             torch.random.fork_rng(devices=[]),
             torch.enable_grad(),
-            joined(own_device(config.trainer)) as peers,
+            joined(own_device(config.trainer), build_strategy(config.trainer)) as peers,
         ):
             os.environ |= {
                 "PL_GLOBAL_SEED": str(config.seed % 2**32),
