@@ -23,7 +23,7 @@ def obstacle(config: Config, parts: int) -> str | None:
     if not config.uses("model"):
         return None
     if not isinstance(model, ModelConfig):
-        if TARGET in model.values() and _is_a(model.spec, "tdtrain.models.lattice_model.LatticeModel"):
+        if TARGET in model.values() and _may_run_as(model.spec, "tdtrain.LatticeModel"):
             return None
         return f"the model {plain(model.spec)}. Use model=axial, or leave the key out."
     if model.regrid:
@@ -31,19 +31,19 @@ def obstacle(config: Config, parts: int) -> str | None:
     if model.composition != "flatten":
         return None
     mixer = config.mixer.spec
-    if mixer != "attention" and not _is_a(mixer, "tdtrain.mixers.Attention"):
+    if mixer != "attention" and not _may_run_as(mixer, "tdtrain.mixers.Attention"):
         return f"flatten with the mixer {plain(mixer)}, which needs all cells in one row. Use model=axial."
     if model.n_heads < parts and mixer == "attention" and "n_heads" not in config.mixer.options:
         return f"the {model.n_heads} heads of flatten's attention. Raise model.n_heads, or use model=axial."
     return None
 
 
-def _is_a(spec: Any, base: str) -> bool:
-    """A factory may return one, so it passes."""
+def _may_run_as(spec: Any, base: str) -> bool:
+    """Whether it has that class's forward pass. A factory may return one, so it passes."""
     if not is_target(spec):
         return False
     from torch import nn
 
     found = locate(spec, nn.Module)
     kind = type(found) if isinstance(found, nn.Module) else found
-    return not inspect.isclass(kind) or issubclass(kind, locate(base))
+    return not inspect.isclass(kind) or getattr(kind, "forward", None) is locate(base).forward

@@ -18,6 +18,7 @@ from tdtrain.data.draws import seed_all
 from tdtrain.data.scaled_model import has_own_forward
 from tdtrain.errors import Interrupted, note
 from tdtrain.ops.library import kernels_in_use
+from tdtrain.parallel.process_group import Peers
 from tdtrain.processes import SignalFlag
 from tdtrain.runs.digests import data_digest
 from tdtrain.runs.folder import RunFolder, locked
@@ -28,7 +29,6 @@ from tdtrain.training.best_weights import BestWeights
 from tdtrain.training.callbacks import ExactResume, GlobalLossCount, StopOnSignal
 from tdtrain.training.loggers import SafeWandbLogger, build_loggers
 from tdtrain.training.metrics_csv import MetricsCSV, StepLog
-from tdtrain.training.process_group import Peers
 from tdtrain.training.progress_bar import StepBar
 from tdtrain.training.replay import ReplayLoaders
 from tdtrain.training.throughput import Throughput

@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
+import torch
 from lightning import LightningDataModule, LightningModule
 from torch import nn
 
@@ -15,6 +16,7 @@ from tdtrain.config.own_module import OwnModule, bare_model, needs_sizes
 from tdtrain.config.schema import Config
 from tdtrain.config.targets import instantiate, locate
 from tdtrain.costs.estimate import check_memory
+from tdtrain.costs.probe import Probe
 from tdtrain.data.datamodule import LatticeDataModule
 from tdtrain.data.description import Description
 from tdtrain.data.draws import seed_all
@@ -24,6 +26,7 @@ from tdtrain.data.scaled_model import ScaledModel, load_weights
 from tdtrain.data.task import Task
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError
+from tdtrain.parallel import check_splittable
 from tdtrain.runs.folder import RunFolder
 from tdtrain.runs.transfer import choose_architecture, starting_model
 from tdtrain.terminal import say_facts
@@ -75,6 +78,9 @@ def model(config: Config, data: Any, folder: RunFolder) -> tuple[Architecture | 
     else:
         description = data.description if isinstance(data, Task) else describe(data, config.seed)
         architecture = choose_architecture(config, description)
+    if config.trainer.lattice_parallel > 1 and architecture.is_built_in:
+        skeleton = Probe(description, architecture, torch.device("cpu")).skeleton()
+        check_splittable(skeleton.model, config.trainer.lattice_parallel)
     if isinstance(data, Task):
         _check_memory(config, description, architecture)
     scaled = fresh_model(config, description, architecture, resumed=folder.checkpoint.exists())

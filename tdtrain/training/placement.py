@@ -13,8 +13,8 @@ from tdtrain.config.targets import instantiate
 from tdtrain.data.scaled_model import ScalingTable
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError, require_choice
+from tdtrain.parallel.process_group import cluster_environment
 from tdtrain.training.callbacks import AtomicCheckpointIO
-from tdtrain.training.process_group import cluster_environment
 from tdtrain.training.strategies import LatticeStrategy, ShardedStrategy
 
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from tdtrain.errors import UsageError, require_count
 from tdtrain.models.lattice_model import LatticeModel
+from tdtrain.parallel import group_of, split_model
 from tdtrain.parallel.sharding import Sharding
 from tdtrain.training.callbacks import GlobalLossCount
 
@@ -56,8 +57,6 @@ class LatticeStrategy(DDPStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         if self.lattice_group is not None:
-            from tdtrain.parallel import group_of, split_model
-
             for model in lattice_models(trainer.lightning_module):
                 if group_of(model) is not self.lattice_group:
                     split_model(model, self.lattice_group)

@@ -24,9 +24,9 @@ from tdtrain.config.schema import Config, TrainerConfig
 from tdtrain.config.targets import instantiate, require_keys
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError, note
+from tdtrain.parallel.process_group import Peers, joined
 from tdtrain.terminal import say
 from tdtrain.training.placement import build_strategy, placement
-from tdtrain.training.process_group import Peers, joined
 
 PASSED_ON = {
     *("max_steps", "accumulate_grad_batches", "gradient_clip_val"),

@@ -48,7 +48,7 @@ def test_every_config_is_accepted(choice):
         ("model.positions=rotery", "Did you mean 'rotary'"),
         ("trainer.max_epochs=-3", "max_epochs"),
         ("trainer.max_step=3", "Did you mean 'max_steps'"),
-        ("trainer.precision=16-true", "trainer.precision"),
+        ("trainer.precision=12-true", "trainer.precision"),
         ("task=arrays", "task.path"),
         ("task=arrays task.path=nowhere.npz", "nowhere.npz"),
         ("mixer=nowhere.py:Mixer", "nowhere.py"),

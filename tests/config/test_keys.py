@@ -92,6 +92,7 @@ SHOWN_BY = {
     "trainer.enable_progress_bar": "keys_that_leave_the_result_alone_do_their_job",
     "trainer.strategy": "keys_that_leave_the_result_alone_do_their_job",
     "trainer.accelerator": "a_gpu_trains_as_the_cpu_does_and_the_run_loads_on_both",
+    "trainer.lattice_parallel": "several_processes_train_as_one_does",
     "trainer.devices": "several_processes_train_as_one_does",
     "scheduler.fit_time": "the_schedule_is_fitted_to_a_time_limit",
     "trust_code": "a_stored_target_runs_only_if_it_is_given_again_or_trusted",

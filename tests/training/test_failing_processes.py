@@ -15,9 +15,9 @@ from torch import distributed
 
 import tdtrain
 from tdtrain.errors import Interrupted
+from tdtrain.parallel.process_group import joined
 from tdtrain.processes import call_on_devices
 from tdtrain.tasks import Cumsum
-from tdtrain.training.process_group import joined
 
 TWO = TINY_KEYS | {"trainer": TINY_KEYS["trainer"] | {"devices": 2}}
 SMALL = {"shape": (3, 4), "n_val": 4, "n_test": 4}
