@@ -1,8 +1,10 @@
 """Traffic between the processes that share a lattice. Gradients flow back the way that values came."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed._functional_collectives as functional
@@ -10,6 +12,24 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from tdtrain.lattice.slab import Slab
+
+Order = tuple[Tensor, Tensor]
+"""A permutation and its inverse."""
+
+
+@dataclass
+class DryGroup:
+    """Stands in for process `index` of `count`, to plan with. It counts what it sends, and gets zeros."""
+
+    index: int
+    count: int
+    sent_bytes: float = 0
+
+    def rank(self) -> int:
+        return self.index
+
+    def size(self) -> int:
+        return self.count
 
 
 def summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
@@ -22,6 +42,26 @@ def exchanged(rows: Tensor, sent: Sequence[int], received: Sequence[int], group:
     return _Exchange.apply(rows, [*sent], [*received], group)
 
 
+class Transfer(NamedTuple):
+    """An exchange in which each row goes to one place.
+
+    `before` sorts a process's rows as they travel, and `after` would sort its new ones so.
+    """
+
+    before: Order | None
+    sent: list[int]
+    received: list[int]
+    after: Order | None
+
+    def __call__(self, rows: Tensor, group: ProcessGroup) -> Tensor:
+        rows = rows if self.before is None else _Reorder.apply(rows, *self.before)
+        rows = exchanged(rows, self.sent, self.received, group)
+        return rows if self.after is None else _Reorder.apply(rows, *self.after[::-1])
+
+    def reversed(self) -> "Transfer":
+        return Transfer(self.after, self.received, self.sent, self.before)
+
+
 def gathered(y: Tensor, slab: Slab, dim: int, group: ProcessGroup) -> Tensor:
     """The whole of a tensor that is cut along `dim`, on the first process. On the others it has length 0."""
     sent = [y.shape[dim]] + [0] * (slab.count - 1)
@@ -29,10 +69,31 @@ def gathered(y: Tensor, slab: Slab, dim: int, group: ProcessGroup) -> Tensor:
     return exchanged(y.movedim(dim, 0), sent, received, group).movedim(0, dim)
 
 
+def ring_sum_bytes(size: float, count: int) -> float:
+    """What each of `count` processes sends, to sum `size` bytes."""
+    return 2 * size * (count - 1) / count
+
+
+class _Reorder(torch.autograd.Function):
+    """The inverse order takes less time and memory than the sums by which autograd undoes `index_select`."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.way_back = inverse, order
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Reorder.apply(grad, *ctx.way_back), None, None
+
+
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
+        if isinstance(group, DryGroup):
+            group.sent_bytes += ring_sum_bytes(tensor.nbytes, group.count)
+            return tensor.clone()
         return functional.wait_tensor(functional.all_reduce(tensor.contiguous(), "sum", group))
 
     @staticmethod
@@ -44,6 +105,9 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: ProcessGroup) -> Tensor:
         ctx.way_back = received, sent, group
+        if isinstance(group, DryGroup):
+            group.sent_bytes += (sum(sent) - sent[group.index]) * math.prod(rows.shape[1:]) * rows.itemsize
+            return rows.new_zeros(sum(received), *rows.shape[1:])
         return functional.wait_tensor(functional.all_to_all_single(rows.contiguous(), received, sent, group))
 
     @staticmethod

@@ -25,10 +25,11 @@ from tdtrain.lattice.slab import Slab
 from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.models.patches import cut_patches
 from tdtrain.models.pooling import ClassToken, with_class_slice
+from tdtrain.ops.padding import zero_padded
 from tdtrain.parallel.cells import SlabCells, SlabPatches
 from tdtrain.parallel.collectives import summed
 from tdtrain.parallel.cuts import NEARLY_AS_GOOD, Cut
-from tdtrain.parallel.heads import splits_by_heads
+from tdtrain.parallel.heads import SweepByHeads
 from tdtrain.parallel.partition import Partition, SlabPacking
 
 POOR_BALANCE = 1.5  # beyond this, attention is split by heads, though that is eight times the traffic
@@ -41,6 +42,7 @@ class SlabForward:
     def __init__(self, model: LatticeModel, group: ProcessGroup) -> None:
         self.model, self.group = model, group
         self._partitions: dict[tuple[Any, ...], Partition] = {}
+        self._of_this_batch: list[Partition] = []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SlabForward":
         return SlabForward(memo[id(self.model)], self.group)
@@ -48,12 +50,20 @@ class SlabForward:
     def __call__(self, x: Tensor, present: Tensor | MaskIndex | None = None) -> Tensor:
         lattice = self.model.lattice
         slab = Slab(lattice.shape, self.group.rank(), self.group.size())
+        lead = 1 + lattice.time
+        if is_whole := x.shape[lead:-1] == lattice.shape:
+            x = slab.cut(x, lead)
         check_input(lattice.resized(slab.own_shape), x, None, self.model.d_input)
         if present is not None:
             present = (present.mask if isinstance(present, MaskIndex) else present).cpu()
-            check_present(present, (*x.shape[: 1 + lattice.time], *lattice.shape))
+            check_present(present, (*x.shape[:lead], *lattice.shape))
         with self._noise_of_its_own(x.device):
-            return self._predict(x, present)
+            y = self._predict(x, present)
+        while self._of_this_batch:
+            self._of_this_batch.pop().release()
+        if self.model.pool or not is_whole:
+            return y
+        return summed(zero_padded(y, lead + slab.axis, slab.start, slab.edges[-1] - slab.stop), self.group)
 
     def _predict(self, x: Tensor, present: Tensor | None) -> Tensor:
         model, lead, exists = self.model, x.shape[: 1 + self.model.lattice.time], None
@@ -68,7 +78,7 @@ class SlabForward:
                 present = cut_patches(mask.unsqueeze(-1), model.patches.sizes).any(-1)
         partition = self._partition(model.tokens, present, lead, x.device)
         home = partition.even(cells.dim)
-        packing = partition.packing(partition.best_cut(_groupings(model.stack.branches), across_time=False))
+        packing = partition.packing(_first_cut(model.stack, partition))
         x, exists = (None if part is None else home.moved(home.pack(part), packing) for part in (x, exists))
         h = model.embed(x, exists)
         if model.positions is not None:
@@ -92,7 +102,8 @@ class SlabForward:
         self, lattice: Lattice, present: Tensor | None, lead: Sequence[int], device: torch.device
     ) -> Partition:
         if present is not None:
-            return Partition(lattice, _mask(lattice, present), lead, self.group, device)
+            self._of_this_batch.append(Partition(lattice, _mask(lattice, present), lead, self.group, device))
+            return self._of_this_batch[-1]
         key = id(lattice), *lead, device, torch.is_inference_mode_enabled()
         kept = self._partitions.pop(key, None)
         self._partitions[key] = kept or Partition(lattice, _mask(lattice, None), lead, self.group, device)
@@ -136,6 +147,11 @@ def _run(stack: Composition, h: Tensor, packing: SlabPacking) -> tuple[Tensor, S
     return h, packing
 
 
+def _first_cut(stack: Composition, partition: Partition) -> Cut:
+    cut = partition.best_cut(_groupings(stack.branches), across_time=False)
+    return cut if partition.imbalance(cut) <= POOR_BALANCE else partition.best_cut([], across_time=False)
+
+
 def _next_cut(blocks: nn.ModuleList, packing: SlabPacking) -> Cut | None:
     """The cut for the first of `blocks`, or None if the present one will do."""
     op, partition = blocks[0].op, packing.partition
@@ -146,8 +162,7 @@ def _next_cut(blocks: nn.ModuleList, packing: SlabPacking) -> Cut | None:
     if partition.suits(packing.cut, ahead[0]):
         is_better = partition.imbalance(cut) * NEARLY_AS_GOOD < partition.imbalance(packing.cut)
         return cut if is_better else None
-    by_heads = isinstance(op, Sweep) and splits_by_heads(op, packing.group.size())
-    return None if by_heads and partition.imbalance(cut) > POOR_BALANCE else cut
+    return None if isinstance(op, SweepByHeads) and partition.imbalance(cut) > POOR_BALANCE else cut
 
 
 def _mean(h: Tensor, packing: SlabPacking) -> Tensor:

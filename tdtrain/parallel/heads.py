@@ -8,6 +8,7 @@ import copy
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from tdtrain.compose.sweep import Sweep
 from tdtrain.lattice.packing import Packing
@@ -15,8 +16,9 @@ from tdtrain.lattice.slab import even_edges
 from tdtrain.mixers.attention import Attention, attend_rows
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import RelativeBias
+from tdtrain.ops import LinearPair
 from tdtrain.ops.attention import join_heads, split_heads
-from tdtrain.parallel.collectives import exchanged
+from tdtrain.parallel.collectives import Transfer
 from tdtrain.parallel.partition import SlabPacking
 
 
@@ -24,37 +26,49 @@ def splits_by_heads(sweep: Sweep, count: int) -> bool:
     return type(sweep.mixer) is Attention and sweep.mixer.n_heads >= count
 
 
-def sweep_by_heads(sweep: Sweep, h: Tensor, packing: Packing) -> Tensor:
-    """In place of `sweep.forward`, to which it leaves the rows that lie on one process."""
-    if not isinstance(packing, SlabPacking) or packing.cut is None:
-        return Sweep.forward(sweep, h, packing)
-    if packing.partition.suits(packing.cut, sweep.grouping):
-        return Sweep.forward(sweep, h, packing)
+class SweepByHeads(Sweep):
+    """Rows that lie on one process are swept as usual."""
+
+    def forward(self, h: Tensor, packing: Packing, *more: Tensor) -> Tensor:
+        if isinstance(packing, SlabPacking) and not packing.suits(self.grouping):
+            return _by_heads(self, h, packing)
+        return super().forward(h, packing, *more)
+
+    def without_rows(self, packing: Packing) -> LinearPair | None:
+        """The routes take this from a subclass only if it says so itself."""
+        return super().without_rows(packing)
+
+
+def _by_heads(sweep: Sweep, h: Tensor, packing: SlabPacking) -> Tensor:
     mixer, group, whole = sweep.mixer, packing.group, packing.partition.packing(None)
     assert isinstance(mixer, Attention)
-    edges, owners = even_edges(mixer.n_heads, group.size()), whole.owners(packing.cut)
+    edges = even_edges(mixer.n_heads, group.size())
     heads = range(*edges[group.rank() : group.rank() + 2])
-    cells = owners.bincount(minlength=group.size())
-    own = (np.diff(edges) * packing.frames * packing.n).tolist()
-    others = (cells * len(heads)).tolist()
-    order = _order_of_arrival(owners, cells, len(heads))
+    if (key := ("heads", mixer.n_heads)) not in packing.transfers:
+        packing.transfers[key] = _transfer(packing, edges)
+    transfer = packing.transfers[key]
 
-    qkv = mixer.qkv(h).flatten(0, 1).unflatten(1, (3, mixer.n_heads, -1)).movedim(2, 0).flatten(0, 1)
-    qkv = exchanged(qkv, own, others, group).index_select(0, packing.placed(order))
-    q, k, v = (part.flatten(2) for part in qkv.unflatten(0, (whole.frames, whole.n, len(heads))).unbind(3))
-    mixed = Sweep.forward(_for_heads(sweep, heads), q, whole, k, v)
-    mixed = (
-        mixed.unflatten(2, (len(heads), -1)).flatten(0, 2).index_select(0, packing.placed(order.argsort()))
-    )
-    mixed = exchanged(mixed, others, own, group).unflatten(0, (mixer.n_heads, packing.frames, packing.n))
-    return mixer.out(mixed.movedim(0, 2).flatten(2))
+    def back(mixed: Tensor) -> Tensor:
+        rows = transfer.reversed()(mixed.unflatten(2, (len(heads), -1)).flatten(0, 2), group)
+        return mixer.out(
+            rows.unflatten(0, (mixer.n_heads, packing.frames, packing.n)).movedim(0, 2).flatten(2)
+        )
+
+    qkv = transfer(mixer.qkv(h).unflatten(2, (3, mixer.n_heads, -1)).movedim(3, 0).flatten(0, 2), group)
+    q, k, v = qkv.unflatten(0, (whole.frames, whole.n, len(heads))).transpose(2, 3).flatten(3).unbind(2)
+    mixed = _for_heads(sweep, heads)(q, whole, k, v)
+    # Attention keeps its output for the backward pass. Sending that again is cheaper than keeping it twice.
+    return checkpoint(back, mixed, use_reentrant=False, preserve_rng_state=False)
 
 
-def _order_of_arrival(owners: Tensor, cells: Tensor, n_heads: int) -> Tensor:
-    """Where each head of each cell is, among rows that came by sender, then by head, then by cell."""
-    first, sent = (cells.cumsum(0) - cells)[owners], cells[owners]
-    place = owners.argsort(stable=True).argsort() - first
-    return ((first * n_heads + place).unsqueeze(1) + sent.unsqueeze(1) * torch.arange(n_heads)).flatten()
+def _transfer(packing: SlabPacking, edges: list[int]) -> Transfer:
+    """From all heads of this process's cells, head by head, to its own heads of all cells, cell by cell."""
+    assert packing.cut is not None
+    n_heads, owners = np.diff(edges), packing.partition.packing(None).owners(packing.cut)
+    own, cells = int(n_heads[packing.group.rank()]), owners.bincount(minlength=packing.group.size())
+    senders_and_heads = (owners.unsqueeze(1) * own + torch.arange(own)).flatten()
+    sent = (n_heads * packing.frames * packing.n).tolist()
+    return Transfer(None, sent, (cells * own).tolist(), packing.order_by(senders_and_heads))
 
 
 def _for_heads(sweep: Sweep, heads: range) -> Sweep:

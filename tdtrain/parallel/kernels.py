@@ -1,10 +1,15 @@
-"""Pooled kernels over slabs: the slices' sums are added up, and one move brings the cut axis together."""
+"""The kernel composition over slabs. A layer mixes every axis, so the cells move inside it, and back."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from tdtrain.compose.contraction import slice_sums
-from tdtrain.compose.kernel import PooledKernels
+from tdtrain.compose.kernel import AxisKernel, LineKernels, PooledKernels
+from tdtrain.compose.sweep import Sweep
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.packing import Packing
 from tdtrain.ops import linear
@@ -17,10 +22,39 @@ def long_dims(lattice: Lattice) -> list[int]:
     return [1 + lattice.time + axis for axis, size in enumerate(lattice.shape) if size > 1]
 
 
-def pooled_kernels(op: PooledKernels, h: Tensor, packing: Packing) -> Tensor:
-    """In place of `op.forward`. Kernels work on whole grids, so these slabs have equal numbers of cells."""
-    if not isinstance(packing, SlabPacking):
-        return PooledKernels.forward(op, h, packing)
+class SlabLineKernels(LineKernels):
+    def forward(self, h: Tensor, packing: Packing) -> Tensor:
+        if isinstance(packing, SlabPacking):
+            return _line_kernels(self, packing, False, h)
+        return super().forward(h, packing)
+
+    def without_rows(self, packing: Packing) -> Callable[[Tensor], Tensor] | None:
+        if isinstance(packing, SlabPacking):
+            return partial(_line_kernels, self, packing, self.normalised)
+        return super().without_rows(packing)
+
+
+class SlabPooledKernels(PooledKernels):
+    def forward(self, h: Tensor, packing: Packing) -> Tensor:
+        if isinstance(packing, SlabPacking):
+            return _pooled_kernels(self, h, packing)
+        return super().forward(h, packing)
+
+
+def _line_kernels(op: LineKernels, start: SlabPacking, along_lines: bool, h: Tensor) -> Tensor:
+    sweeps, packing = cast(list[Sweep], [*op.sweeps]), start
+    values = h if op.folded else op.value(h)
+    for index, sweep in enumerate(sweeps):
+        if not packing.suits(sweep.grouping):
+            other = packing.best_for([later.grouping for later in sweeps[index:]])
+            h, values, packing = packing.moved(h, other), packing.moved(values, other), other
+        lines = sweep.lines(packing) if along_lines else None
+        values = cast(AxisKernel, sweep.mixer).along(lines, h, values) if lines else sweep(h, packing, values)
+    return packing.moved(linear(values, *op.last_map()), start)
+
+
+def _pooled_kernels(op: PooledKernels, h: Tensor, packing: SlabPacking) -> Tensor:
+    """These work on whole grids, so their slabs have equal numbers of cells, present or not."""
     partition, dims = packing.partition, long_dims(packing.lattice)
     if len(dims) < 2:  # time is never pooled
         steps = partition.even(1)

@@ -4,10 +4,10 @@ Every process has the whole mask, so all make the same plan without a word betwe
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, MutableMapping, Sequence
 from functools import cached_property
 from itertools import takewhile
-from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, RowFunction
 from tdtrain.lattice.transfer import send
 from tdtrain.ops import Lines
-from tdtrain.parallel.collectives import exchanged
+from tdtrain.parallel.collectives import Order, Transfer
 from tdtrain.parallel.cuts import NEARLY_AS_GOOD, Cut, balanced_cut, even_cut, imbalance
 
 
@@ -44,14 +44,20 @@ class Partition:
         self.dims = (*lead, *lattice.shape)
         self.spatial_dims = range(len(lead), len(self.dims))
         self._cells: dict[int, np.ndarray] = {}
-        self._packings: dict[Cut | None, SlabPacking] = {}
+        self._packings: MutableMapping[Cut | None, SlabPacking] = {}
         self._choices: dict[tuple[tuple[Grouping, ...], bool], Cut] = {}
 
     def packing(self, cut: Cut | None) -> "SlabPacking":
         """This process's cells under a cut, or with None all the cells."""
-        if cut not in self._packings:
-            self._packings[cut] = SlabPacking(self, cut)
-        return self._packings[cut]
+        if (packing := self._packings.get(cut)) is None:
+            packing = self._packings[cut] = SlabPacking(self, cut)
+        return packing
+
+    def release(self) -> None:
+        """From now on, tables last only while a backward pass may need them, not until a collection."""
+        self._packings = WeakValueDictionary(self._packings)
+        if "without_mask" in vars(self):
+            self.without_mask.release()
 
     @cached_property
     def without_mask(self) -> "Partition":
@@ -98,15 +104,6 @@ class Partition:
         return balanced_cut(dim, self.cells_along(dim), bundles, self.group.size())
 
 
-class Route(NamedTuple):
-    """`leaving` sorts a process's cells by where they go, and `arrived` puts the new ones in order."""
-
-    leaving: Tensor
-    sent: list[int]
-    received: list[int]
-    arrived: Tensor
-
-
 class SlabPacking(Packing):
     """One process's cells, in row-major order. `lattice` and the layout's coordinates are the whole one's.
 
@@ -134,7 +131,7 @@ class SlabPacking(Packing):
         super().__init__(partition.lattice, layout, dims)
         self.cells_per_frame = math.prod(dims) // self.frames
         self.n = self.cells_per_frame if layout is None else len(layout.index)
-        self._routes: dict[Cut | None, Route] = {}
+        self.transfers: dict[Hashable, Transfer] = {}
 
     def coordinates(self, dim: int) -> Tensor:
         """Where each packed cell lies along `dim` of the whole batch: `(frames·n,)`, on the CPU."""
@@ -148,20 +145,30 @@ class SlabPacking(Packing):
         """The process that holds each packed cell under `cut`."""
         return torch.tensor(cut.owners)[self.coordinates(cut.dim)]
 
+    def suits(self, grouping: Grouping) -> bool:
+        return self.cut is None or self.partition.suits(self.cut, grouping)
+
+    def best_for(self, ahead: Sequence[Grouping]) -> "SlabPacking":
+        return self.partition.packing(self.partition.best_cut(ahead))
+
     def moved(self, h: Tensor, to: "SlabPacking") -> Tensor:
         """Packed cells `h`, packed as `to` has them."""
         if to.cut == self.cut:
             return h
-        if to.cut not in self._routes:
-            (leaving, sent), (arriving, received) = self._sorted_for(to), to._sorted_for(self)
-            self._routes[to.cut] = Route(
-                self.placed(leaving), sent, received, self.placed(arriving.argsort())
-            )
-        route = self._routes[to.cut]
-        cells = exchanged(
-            h.flatten(0, 1).index_select(0, route.leaving), route.sent, route.received, self.group
+        if to.cut not in self.transfers:
+            (before, sent), (after, received) = self._sorted_for(to), to._sorted_for(self)
+            self.transfers[to.cut] = Transfer(before, sent, received, after)
+            to.transfers[self.cut] = self.transfers[to.cut].reversed()
+        return self.transfers[to.cut](h.flatten(0, 1), self.group).unflatten(0, (to.frames, to.n))
+
+    def order_by(self, keys: Tensor) -> Order | None:
+        """None if `keys` are in order already."""
+        if (keys[1:] >= keys[:-1]).all():
+            return None
+        order = keys.argsort(stable=True)
+        return self.placed(order), self.placed(
+            torch.empty_like(order).index_put_((order,), torch.arange(len(keys)))
         )
-        return cells.index_select(0, route.arrived).unflatten(0, (to.frames, to.n))
 
     def placed(self, table: Tensor) -> Tensor:
         return send(table, self.partition.device)
@@ -170,9 +177,9 @@ class SlabPacking(Packing):
         self, function: RowFunction, inputs: Sequence[Tensor], grouping: Grouping, with_coords: bool = False
     ) -> Tensor:
         """If the cut goes through the rows, the cells move to one that does not, and back."""
-        if self.cut is None or self.partition.suits(self.cut, grouping):
+        if self.suits(grouping):
             return super().map_rows(function, inputs, grouping, with_coords)
-        other = self.partition.packing(self.partition.best_cut([grouping]))
+        other = self.best_for([grouping])
         mixed = other.map_rows(function, [self.moved(h, other) for h in inputs], grouping, with_coords)
         return other.moved(mixed, self)
 
@@ -189,10 +196,10 @@ class SlabPacking(Packing):
         cells = table.index_select(self.dim - len(self.lead), self.placed(self.slices)).flatten(0, -2)
         return cells if self.layout is None else cells.index_select(0, self.layout.index % len(cells))
 
-    def _sorted_for(self, other: "SlabPacking") -> tuple[Tensor, list[int]]:
+    def _sorted_for(self, other: "SlabPacking") -> tuple[Order | None, list[int]]:
         assert other.cut is not None
         owners = self.owners(other.cut)
-        return owners.argsort(stable=True), owners.bincount(minlength=self.group.size()).tolist()
+        return self.order_by(owners), owners.bincount(minlength=self.group.size()).tolist()
 
 
 def _slices(cut: Cut, rank: int) -> Tensor:

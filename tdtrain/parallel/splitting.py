@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from torch import nn
 from torch.distributed import ProcessGroup
@@ -17,24 +16,27 @@ from tdtrain.lattice.slab import Slab
 from tdtrain.mixers.attention import Attention
 from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.parallel.forward import SlabForward
-from tdtrain.parallel.heads import splits_by_heads, sweep_by_heads
-from tdtrain.parallel.kernels import long_dims, pooled_kernels
+from tdtrain.parallel.heads import SweepByHeads, splits_by_heads
+from tdtrain.parallel.kernels import SlabLineKernels, SlabPooledKernels, long_dims
 from tdtrain.parallel.partition import bundles_of
+
+KERNELS: dict[type, type] = {PooledKernels: SlabPooledKernels, LineKernels: SlabLineKernels}
 
 
 def split_model(model: nn.Module, group: ProcessGroup) -> None:
     """From now on, `model(x, present)` takes this process's `Slab` of `x`, and the whole of `present`.
 
     It returns the same slab of the output, or with `pool` all of it. Each process's loss is its part of the
-    whole, and the gradients of the weights are to be summed over the group.
+    whole, and the gradients of the weights are to be summed over the group. Given all of `x`, the model cuts
+    it, and every process gets all of the output.
     """
     check_splittable(model, group.size())
     assert isinstance(model, LatticeModel)
     for block in model.stack.branches:
-        if isinstance(op := block.op, PooledKernels):
-            op.forward = partial(pooled_kernels, op)  # type: ignore[method-assign]
+        if type(op := block.op) in KERNELS:
+            op.__class__ = KERNELS[type(op)]
         elif isinstance(op, Sweep) and splits_by_heads(op, group.size()):
-            op.forward = partial(sweep_by_heads, op)  # type: ignore[method-assign]
+            op.__class__ = SweepByHeads
     model.forward = SlabForward(model, group)  # type: ignore[method-assign]
 
 
@@ -83,10 +85,10 @@ def _obstacle(model: nn.Module, count: int) -> str | None:
 
 
 def _obstacle_in(op: nn.Module, lattice: Lattice, count: int) -> str | None:
-    if type(op) in (PooledKernels, LineKernels):
+    if type(op) in (*KERNELS, *KERNELS.values()):
         has_another_axis = len(long_dims(lattice)) + lattice.time > 1
         return None if has_another_axis else "a kernel spans the lattice's only axis. Use model=flatten."
-    if type(op) is not Sweep:
+    if type(op) not in (Sweep, SweepByHeads) or not isinstance(op, Sweep):
         return None if type(op) is MLP else f"{type(op).__name__} is no sweep, and may read any cell."
     lengths = [2] * lattice.time + [*lattice.shape]
     if any(bundles_of(op.grouping, axis, length).any() for axis, length in enumerate(lengths)):

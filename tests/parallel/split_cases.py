@@ -7,8 +7,11 @@ import torch
 from torch import distributed, nn
 
 from tdtrain import Lattice, LatticeModel, UsageError
+from tdtrain.costs.meter import MemoryMeter
 from tdtrain.mixers import MIXERS
+from tdtrain.ops.padding import zero_padded
 from tdtrain.parallel import Slab, check_splittable, split_model
+from tdtrain.parallel.collectives import DryGroup
 
 
 class Cumulative(nn.Module):
@@ -51,7 +54,7 @@ def drawn_mask(draw, shape):
 
 
 def drawn_case(seed):
-    """A number of processes, a model that they can split, its input and its `present`."""
+    """A number of processes, a model that they can split, its input, and the rest of its arguments."""
     draw = random.Random(seed)
     while True:
         torch.manual_seed(draw.randrange(2**32))
@@ -72,28 +75,31 @@ def drawn_case(seed):
         present = drawn_mask(draw, dims) if draw.random() < 0.4 else None
         x = torch.randn(*dims, 2, dtype=torch.float64)
         absent = ~lattice.mask.expand(dims) if present is None else ~(lattice.mask & present)
-        return count, model, x.masked_fill(absent.unsqueeze(-1), torch.nan), present, options
+        return count, model, x.masked_fill(absent.unsqueeze(-1), torch.nan), {"present": present}, options
 
 
-def largest_difference(model, x, present, group, **more):
+def largest_difference(model, x, group, given_whole=False, **more):
     """Between whole and split, in the output and in the gradients of the input and of every weight."""
     lead, count = 1 + model.lattice.time, group.size()
     slab, split = Slab(model.lattice.shape, group.rank(), count), copy.deepcopy(model)
     split_model(split, group)
     x, own_x = x.clone().requires_grad_(), slab.cut(x, lead).clone().requires_grad_()
+    after = slab.edges[-1] - slab.stop
+    given = zero_padded(own_x, lead + slab.axis, slab.start, after) if given_whole else own_x
+    is_whole = given_whole or model.pool
     with torch.random.fork_rng():
-        y = model(x, present, **more)
+        y = model(x, **more)
     weights = torch.randn(y.shape, dtype=y.dtype, generator=torch.Generator().manual_seed(0))
-    own_y = split(own_x, present, **more)
+    own_y = split(given, **more)
     (y * weights).sum().backward()
-    (own_y * (weights / count if model.pool else slab.cut(weights, lead))).sum().backward()
+    (own_y * (weights / count if is_whole else slab.cut(weights, lead))).sum().backward()
 
     named = [(name, p) for name, p in split.named_parameters() if model.get_parameter(name).grad is not None]
     assert not [name for name, p in named if p.grad is None], "DDP would wait for these"
     gradients = torch.cat([p.grad.flatten() for _, p in named])
     distributed.all_reduce(gradients, group=group)
     pairs = [
-        (own_y, y if model.pool else slab.cut(y, lead)),
+        (own_y, y if is_whole else slab.cut(y, lead)),
         (own_x.grad, slab.cut(x.grad, lead)),
         (gradients, torch.cat([model.get_parameter(name).grad.flatten() for name, _ in named])),
     ]
@@ -101,3 +107,27 @@ def largest_difference(model, x, present, group, **more):
     worst = torch.stack([(own - whole).abs().max().nan_to_num(1) for own, whole in pairs]).max().detach()
     distributed.all_reduce(worst, distributed.ReduceOp.MAX, group)
     return worst.item()
+
+
+def blob(shape):
+    """A ball in one corner, of about a tenth of the cells."""
+    places = torch.stack(torch.meshgrid(*(torch.linspace(0, 1, size) for size in shape), indexing="ij"))
+    return (places - 0.3).square().sum(0) < 0.3**2
+
+
+def share_of_memory(lattice, count, **options):
+    """The fullest process's peak over one process's, times the number of processes."""
+    model = LatticeModel(lattice, 1, 1, **{"d_model": 32, "checkpoint": False} | options)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+
+    def peak(index, count):
+        if count > 1:
+            split_model(model, DryGroup(index, count))
+        with MemoryMeter() as meter:
+            x = torch.ones(1, *[8] * lattice.time, *Slab(lattice.shape, index, count).own_shape, 1)
+            model(x).square().sum().backward()
+        return meter.peak
+
+    whole = peak(0, 1)
+    return max(peak(index, count) for index in range(count)) * count / whole
