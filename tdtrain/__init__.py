@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tdtrain.compose.axial import AxialScan as AxialScan
     from tdtrain.compose.flatten import Flatten as Flatten
     from tdtrain.compose.kernel import AxialKernel as AxialKernel
+    from tdtrain.compose.window import Window as Window
     from tdtrain.data.datamodule import LatticeDataModule as LatticeDataModule
     from tdtrain.errors import Diverged as Diverged
     from tdtrain.errors import Interrupted as Interrupted
@@ -41,7 +42,7 @@ _EXPORTS = {
     "api": ["compare", "cost", "train"],
     "comparison.report": ["Comparison"],
     "comparison.study_report": ["Study"],
-    "compose": ["AxialKernel", "AxialScan", "Flatten"],
+    "compose": ["AxialKernel", "AxialScan", "Flatten", "Window"],
     "data.datamodule": ["LatticeDataModule"],
     "errors": ["Diverged", "Interrupted", "UsageError"],
     "lattice.geometry": ["Lattice"],

@@ -78,6 +78,96 @@ def flatten(mixers, lattice, x, exists, causal=True):
     return out
 
 
+def windows(mixers, lattice, x, exists, causal=True, window=2, scan="raster", join_time=True):
+    h, causal = torch.where(exists[..., None], x, 0), causal and lattice.time and join_time
+    sizes = [window] * len(lattice.axis_names) if isinstance(window, int) else window
+    steps, *sizes = sizes if len(sizes) > lattice.rank else [exists.shape[1], *sizes]
+    box, scans = [*map(min, sizes, lattice.shape)], 0
+    for layer, mixer in enumerate(mixers):
+        axes = zip(lattice.shape, box, lattice.wraps, strict=True)
+        along = [windows_along(length, size, layer % 2, wraps) for length, size, wraps in axes]
+        path = scan_path(scan, box, scans)
+        if scan != "cyclic" and causal and layer % 2 and isinstance(mixer, Mixer):
+            path = path[::-1]
+        scans += not isinstance(mixer, Attention)
+        rows = []
+        for sample, times, spans in itertools.product(
+            range(len(x)), _times(lattice, exists, steps, layer % 2, join_time), itertools.product(*along)
+        ):
+            cells = [tuple(span[i] for span, i in zip(spans, place, strict=True)) for place in path]
+            rows.append([(sample, *time, *cell) for time in times for cell in cells if None not in cell])
+        h = h + mix_rows(mixer, normed(h), exists, rows, causal)
+    return h
+
+
+def _times(lattice, exists, size, shifted, join_time):
+    """The steps of each window."""
+    if not lattice.time:
+        return [[()]]
+    n = exists.shape[1]
+    edges = [0, *range(size + shifted * (size // 2), n, size), n] if join_time else range(n + 1)
+    return [[(step,) for step in range(*span)] for span in itertools.pairwise(edges)]
+
+
+def windows_along(length, size, shifted, wraps):
+    """The cell at each place of each window, or None."""
+    early = size - size // 2 if shifted and 1 < size < length else 0
+    cells = [*range(length)]
+    cells = cells[length - early :] + cells[: length - early] if wraps else [None] * early + cells
+    return [(cells[start : start + size] + [None] * size)[:size] for start in range(0, len(cells), size)]
+
+
+def mix_rows(mixer, h, exists, rows, causal):
+    """`rows` are lists of indices. Causal attention sees the whole of its own step."""
+    update = torch.zeros_like(h)
+    for row in filter(None, ([cell for cell in row if exists[cell]] for row in rows)):
+        cells = tuple(torch.tensor(row).T)
+        if causal and isinstance(mixer, Attention):
+            later = cells[1][:, None] < cells[1]
+            update[cells] = attention(mixer, h[cells], False, torch.where(later, -torch.inf, 0))
+        else:
+            update[cells] = mix(mixer, h[cells], causal)
+    return update
+
+
+def scan_path(scan, shape, layer=0):
+    """Every cell of a box, in order."""
+    cells = [*itertools.product(*map(range, shape))]
+    long = [axis for axis, length in enumerate(shape) if length > 1]
+    if scan == "snake":
+        return snake(shape)
+    if scan == "hilbert" and len(long) > 1:
+        assert len(long) == 2
+        first, second = sorted(long, key=lambda axis: (shape[axis] - 1).bit_length())
+        curve = hilbert_square((max(shape) - 1).bit_length())
+        return sorted(cells, key=lambda cell: curve.index((cell[first], cell[second])))
+    if scan == "cyclic" and long:
+        turn = layer % len(long)
+        backward = (layer // len(long) + turn) % 2 == 1
+        return sorted(cells, key=lambda cell: [cell[i] for i in long[turn:] + long[:turn]], reverse=backward)
+    return cells
+
+
+def snake(shape):
+    if not shape:
+        return [()]
+    inner = snake(shape[1:])
+    return [(i, *cell) for i in range(shape[0]) for cell in (inner[::-1] if i % 2 else inner)]
+
+
+def hilbert_square(order):
+    """Four copies of the curve of one order less, the first and the last of them mirrored."""
+    if not order:
+        return [(0, 0)]
+    part, half = hilbert_square(order - 1), 2 ** (order - 1)
+    return [
+        *((j, i) for i, j in part),
+        *((i, j + half) for i, j in part),
+        *((i + half, j + half) for i, j in part),
+        *((2 * half - 1 - j, half - 1 - i) for i, j in part),
+    ]
+
+
 def kernel(stack, mixers, x, exists, causal=True):
     lattice, h = stack.lattice, torch.where(exists[..., None], x, 0)
     space = _pooled_frame if stack.kernel == "pooled" else _per_line_frame

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import references
 import torch
 
-from tdtrain import AxialKernel, AxialScan, Flatten, Lattice, ScanPlan
+from tdtrain import AxialKernel, AxialScan, Flatten, Lattice, ScanPlan, Window
 from tdtrain.mixers import MIXERS
 
 WIDTH, HEADS = 8, 2
@@ -67,7 +67,9 @@ def stack_and_reference(composition, mixer, lattice, plan=None, causal=True, **o
 
     axes = lattice.long_axes or lattice.axis_names
     plan = plan or ScanPlan.cyclic(axes, len(axes) if composition == "axial" else 2)
-    kind = {"flatten": Flatten, "axial": AxialScan, "kernel": AxialKernel}[composition]
+    kind = {"flatten": Flatten, "axial": AxialScan, "kernel": AxialKernel, "window": Window}[composition]
+    if composition == "window":
+        options = {"window": 2} | options
     stack = kind(factory, plan, lattice, WIDTH, causal=causal, **{"n_heads": HEADS} | options).double()
 
     def reference(x, exists):
@@ -75,6 +77,9 @@ def stack_and_reference(composition, mixer, lattice, plan=None, causal=True, **o
             return references.kernel(stack, mixers, x, exists, causal)
         if composition == "axial":
             return references.axial(mixers, plan, lattice, x, exists, causal)
+        if composition == "window" or "scan" in options:
+            window, scan = options.get("window", 99), options.get("scan", "raster")
+            return references.windows(mixers, lattice, x, exists, causal, window, scan, stack.join_time)
         return references.flatten(mixers, lattice, x, exists, causal)
 
     return stack, reference

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from tdtrain.compose.contraction import apply_kernels, project_columns, slice_sums
 from tdtrain.compose.stack import Composition, MixerSource
 from tdtrain.compose.sweep import Sweep
-from tdtrain.errors import require_choice
+from tdtrain.errors import UsageError, require_choice
 from tdtrain.lattice.geometry import TIME, Lattice
 from tdtrain.lattice.limits import require_flags
 from tdtrain.lattice.packing import Packing
@@ -64,6 +64,11 @@ class AxialKernel(Composition):
     def build_layer(self, index: int, step: Step) -> list[nn.Module]:
         check_heads(self.d_model, self.n_heads)
         names = [name for name in self.lattice.long_axes if name in self.lattice.names]
+        if [size > 1 for size in self.trained_shape] != [size > 1 for size in self.lattice.shape]:
+            raise UsageError(
+                f"Kernels for {self.trained_shape} cells do not fit {self.lattice.shape}: "
+                "an axis of length 1 has none, so it must have that length in both or in neither."
+            )
 
         def new_kernel() -> AxisKernel:
             return AxisKernel(self.d_model, self.n_heads, self.gate, self.qk_norm, self.identity)

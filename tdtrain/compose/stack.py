@@ -1,28 +1,30 @@
 """The residual loop that every composition shares."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tdtrain.compose.blocks import MLPS, ResidualBlock, new_norm
+from tdtrain.compose.conditioning import Conditioning
+from tdtrain.compose.stages import Merge, Spread, scale_of_layers
 from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import UsageError, require_choice, require_count
 from tdtrain.lattice.geometry import OTHER_SHAPES, TIME, Lattice, checked_trained_shape
-from tdtrain.lattice.layout import Fill, Grouping, Layout, built_ahead, sample_layout
+from tdtrain.lattice.layout import Fill, Grouping, Layout
 from tdtrain.lattice.limits import require_flags, require_number, require_size
 from tdtrain.lattice.mask_index import MaskIndex
-from tdtrain.lattice.packing import Packing, check_input, needs_index
+from tdtrain.lattice.packing import Packing, check_input
 from tdtrain.lattice.plan import ScanPlan, Step
+from tdtrain.lattice.rules import CellRule, KeyFunction, Listed, StepWindows
+from tdtrain.lattice.scales import Scale, coarser_lattice, coarser_shape, fixed_layouts, sample_layouts
 from tdtrain.mixers.attention import Attention
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import ENCODINGS, Encoding
-from tdtrain.ops import Linear, LinearPair, block
 
 KEPT_BYTES = 24  # about what a block keeps for the backward pass, for each value that it is given
-
-NORMS: dict[str, Callable[..., nn.Module]] = {"layer": nn.LayerNorm, "rms": nn.RMSNorm}
 
 MixerSource = nn.Module | Callable[[], nn.Module]
 """A built module, shared by all layers, or a factory that is called once per layer."""
@@ -34,45 +36,19 @@ def is_worth_recomputing(values: float, device: torch.device) -> bool:
     return values * KEPT_BYTES > room
 
 
-def new_norm(kind: bool | str, d_model: int, eps: float) -> nn.Module:
-    """True is `layer`, and False is none."""
-    if isinstance(kind, bool):
-        return nn.LayerNorm(d_model, eps) if kind else nn.Identity()
-    require_choice("norm", kind, NORMS)
-    return NORMS[kind](d_model, eps)
-
-
-class MLP(nn.Module):
-    """Two linear maps with a GELU between them, applied to each cell alone."""
-
-    def __init__(self, d_model: int, hidden: int) -> None:
-        super().__init__()
-        self.up, self.down = Linear(d_model, hidden), Linear(hidden, d_model)
-
-    def forward(self, h: Tensor, packing: Packing) -> Tensor:
-        return self.down(F.gelu(self.up(h)))
-
-    def without_rows(self, packing: Packing) -> LinearPair:
-        return LinearPair(self.up, self.down)
-
-
-class ResidualBlock(nn.Module):
-    """`h + dropout(op(norm(h)))`."""
-
-    def __init__(self, norm: nn.Module, op: nn.Module, dropout: float, residual: bool) -> None:
-        super().__init__()
-        self.norm, self.op, self.dropout, self.residual = norm, op, dropout, residual
-
-    def forward(self, h: Tensor, packing: Packing) -> Tensor:
-        return block(h, self.norm, self.op, packing, self.dropout if self.training else 0.0, self.residual)
-
-
 class Composition(nn.Module):
     """Layers over the packed cells of a lattice. A subclass writes `build_layer`.
 
-    `mixer` may also map each axis name to its own source. `chunk` caps the rows per mixer call.
-    `mlp_ratio` adds an MLP to each layer. `causal=False` makes time two-way. `encoding` is `rotary` or
-    `relative`. `checkpoint` recomputes activations in the backward pass; by default, if they are large.
+    `mixer` may also map each axis name to its own source, or be a list by layer, which repeats. `chunk` caps
+    the rows per mixer call. `mlp_ratio` adds an `mlp`, `gelu` or `swiglu`, to each layer. `causal=False`
+    makes time two-way. `encoding` is `rotary` or `relative`. `checkpoint` recomputes activations in the
+    backward pass; by default, if they are large. `drop_path` is the chance that the last layer's blocks skip
+    a sample. With `d_condition`, every block is modulated by a `condition` of that width.
+
+    `stages` are the layers at each scale, each half as fine as the last. The stack then `comes_back` up
+    through as many layers, or else ends at the coarsest scale. The plan has a step for each layer, and in
+    `build_layer`, `lattice` is that of the layer's scale.
+
     `trained_shape` is the shape that the weights belong to, and `other_shape` says what the lattice's own
     then is: `finer`, the same domain in other cells, or `larger`, another number of the same cells.
     """
@@ -82,7 +58,7 @@ class Composition(nn.Module):
 
     def __init__(
         self,
-        mixer: MixerSource | Mapping[str, MixerSource],
+        mixer: MixerSource | Mapping[str, MixerSource] | Sequence[MixerSource | Mapping[str, MixerSource]],
         plan: ScanPlan,
         lattice: Lattice,
         d_model: int,
@@ -99,6 +75,11 @@ class Composition(nn.Module):
         trained_shape: Sequence[int] | None = None,
         other_shape: str = "finer",
         norm_eps: float = 1e-5,
+        mlp: str = "gelu",
+        drop_path: float = 0.0,
+        d_condition: int = 0,
+        stages: Sequence[int] | None = None,
+        comes_back: bool = True,
     ) -> None:
         super().__init__()
         require_size("d_model", d_model)
@@ -106,9 +87,16 @@ class Composition(nn.Module):
         require_number("mlp_ratio", mlp_ratio)
         require_number("dropout", dropout)
         require_number("norm_eps", norm_eps)
-        require_flags(
-            residual=residual, causal=causal, checkpoint=False if checkpoint is None else checkpoint
-        )
+        require_number("drop_path", drop_path)
+        require_flags(residual=residual, causal=causal, comes_back=comes_back)
+        require_flags(checkpoint=False if checkpoint is None else checkpoint)
+        require_choice("mlp", mlp, MLPS)
+        if drop_path == 1 or (drop_path and not residual):
+            raise UsageError("drop_path must be below 1, and needs the residual to go round a block.")
+        conditioning = Conditioning(d_condition, d_model) if d_condition else None
+        scales = [0] * len(plan) if stages is None else scale_of_layers(stages, comes_back)
+        if len(scales) != len(plan):
+            raise UsageError(f"stages={stages} need a plan of {len(scales)} steps, not of {len(plan)}.")
         require_choice("other_shape", other_shape, OTHER_SHAPES)
         if chunk is not None:
             require_count("chunk", chunk)
@@ -117,22 +105,25 @@ class Composition(nn.Module):
         self.plan, self.lattice, self.d_model, self.n_heads = plan, lattice, d_model, n_heads
         self.chunk, self.causal, self.encoding, self.checkpoint = chunk, causal, encoding, checkpoint
         self.trained_shape, self.other_shape = checked_trained_shape(lattice, trained_shape), other_shape
-        self.layout = None if lattice.is_dense else Layout(lattice.mask)
+        self.d_condition, self.drop_path, self.comes_back = d_condition, drop_path, comes_back
+        self.mlp, self.mlp_ratio = mlp, mlp_ratio
         self.groupings: list[Grouping] = []  # those of the sweeps, which a mask per sample is indexed for
         self.mixed_axes: set[str | None] = set()  # those that a mixer was made for; None is all at once
 
-        self._sources = [mixer]  # in a list, so that a shared module is not registered twice
-        self.branches = nn.ModuleList()  # the residual blocks; stored weights have this name
-        for index, step in enumerate(plan.resolve(lattice, warn=self.follows_plan)):
-            ops = self.build_layer(index, step)
-            if mlp_ratio:
-                ops = [*ops, MLP(d_model, max(round(mlp_ratio * d_model), 1))]
-            self.branches.extend(
-                ResidualBlock(new_norm(norm, d_model, norm_eps), op, dropout, residual) for op in ops
-            )
-        del self._sources  # a lambda would stop the stack from being pickled
-        if self.layout is not None:  # it was built on the CPU, and the weights on the default device
-            self.layout.to(torch.get_default_device())
+        def fresh_norm() -> nn.Module:
+            return new_norm(norm, d_model, norm_eps)
+
+        def blocks_of(ops: Sequence[nn.Module]) -> list[nn.Module]:
+            ops = [*ops, MLPS[mlp](d_model, max(round(mlp_ratio * d_model), 1))] if mlp_ratio else ops
+            width = d_model if d_condition else 0
+            return [ResidualBlock(fresh_norm(), op, dropout, residual, width) for op in ops]
+
+        self.branches = nn.ModuleList()  # the blocks and changes of scale; stored weights have this name
+        self.depths: list[float] = []  # of each branch's layer, as a share of all layers
+        self._build_layers(mixer, scales, blocks_of, fresh_norm)
+        self.layout, *coarse = fixed_layouts(self.scales, torch.get_default_device())
+        self.coarse_layouts = nn.ModuleList(coarse)  # type: ignore[arg-type]
+        self.conditioning = conditioning
         if encoding is not None and not any(isinstance(module, Encoding) for module in self.modules()):
             raise UsageError(
                 f"{encoding} positions act inside attention, and this model has none. "
@@ -143,18 +134,68 @@ class Composition(nn.Module):
         """One layer's operations, each `(h, packing) -> h`. Norm, residual and MLP are added round them."""
         raise NotImplementedError
 
-    def forward(self, x: Tensor, present: Tensor | None = None) -> Tensor:
+    def _build_layers(
+        self,
+        mixer: Any,
+        scales: Sequence[int],
+        blocks_of: Callable[[Sequence[nn.Module]], list[nn.Module]],
+        fresh_norm: Callable[[], nn.Module],
+    ) -> None:
+        """`scales` has each layer's. While it is built, the stack stands for that scale."""
+        sources = [*mixer] if isinstance(mixer, list | tuple) else [mixer]
+        if not sources:
+            raise UsageError("A list of mixers needs at least one.")
+        stands, factors = [(self.lattice, self.trained_shape, self.groupings)], []
+        for _ in range(max(scales)):
+            lattice, trained, _ = stands[-1]
+            factors.append(tuple(min(length, 2) for length in trained))
+            stands.append((coarser_lattice(lattice, factors[-1]), coarser_shape(trained, factors[-1]), []))
+        steps = self.plan.resolve(self.lattice, warn=self.follows_plan)
+        for index, (step, scale, before) in enumerate(zip(steps, scales, [0, *scales], strict=False)):
+            if scale != before:
+                change = Merge if scale > before else Spread
+                self.branches.append(change(fresh_norm(), self.d_model, factors[min(scale, before)]))
+            self.lattice, self.trained_shape, self.groupings = stands[scale]
+            self._source = [sources[index % len(sources)]]  # in a list, or a shared module is registered
+            self.branches.extend(blocks_of(self.build_layer(index, step)))
+            self.depths += [(index + 1) / len(steps)] * (len(self.branches) - len(self.depths))
+        del self._source  # a lambda would stop the stack from being pickled
+        self.lattice, self.trained_shape, self.groupings = stands[0]
+        self.coarser = tuple(
+            Scale(lattice, tuple(groupings), merged)
+            for (lattice, _, groupings), merged in zip(stands[1:], factors, strict=True)
+        )
+
+    @property
+    def scales(self) -> tuple[Scale, ...]:
+        """From the finest on."""
+        return Scale(self.lattice, tuple(self.groupings)), *self.coarser
+
+    @property
+    def layouts(self) -> list[Layout | None]:
+        """Those of the lattice's own mask, at each scale."""
+        return [self.layout, *self.coarse_layouts]  # type: ignore[list-item]
+
+    def forward(self, x: Tensor, present: Tensor | None = None, condition: Tensor | None = None) -> Tensor:
         check_input(self.lattice, x, present, self.d_model)
         packing = self.packing(x, present)
-        return packing.unpack(self.run_packed(packing.pack(x), packing))
+        h, packing = self.encode(packing.pack(x), packing, condition)
+        return packing.unpack(h)
 
     def packing(self, x: Tensor, present: Tensor | None) -> Packing:
         """`present` is best left on the CPU, where its index tables are built."""
         if present is None:
-            return Packing(self.lattice, self.layout, x.shape[:-1])
+            return self.packing_with(self.layouts, x.shape[:-1])
         present = present.cpu()
-        layout = sample_layout(self.lattice, present, built_ahead(self.groupings, x), bucketed=not x.is_cpu)
-        return Packing(self.lattice, MaskIndex(present, [layout]).to(x.device).layouts[0], x.shape[:-1])
+        layouts = sample_layouts([scale.for_batch(x) for scale in self.scales], present, not x.is_cpu)
+        return self.packing_with(MaskIndex(present, layouts).to(x.device).layouts, x.shape[:-1])
+
+    def packing_with(self, layouts: Sequence[Layout | None], dims: Sequence[int]) -> Packing:
+        """For a batch of `dims`, `(B, [T,] *shape)`, from its layout at each scale."""
+        lead, coarser = dims[: 1 + self.lattice.time], None
+        for scale, layout in zip(self.coarser[::-1], layouts[:0:-1], strict=True):
+            coarser = Packing(scale.lattice, layout, (*lead, *scale.lattice.shape), coarser)
+        return Packing(self.lattice, layouts[0], dims, coarser)
 
     def recomputes(self, values: int, device: torch.device) -> bool:
         """Whether a residual stream of this many values is checkpointed."""
@@ -162,14 +203,56 @@ class Composition(nn.Module):
             return is_worth_recomputing(values * len(self.branches), device)
         return bool(self.checkpoint) and self.training
 
-    def run_packed(self, h: Tensor, packing: Packing) -> Tensor:
-        recompute = self.recomputes(h.numel(), h.device)
-        for branch in self.branches:
-            h = checkpoint(branch, h, packing, use_reentrant=False) if recompute else branch(h, packing)
+    def encode(self, h: Tensor, packing: Packing, condition: Tensor | None = None) -> tuple[Tensor, Packing]:
+        """The packed output, with the packing of the scale that it is at."""
+        h = self.run_packed(h, packing) if condition is None else self.run_packed(h, packing, condition)
+        while not self.comes_back and packing.coarser is not None:
+            packing = packing.coarser
+        return h, packing
+
+    def run_packed(self, h: Tensor, packing: Packing, condition: Tensor | None = None) -> Tensor:
+        recompute, skips = self.recomputes(h.numel(), h.device), []
+        further = self.block_inputs(condition, self.kept_paths(packing.dims[0], h), packing.dims[0])
+        for branch, inputs in zip(self.branches, further, strict=True):
+            if isinstance(branch, Merge):
+                assert packing.coarser is not None
+                skips.append((h, packing))
+                h, packing = branch(h, packing, packing.coarser), packing.coarser
+            elif isinstance(branch, Spread):
+                skip, packing = skips.pop()
+                h = branch(h, packing, skip)
+            elif recompute:
+                h = checkpoint(branch, h, packing, *inputs, use_reentrant=False)
+            else:
+                h = branch(h, packing, *inputs)
         return h
 
+    def kept_paths(self, n_samples: int, like: Tensor) -> Tensor | None:
+        """Stochastic depth (Huang et al., 2016), whose rate rises with depth to `drop_path`.
+
+        `(branches, samples, 1)`: 0 where a block skips a sample, and elsewhere what keeps the mean.
+        """
+        if not (self.drop_path and self.training):
+            return None
+        draws = torch.rand(len(self.depths), n_samples, 1, dtype=torch.float32, device=like.device)
+        rates = [self.drop_path * depth for depth in self.depths]
+        kept = [(draw >= rate).to(like.dtype) / (1 - rate) for draw, rate in zip(draws, rates, strict=True)]
+        return torch.stack(kept)
+
+    def block_inputs(
+        self, condition: Tensor | None, kept: Tensor | None, n_samples: int
+    ) -> list[tuple[Tensor | None, ...]]:
+        """For each branch, what a block takes after `h` and `packing`."""
+        if self.conditioning is not None:
+            condition = self.conditioning(condition, n_samples)
+        elif condition is not None:
+            raise UsageError("This model takes no `condition`. Build it with d_condition, that one's width.")
+        if kept is None:
+            return [() if condition is None else (condition,)] * len(self.branches)
+        return [(condition, own) for own in kept]
+
     def new_mixer(self, axis: str | None = None) -> nn.Module:
-        source = self._sources[0]
+        source = self._source[0]
         self.mixed_axes.add(axis)
         if isinstance(source, Mapping):
             if axis is None or axis not in source:
@@ -186,13 +269,41 @@ class Composition(nn.Module):
             )
         return mixer
 
+    def sweep_groups(
+        self,
+        mixer: nn.Module,
+        group: KeyFunction | None = None,
+        order: KeyFunction | None = None,
+        *,
+        join_time: bool = True,
+    ) -> Sweep:
+        """`mixer` over groups of cells, in an order of your own.
+
+        `group` and `order` are called once, with the spatial coordinates `(n, rank)` of the lattice's cells.
+        They return a key for each: `(n,)`, or `(n, k)` where the first counts most. Cells with the same
+        `group` make a row, sorted by `order`; by default all cells do, in row-major order. With `join_time`
+        a row holds its group at all steps, one after another.
+        """
+        require_flags(join_time=join_time)
+        axes = self.lattice.axis_names if join_time else self.lattice.names
+        return self.sweep(mixer, axes, rule=Listed(self.lattice, group, order))
+
     def sweep(
-        self, mixer: nn.Module, axes: str | Sequence[str], direction: str = "both", *, mirror: bool = False
+        self,
+        mixer: nn.Module,
+        axes: str | Sequence[str],
+        direction: str = "both",
+        *,
+        mirror: bool = False,
+        rule: CellRule | None = None,
+        steps: StepWindows | None = None,
     ) -> Sweep:
         """`mixer` along one axis, or over a list of neighbouring axes that are flattened into one row.
 
-        `mirror` reverses the cells inside each time step.
+        `mirror` reverses the cells inside each time step. `rule` and `steps` are those of `Grouping`.
         """
+        if not axes:
+            raise UsageError(f"A sweep needs an axis to mix along, and was given none of {self.lattice!r}.")
         indices = tuple(self.lattice.axis_index(axis) for axis in ([axes] if isinstance(axes, str) else axes))
         spatial = indices[1:] if self.lattice.time and indices[0] == 0 else indices
         joined = bool(spatial) and spatial != indices
@@ -210,20 +321,19 @@ class Composition(nn.Module):
 
         attends = isinstance(mixer, Mixer) and mixer.attends
         fill: Fill = "padded" if isinstance(mixer, Mixer) else "exact"
-        is_ring = len(indices) == 1 and self._wraps(indices[0])
+        is_ring = len(indices) == 1 and self._wraps(indices[0]) and rule is None
         if isinstance(mixer, Mixer) and mixer.keeps_gaps and (isinstance(axes, str) or is_ring):
             fill = "spaced"
-        if type(mixer) is Attention and not causal_time and direction == "both":
+        if type(mixer) is Attention and not causal_time and direction == "both" and rule is None:
             fill = "shared"  # not for a subclass, which may mix across the lines of a row
-        grouping = Grouping(indices, indices if direction == "backward" else spatial if mirror else (), fill)
+        flipped = indices if direction == "backward" else spatial if mirror else ()
+        grouping = Grouping(indices, flipped, fill, rule, steps)
         if grouping not in self.groupings:
             self.groupings.append(grouping)
-        if self.layout is not None and needs_index(self.lattice, grouping):
-            # Now, so that a compiled forward builds nothing.
-            self.layout.rows(grouping.shifted(-self.lattice.time))
+        step_size = self.lattice.n_valid if rule is None else rule.longest
         facts = Rows(
             causal=causal_time or direction != "both",
-            step_size=self.lattice.n_valid if attends and joined and causal_time else 1,
+            step_size=step_size if attends and joined and causal_time else 1,
             spacing=self._spacing(indices[0]) if len(indices) == 1 else 1.0,
             periodic=is_ring and fill == "spaced" and direction == "both",
         )

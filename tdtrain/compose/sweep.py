@@ -40,7 +40,8 @@ class Sweep(nn.Module):
         """None if attention along this sweep needs more than to know which cells see each other."""
         axes, causal = self.grouping.axes, self.facts.causal
         by_steps = len(axes) == 1 or self.facts.step_size > 1
-        if self.encoding is not None or self.chunk or self.grouping.flipped or (causal and not by_steps):
+        is_line = self.grouping.rule is None and not self.grouping.flipped
+        if self.encoding is not None or self.chunk or not is_line or (causal and not by_steps):
             return None
         return packing.lines(axes, causal)
 
@@ -73,4 +74,5 @@ class Sweep(nn.Module):
         return y
 
     def extra_repr(self) -> str:
-        return f"axes={self.grouping.axes}, flipped={self.grouping.flipped}, causal={self.facts.causal}"
+        cells = self.grouping.rule or f"flipped={self.grouping.flipped}"
+        return f"axes={self.grouping.axes}, {cells}, causal={self.facts.causal}"

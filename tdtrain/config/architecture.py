@@ -112,7 +112,7 @@ class Architecture:
             unmet["model.pool"] = "the task has a target for each cell"
         given = {".".join(key.split(".")[:depth]) for key in config._given for depth in (1, 2)}
         for key, reason in unmet.items():
-            if key in given and key == "model.n_heads":  # so that one size serves a sweep over mixers
+            if key in given and key in ("model.n_heads", "model.scan"):  # they may serve a sweep over mixers
                 note(f"{key} has no effect: {reason}.")
             elif key in given or key == "model.directions":  # ignoring that one may leak the target
                 raise UsageError(f"{key} cannot be obeyed: {reason}.")

@@ -7,6 +7,8 @@ from tdtrain.errors import UsageError, require_count
 LIMITS = {
     "n_layers": 4096,
     "d_model": 65_536,
+    "d_condition": 65_536,
+    "time_patch": 1024,
     "d_cell": 1024,
     "d_state": 16_384,
     "kernel_size": 16_384,
@@ -19,6 +21,7 @@ LIMITS = {
     "expand": 1024,
     "growth": 4,
     "dropout": 1,
+    "drop_path": 1,
     "norm_eps": 1,
     "position_scale": 10**6,
 }

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
-from tdtrain.lattice.layout import Grouping, Layout, RowIndex
+from tdtrain.lattice.layout import Grouping, Layout, RowIndex, Slots
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.ops import Lines
 
@@ -49,10 +49,13 @@ class Packing:
 
     With no mask or a fixed one, a frame is one step of one sample, and all frames share a layout that
     was built once. With a mask per sample, the whole batch is one frame, with a layout of its own.
-    Axes are counted as in `lattice.axis_names`.
+    Axes are counted as in `lattice.axis_names`. `coarser` is the same batch at the next scale, if any.
     """
 
-    def __init__(self, lattice: Lattice, layout: Layout | None, dims: Sequence[int]) -> None:
+    def __init__(
+        self, lattice: Lattice, layout: Layout | None, dims: Sequence[int], coarser: "Packing | None" = None
+    ) -> None:
+        self.coarser = coarser
         self.lattice, self.layout, self.dims = lattice, layout, tuple(dims)  # (B, [T,] *shape)
         self.lead = self.dims[: 1 + lattice.time]
         self.per_sample = layout is not None and layout.lead > 0
@@ -103,6 +106,38 @@ class Packing:
             cells if self.layout is None else cells.index_select(0, self.layout.index % self.lattice.n_cells)
         )
 
+    def per_cell(self, values: Tensor) -> Tensor:
+        """Each packed cell's row of `values`, `(B, D)`; broadcasts to `(frames, n, D)`."""
+        if self.layout is not None and self.per_sample:
+            return values.index_select(0, self.layout.coords[:, 0])
+        if self.lattice.time:
+            values = values.unsqueeze(1).expand(*self.lead, -1).flatten(0, 1)
+        return values.unsqueeze(1)
+
+    def side_by_side(self, h: Tensor, coarse: "Packing", factors: Sequence[int]) -> Tensor:
+        """The cells of each of `coarse`'s, `(frames, n of coarse, cells·D)`, with 0 for absent ones."""
+        n_boxes = coarse.cells_per_frame if coarse.layout is None else coarse.layout.index.shape[0]
+        volume, width = math.prod(factors), h.shape[-1]
+        slots = self._merged_slots(factors, h.device) % (n_boxes * volume + 1)  # the last takes spare cells
+        boxes = h.new_zeros(self.frames, n_boxes * volume + 1, width).index_copy_(1, slots, h)
+        return boxes[:, :-1].reshape(self.frames, n_boxes, volume * width)
+
+    def taken_apart(self, boxes: Tensor, factors: Sequence[int]) -> Tensor:
+        """The reverse of `side_by_side`."""
+        cells = boxes.unflatten(-1, (math.prod(factors), boxes.shape[-1] // math.prod(factors))).flatten(1, 2)
+        return _select(cells, self._merged_slots(factors, boxes.device).clamp(min=0))
+
+    def _merged_slots(self, factors: Sequence[int], device: torch.device) -> Tensor:
+        if self.layout is not None:
+            return self.layout.merged_slots(factors)
+        slots, stride = torch.zeros((), dtype=torch.long, device=device), math.prod(factors)
+        places = slots
+        for length, factor in zip(self.dims[len(self.lead) :], factors, strict=True):
+            cells = torch.arange(length, device=device)
+            slots = slots.unsqueeze(-1) * -(-length // factor) + cells // factor
+            places = places.unsqueeze(-1) * factor + cells % factor
+        return (slots * stride + places).flatten()
+
     def map_rows(
         self, function: RowFunction, inputs: Sequence[Tensor], grouping: Grouping, with_coords: bool = False
     ) -> Tensor:
@@ -110,8 +145,11 @@ class Packing:
         if inputs[0].shape[1] == 0:  # one discarded token keeps every parameter in the graph, which DDP needs
             coords = self._grid(grouping, inputs[0])[:, :1]
             return function([_with_zero_cell(h) for h in inputs], None, coords)[:, :0]
-        if self.per_sample or needs_index(self.lattice, grouping):
+        if grouping.rule is not None and grouping.axes[0] < self.lattice.time and not self.per_sample:
+            return self._map_through_time(function, inputs, grouping, with_coords)
+        if self.per_sample or (self.layout is not None and needs_index(self.lattice, grouping)):
             return self._map_indexed(function, inputs, grouping.shifted(self._offset), with_coords)
+        assert grouping.rule is None, "A rule needs a layout, even on a dense lattice."
         return self._map_views(function, inputs, grouping, with_coords)
 
     def lines(self, axes: tuple[int, ...], causal: bool) -> Lines | None:
@@ -172,26 +210,57 @@ class Packing:
         if with_coords:
             swept = slice(grouping.axes[0], grouping.axes[-1] + 1)
             coords = self.layout.coords[index.cell_of_slot % inputs[0].shape[1], swept]
-        outputs, start = [], 0
-        for block, *rows in zip(index.blocks, *(_blocks_of(h, index) for h in inputs), strict=True):
-            own, shape = slice(start, start + block.rows * block.length), (block.rows, block.length)
-            marks = self._each_frame(index.marks[own].view(shape)) if block.has_padding else None
-            where = None if coords is None else self._each_frame(coords[own].view(*shape, -1))
-            outputs.append(function(rows, marks, where).reshape(self.frames, own.stop - start, -1))
-            start = own.stop
-        return _select(torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], index.slot_of_cell)
+            coords = coords.expand(self.frames, -1, -1)
+        return _map_slots(function, inputs, index, coords)
 
-    def _each_frame(self, rows: Tensor) -> Tensor:
-        return rows if self.per_sample else rows.repeat(self.frames, *[1] * (rows.ndim - 1))
+    def _map_through_time(
+        self, function: RowFunction, inputs: Sequence[Tensor], grouping: Grouping, with_coords: bool
+    ) -> Tensor:
+        """The rows of a rule under a fixed mask, whose tables are those of one step."""
+        assert self.layout is not None
+        index, (n_samples, n_steps) = self.layout.rows(grouping.shifted(self._offset)), self.lead
+        n_cells, outputs, start = inputs[0].shape[1], [], 0
+        for count, length in [(1, n_steps)] if grouping.steps is None else grouping.steps.runs(n_steps):
+            slots, coords, stop = index.over_steps(length), None, start + count * length
+            if with_coords:
+                cells = slots.cell_of_slot % (length * n_cells)
+                firsts = torch.arange(start, stop, length, device=cells.device).repeat(n_samples)
+                steps = (firsts.unsqueeze(1) + cells // n_cells).unsqueeze(-1)
+                places = self.layout.coords[cells % n_cells].expand(steps.shape[0], -1, -1)
+                coords = torch.cat([steps, places], -1)
+            windows = [
+                h.unflatten(0, self.lead)[:, start:stop].reshape(-1, length * n_cells, h.shape[-1])
+                for h in inputs
+            ]
+            mixed = _map_slots(function, windows, slots, coords)
+            outputs.append(mixed.reshape(n_samples, count * length, n_cells, -1))
+            start = stop
+        return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).flatten(0, 1)
 
 
 def needs_index(lattice: Lattice, grouping: Grouping) -> bool:
-    """Whether a fixed mask makes these rows uneven. Rows of all the spatial axes, or of none, are views."""
+    """Whether these rows need tables in a fixed layout. Rows of all spatial axes, or of none, are views."""
     spatial = sum(axis >= lattice.time for axis in grouping.axes)
-    return not lattice.is_dense and spatial > 0 and (spatial < lattice.rank or grouping.fill == "spaced")
+    is_uneven = spatial > 0 and (spatial < lattice.rank or grouping.fill == "spaced")
+    return is_uneven or grouping.rule is not None
 
 
-def _blocks_of(h: Tensor, index: RowIndex) -> list[Tensor]:
+def _map_slots(
+    function: RowFunction, inputs: Sequence[Tensor], index: RowIndex | Slots, coords: Tensor | None
+) -> Tensor:
+    """All frames of `inputs` have the rows of `index`. `coords` are `(frames, slots, axes)`."""
+    frames, outputs, start = inputs[0].shape[0], [], 0
+    for block, *rows in zip(index.blocks, *(_blocks_of(h, index) for h in inputs), strict=True):
+        own, marks = slice(start, start + block.rows * block.length), None
+        if block.has_padding:
+            marks = index.marks[own].expand(frames, -1).reshape(-1, block.length).contiguous()
+        where = None if coords is None else coords[:, own].reshape(-1, block.length, coords.shape[-1])
+        outputs.append(function(rows, marks, where).reshape(frames, own.stop - start, -1))
+        start = own.stop
+    return _select(torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], index.slot_of_cell)
+
+
+def _blocks_of(h: Tensor, index: RowIndex | Slots) -> list[Tensor]:
     """The rows `(M, L, D)` of each block. Padding reads a cell of zeros."""
     padded = any(block.has_padding for block in index.blocks)
     slots = _select(_with_zero_cell(h) if padded else h, index.cell_of_slot)

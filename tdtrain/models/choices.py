@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -17,10 +18,14 @@ MixerChoice = str | Callable[..., nn.Module]
 """A built-in's name, or a class or function that takes `d_model`, and `n_heads` if it has that argument."""
 
 
-def mixer_factories(
-    mixer: MixerChoice | Mapping[str, MixerChoice], lattice: Lattice, d_model: int, n_heads: int
-) -> Any:
-    """What a composition takes as its `mixer`: a factory with no arguments, or one for each axis."""
+Mixers = MixerChoice | Mapping[str, MixerChoice] | Sequence[MixerChoice | Mapping[str, MixerChoice]]
+"""One for all layers, one for each axis, or a list by layer."""
+
+
+def mixer_factories(mixer: Mixers, lattice: Lattice, d_model: int, n_heads: int) -> Any:
+    """What a composition takes as its `mixer`: the same, with a factory of no arguments for each choice."""
+    if isinstance(mixer, Sequence) and not isinstance(mixer, str):
+        return [mixer_factories(choice, lattice, d_model, n_heads) for choice in mixer]
     if isinstance(mixer, Mapping):
         for axis in mixer:
             require_choice("axis", axis, lattice.axis_names)
@@ -41,13 +46,17 @@ def mixer_factories(
     return partial(mixer, d_model)
 
 
-def default_directions(factories: Any, lattice: Lattice, causal: bool) -> dict[str, str]:
-    """A plain module may be one-way, so it is given each two-way axis in both orders by turns."""
-    return {
-        axis: "alternate"
-        for axis in _two_way_axes(lattice, causal)
-        if _makes_plain_module(factories[axis] if isinstance(factories, Mapping) else factories)
-    }
+def alternating_plain_modules(plan: ScanPlan, factories: Any, axes: Sequence[str]) -> ScanPlan:
+    """A plain module may be one-way, so it is given each of `axes` in both orders by turns."""
+    plain_axes = [
+        [axis for axis in axes if _makes_plain_module(own[axis] if isinstance(own, Mapping) else own)]
+        for own in (factories if isinstance(factories, list) else [factories])
+    ]
+    turns = {axis: cycle(("forward", "backward")) for axis in axes}
+    return ScanPlan(
+        (step.axis, next(turns[step.axis])) if step.axis in plain else step
+        for step, plain in zip(plan, cycle(plain_axes or [[]]))
+    )
 
 
 def given_directions(
@@ -58,7 +67,7 @@ def given_directions(
         return {}
     if not isinstance(directions, Mapping):
         require_choice("direction", directions, WAYS)
-        return dict.fromkeys(_two_way_axes(lattice, causal), directions)
+        return dict.fromkeys(two_way_axes(lattice, causal), directions)
     for axis, direction in directions.items():
         require_choice("axis", axis, lattice.axis_names)
         require_choice("direction", direction, WAYS)
@@ -75,7 +84,7 @@ def cyclic_plan(
     return ScanPlan.cyclic(axes, depth, {axis: way for axis, way in directions.items() if axis in axes})
 
 
-def _two_way_axes(lattice: Lattice, causal: bool) -> tuple[str, ...]:
+def two_way_axes(lattice: Lattice, causal: bool) -> tuple[str, ...]:
     return lattice.names if causal else lattice.axis_names
 
 

@@ -3,43 +3,64 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdtrain.compose import COMPOSITIONS, Composition, Flatten
-from tdtrain.compose.stack import new_norm
+from tdtrain.compose.blocks import new_norm
+from tdtrain.compose.stages import scale_of_layers
 from tdtrain.errors import UsageError, require_choice, require_count
 from tdtrain.lattice.geometry import Lattice, checked_trained_shape
-from tdtrain.lattice.layout import Layout, built_ahead
+from tdtrain.lattice.layout import Layout
 from tdtrain.lattice.limits import require_number, require_size
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input
 from tdtrain.mixers.encodings import ENCODINGS
 from tdtrain.models.cell_layers import CellConv, Refinement
 from tdtrain.models.choices import (
-    MixerChoice,
+    Mixers,
+    alternating_plain_modules,
     cyclic_plan,
-    default_directions,
     given_directions,
     mixer_factories,
+    two_way_axes,
 )
 from tdtrain.models.mask_indexer import MaskIndexer
 from tdtrain.models.patches import Embedding, OverlappingPatches, Patches
 from tdtrain.models.pooling import ClassToken, mean_pool
 from tdtrain.models.positions import POSITIONS, AddedPositions
 from tdtrain.models.regridding import NEEDS_ALL_CELLS, PLACES, Regridding
-from tdtrain.models.unmet import refuse_unmet, unmet_arguments
+from tdtrain.models.tubelets import Tubelets
+from tdtrain.models.unmet import Asked, refuse_unmet, unmet_arguments
 from tdtrain.ops import Linear
 from tdtrain.ops.precision import cast_together
+
+
+class Encoded(NamedTuple):
+    """A batch as the last layer leaves it."""
+
+    tokens: Tensor
+    """After the last norm, `(frames, n, D)`. `packing.unpack` puts them in their places."""
+    packing: Packing
+    """Of the tokens' lattice; with `pool`, of the coarsest scale, or with the class token's slice."""
+    mask: Tensor | None
+    """The batch's `present`, on the device."""
+    stem: Tensor | None
+    """With `d_cell`, each cell's own features."""
+    patches: Tensor
+    exists: Tensor | None
+    """Each step's patches, as `Patches.split` gives them."""
 
 
 class LatticeModel(nn.Module):
     """`(B, [T,] *shape, d_input)` to `(B, [T,] *shape, d_output)`, or to `(B, d_output)` with `pool`.
 
-    `mixer` may map axis names to mixers; an axis left out gets attention. `n_layers=None` is twice the
-    number of axes, and at least 4. `pool` is `mean` or `cls`. `order` and `directions` make the cyclic plan.
+    `mixer` may be a list by layer, which repeats, or map axis names to mixers; an axis left out gets
+    attention. `n_layers=None` is twice the number of axes, and at least 4. `stages` are the layers at each
+    scale in its place, and without `pool` there are as many on the way back up. `pool` is `mean` or `cls`.
+    `order` and `directions` make the cyclic plan. `time_patch` is the number of steps in a token.
     `overlap` lets a patch read and write that many cells beyond each side. `d_cell` is the width of a
     convolution on the cells before the patches, and of one after them. `position_scale` is the starting
     size of added positions. `norm` is `layer`, `rms`, or False for none in the blocks.
@@ -58,7 +79,7 @@ class LatticeModel(nn.Module):
         d_input: int,
         d_output: int,
         composition: str | type[Composition] = "axial",
-        mixer: MixerChoice | Mapping[str, MixerChoice] = "attention",
+        mixer: Mixers = "attention",
         d_model: int = 64,
         n_layers: int | None = None,
         n_heads: int = 4,
@@ -67,6 +88,8 @@ class LatticeModel(nn.Module):
         causal: bool = True,
         *,
         patch: int | Sequence[int] = 1,
+        time_patch: int = 1,
+        stages: Sequence[int] | None = None,
         overlap: int = 0,
         d_cell: int = 0,
         position_scale: float = 1.0,
@@ -85,6 +108,7 @@ class LatticeModel(nn.Module):
         require_count("d_input", d_input)
         require_count("d_output", d_output)
         require_size("d_model", d_model)
+        require_size("time_patch", time_patch)
         require_number("position_scale", position_scale)
         if d_cell:
             require_size("d_cell", d_cell)
@@ -108,11 +132,15 @@ class LatticeModel(nn.Module):
             if overlap
             else Patches(lattice, patch, trained_shape, other_shape)
         )
-        self.patches = patches if patches.volume > 1 else None
+        time_patch, asked_steps = time_patch if lattice.time else 1, time_patch
+        self.tubelets = Tubelets(time_patch, lags=causal and not pool) if time_patch > 1 else None
+        self.patches = patches if patches.volume * time_patch > 1 else None
+        if self.tubelets is not None:  # steps beyond the ends of time are absent, so there is always a mask
+            patches.valid = lattice.mask
         self.tokens = patches.lattice
         self.layout = None if self.tokens.is_dense else Layout(self.tokens.mask)
         self.stem = CellConv(lattice, patches, d_input, d_cell) if d_cell else None
-        self.embed = Embedding(d_cell or d_input, patches.volume, d_model)
+        self.embed = Embedding(d_cell or d_input, patches.volume * time_patch, d_model)
         added = positions not in (*ENCODINGS, "none")
         self.positions = (
             AddedPositions(
@@ -131,10 +159,17 @@ class LatticeModel(nn.Module):
                 "an axis of length 1 has no layers, so it must have that length in both or in neither."
             )
         factories = mixer_factories(mixer, inner, d_model, n_heads)
-        usual = default_directions(factories, inner, causal) if composition.follows_plan else {}
+        depth = n_layers
+        if stages is not None:
+            options |= {"stages": stages, "comes_back": not pool}
+            depth = len(scale_of_layers(stages, comes_back=not pool))
+        plan = cyclic_plan(inner, depth, order, given := given_directions(directions, inner, causal))
+        if composition.follows_plan:
+            undecided = [axis for axis in two_way_axes(inner, causal) if axis not in given]
+            plan = alternating_plain_modules(plan, factories, undecided)
         self.stack = composition(
             factories,
-            cyclic_plan(inner, n_layers, order, usual | given_directions(directions, inner, causal)),
+            plan,
             inner,
             d_model,
             mlp_ratio=mlp_ratio,
@@ -148,6 +183,7 @@ class LatticeModel(nn.Module):
             **options,
         )
         self.norm = new_norm(norm or True, d_model, norm_eps)
+        self.to_steps = Linear(d_model, time_patch * d_model) if self.tubelets and not pool else None
         self.refinement = Refinement(lattice, patches, d_model, d_cell) if d_cell and not pool else None
         self.head = (
             Linear(d_model, d_output if pool else d_output * patches.volume)
@@ -157,7 +193,8 @@ class LatticeModel(nn.Module):
         for tables in filter(None, (self.patches, self.layout)):
             tables.to(self.embed.weight.device)  # they were built on the CPU, whatever the default device
         self._linears = tuple(module for module in self.modules() if isinstance(module, Linear))
-        self.unmet = unmet_arguments(self, mixer, factories, order, directions, position_scale)
+        asked = Asked(mixer, order, directions, position_scale, n_layers, stages, asked_steps)
+        self.unmet = unmet_arguments(self, asked, factories)
         if strict:
             refuse_unmet(self.unmet)
 
@@ -171,52 +208,97 @@ class LatticeModel(nn.Module):
         return MaskIndexer(
             self.lattice,
             None if self.patches is None else tuple(self.patches.sizes),
+            self.tubelets,
             self.tokens,
-            None if self.class_token is None else self.class_token.lattice,
-            tuple(self.stack.groupings),
+            self.class_token is not None,
+            self.stack.scales,
             not self.embed.weight.is_cpu if bucketed is None else bucketed,
         )
 
-    def forward(self, x: Tensor, present: Tensor | MaskIndex | None = None) -> Tensor:
-        """`present` is best left on the CPU, wherever `x` is: on a device it has to be read back."""
+    def forward(
+        self, x: Tensor, present: Tensor | MaskIndex | None = None, condition: Tensor | None = None
+    ) -> Tensor:
+        """`present` is best left on the CPU, wherever `x` is: on a device it has to be read back.
+
+        `condition`, `(B, d_condition)`, is for a model that was built with that width.
+        """
         check_input(self.lattice, x, present, self.d_input)
         # A recomputed block runs outside this call, so it has to cast its own weights.
-        frames = math.prod(x.shape[: 1 + self.lattice.time])
+        frames = math.prod(x.shape[: 1 + self.lattice.time]) // (self.tubelets.size if self.tubelets else 1)
         recomputes = self.stack.recomputes(frames * self.stack.lattice.n_cells * self.stack.d_model, x.device)
         with cast_together(() if recomputes else self._linears, x):
-            if self.regridding is None:
-                return self._predict(x, present)
-            if present is not None:
-                raise UsageError(NEEDS_ALL_CELLS)
-            y = self._predict(self.regridding(x, "there"), None)
-            return y if self.pool else self.regridding(y, "back")
+            y = self.decode(self.encode(self._on_trained_grid(x, present), present, condition))
+            return y if self.pool or self.regridding is None else self.regridding(y, "back")
 
-    def _predict(self, x: Tensor, present: Tensor | MaskIndex | None) -> Tensor:
-        layouts = [self.stack.layout] if self.class_token is None else [self.layout, self.stack.layout]
-        mask = cell_mask = exists = None
+    def features(
+        self, x: Tensor, present: Tensor | MaskIndex | None = None, condition: Tensor | None = None
+    ) -> Tensor:
+        """`(B, d_model)`: the class token, or else the mean of the tokens, as the head would get them."""
+        check_input(self.lattice, x, present, self.d_input)
+        return self._pooled(self.encode(self._on_trained_grid(x, present), present, condition))
+
+    def encode(
+        self, x: Tensor, present: Tensor | MaskIndex | None = None, condition: Tensor | None = None
+    ) -> Encoded:
+        """All that comes before the head. It neither checks nor regrids its input."""
+        layouts = self.stack.layouts if self.class_token is None else [self.layout, *self.stack.layouts]
+        mask = stem = exists = None
         if present is not None:
-            indexer = replace(self.mask_indexer(), groupings=built_ahead(self.stack.groupings, x))
-            index = indexer.index(present).to(x.device)
+            scales = tuple(scale.for_batch(x) for scale in self.stack.scales)
+            index = replace(self.mask_indexer(), scales=scales).index(present).to(x.device)
             mask, layouts = index.mask, [*index.layouts]
         if self.stem is not None:
-            x = F.gelu(own := self.stem(x, mask))
+            x = F.gelu(stem := self.stem(x, mask))
         if self.patches is not None:
-            cell_mask = self.patches.cell_mask(x, mask)
-            x, exists = self.patches.split(x, cell_mask)
-        packing = Packing(self.tokens, layouts[0], x.shape[:-1])
-        h = self.embed(packing.pack(x), None if exists is None else packing.pack(exists))  # (frames, n, D)
+            x, exists = self.patches.split(x, self.patches.cell_mask(x, mask))
+        inputs: list[Any] = [x, exists]
+        if self.tubelets is not None:
+            inputs = [self.tubelets.split(part) for part in inputs]
+        dims = inputs[0].shape[:-1]
+        if self.class_token is None:
+            packing = self.stack.packing_with(layouts, dims)
+        else:
+            packing = Packing(self.tokens, layouts[0], dims)
+        h = self.embed(*(None if part is None else packing.pack(part) for part in inputs))  # (frames, n, D)
         if self.positions is not None:
             h = self.positions(h, packing)
         if self.class_token is not None:
             tokens = self.class_token.prepend(packing.unpack(h))
-            packing = Packing(self.stack.lattice, layouts[1], tokens.shape[:-1])
-            tokens = packing.unpack(self.stack.run_packed(packing.pack(tokens), packing))
-            return self.head(self.norm(self.class_token.read(tokens)))
-        h = self.norm(self.stack.run_packed(h, packing))
+            packing = self.stack.packing_with(layouts[1:], tokens.shape[:-1])
+            h = packing.pack(tokens)
+        h, packing = self.stack.encode(h, packing, condition)
+        return Encoded(self.norm(h), packing, mask, stem, x, exists)
+
+    def decode(self, encoded: Encoded) -> Tensor:
+        """The head, and the way from tokens back to cells."""
         if self.pool:
-            return self.head(mean_pool(h, packing))
-        y = packing.unpack((self.refinement or self).head(h))
-        y = y if self.patches is None else self.patches.merge(y, cell_mask)
+            return self.head(self._pooled(encoded))
+        h, packing, mask, stem, *_ = encoded
+        head = (self.refinement or self).head
+        y = packing.unpack(head(h)) if self.tubelets is None else head(self._at_each_step(encoded))
+        if self.patches is not None:
+            y = self.patches.merge(y, self.patches.cell_mask(y, mask))
         if self.refinement is None:
             return y
-        return self.refinement.join.zeroed(self.head(self.refinement(y, own, mask)), mask)
+        return self.refinement.join.zeroed(self.head(self.refinement(y, stem, mask)), mask)
+
+    def _on_trained_grid(self, x: Tensor, present: Tensor | MaskIndex | None) -> Tensor:
+        if self.regridding is None:
+            return x
+        if present is not None:
+            raise UsageError(NEEDS_ALL_CELLS)
+        return self.regridding(x, "there")
+
+    def _pooled(self, encoded: Encoded) -> Tensor:
+        if self.class_token is None:
+            return mean_pool(encoded.tokens, encoded.packing)
+        return self.class_token.read(encoded.packing.unpack(encoded.tokens))
+
+    def _at_each_step(self, encoded: Encoded) -> Tensor:
+        """`(B, T, *grid, D)`. Where tubelets lag, a step also reads the latest inputs of its own patch."""
+        (h, packing, *_, patches, exists), tubelets = encoded, self.tubelets
+        assert tubelets is not None and self.to_steps is not None and exists is not None
+        h = tubelets.merge(packing.unpack(self.to_steps(h)), patches.shape[1])
+        if not tubelets.lags:
+            return h
+        return F.gelu(h + self.embed(*map(tubelets.ending_at_each_step, (patches, exists))))

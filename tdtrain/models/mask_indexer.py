@@ -6,11 +6,13 @@ from torch import Tensor
 
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
-from tdtrain.lattice.layout import Grouping, sample_layout
+from tdtrain.lattice.layout import sample_layout
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import check_present
+from tdtrain.lattice.scales import Scale, sample_layouts
 from tdtrain.models.patches import cut_patches
 from tdtrain.models.pooling import with_class_slice
+from tdtrain.models.tubelets import Tubelets
 
 
 @dataclass(frozen=True)
@@ -19,26 +21,26 @@ class MaskIndexer:
 
     cells: Lattice
     patch: tuple[int, ...] | None
+    tubelets: Tubelets | None
     tokens: Lattice
-    with_class_token: Lattice | None
-    groupings: tuple[Grouping, ...]
+    has_class_token: bool
+    scales: tuple[Scale, ...]
+    """The stack's."""
     bucketed: bool
 
     def __call__(self, present: Tensor) -> MaskIndex:
-        """The index holds the tokens' layout, and then the stack's own if a class token sets it apart."""
+        """The index holds the stack's layout at each scale, after the tokens' if there is a class token."""
         check_present(present, (*present.shape[: 1 + self.cells.time], *self.cells.shape))
         present = mask = present.cpu()
         if self.patch is not None:
             mask = cut_patches((mask & self.cells.mask).unsqueeze(-1), self.patch).any(-1)
-        if self.with_class_token is None:
-            layouts = [sample_layout(self.tokens, mask, self.groupings, self.bucketed)]
-        else:
-            longer = with_class_slice(mask, self.tokens)
-            layouts = [
-                sample_layout(self.tokens, mask, (), self.bucketed),
-                sample_layout(self.with_class_token, longer, self.groupings, self.bucketed),
-            ]
-        return MaskIndex(present, layouts, self._geometry)
+        if self.tubelets is not None:
+            mask = self.tubelets.split(mask.unsqueeze(-1)).any(-1)
+        layouts = []
+        if self.has_class_token:
+            layouts.append(sample_layout(self.tokens, mask, (), self.bucketed))
+            mask = with_class_slice(mask, self.tokens)
+        return MaskIndex(present, layouts + sample_layouts(self.scales, mask, self.bucketed), self._geometry)
 
     def index(self, present: Tensor | MaskIndex) -> MaskIndex:
         """Index a mask, or check that an index fits."""
@@ -54,5 +56,7 @@ class MaskIndexer:
     @property
     def _geometry(self) -> str:
         patches = "" if self.patch is None else f", in patches of {self.patch}"
-        token = "" if self.with_class_token is None else f", with a class token ({self.with_class_token})"
-        return f"{self.cells}{patches}{token}"
+        steps = "" if self.tubelets is None else f", in {self.tubelets}"
+        token = f", with a class token ({self.scales[0].lattice})" if self.has_class_token else ""
+        stages = "".join(f", merged by {scale.factors}" for scale in self.scales[1:])
+        return f"{self.cells}{patches}{steps}{token}{stages}"

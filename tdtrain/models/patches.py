@@ -59,7 +59,8 @@ class Patches(nn.Module):
     def cell_mask(self, x: Tensor, present: Tensor | None) -> Tensor | None:
         """`(B, [T,] *shape, 1)`, or None if every cell of every patch is present."""
         if self.valid is not None:
-            present = self.valid.expand(x.shape[:-1]) if present is None else present & self.valid
+            lead = x.shape[: -1 - len(self.shape)]  # `x` may be the cells or the patches
+            present = self.valid.expand(*lead, *self.shape) if present is None else present & self.valid
         return None if present is None else present.unsqueeze(-1)
 
     def split(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -9,7 +9,7 @@ from torch import Tensor, distributed, nn
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.device_mesh import DeviceMesh
 
-from tdtrain.compose.stack import ResidualBlock
+from tdtrain.compose.blocks import ResidualBlock
 from tdtrain.parallel.shards import sharded_like, whole
 
 

@@ -7,8 +7,8 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from tdtrain.compose.blocks import MLP
 from tdtrain.compose.kernel import LineKernels, PooledKernels
-from tdtrain.compose.stack import MLP
 from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice

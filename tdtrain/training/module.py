@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from tdtrain.compose.stack import MLP
+from tdtrain.compose.blocks import MLP
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import build_each, build_loss, with_task_defaults
 from tdtrain.config.keys import is_object

@@ -46,6 +46,8 @@ OTHER = {
         "model.freeze": True,
         "model.composition": "kernel",
         "model.join_time": False,
+        "model.window": 2,
+        "model.scan": "snake",
         "model.kernel": "per_line",
     },
     **{
@@ -164,7 +166,7 @@ def test_a_key_has_an_effect(key, preset, caplog):
 def test_the_walk_finds_a_key_that_is_ignored(monkeypatch):
     usual = usual_outcome(None)
     assert outcome(with_preset(None)) == usual  # so the same keys give the same outcome
-    monkeypatch.setattr("tdtrain.compose.stack.F.dropout", lambda x, *arguments: x)
+    monkeypatch.setattr("tdtrain.ops.blocks.F.dropout", lambda x, *arguments: x)
     assert outcome(merge(BASE, {"model": {"dropout": 0.5}})) == usual
 
 

@@ -222,7 +222,7 @@ def test_state_spaces_compile_to_one_graph_under_autocast(mixer):
 @pytest.mark.parametrize("mixer", MIXERS)
 def test_a_model_can_be_converted_to_another_precision(mixer, dtype):
     given = scene((3, 35), True, "per_step", steps=2, share=0.95)
-    for composition, paths in zip(COMPOSITIONS, (gpu_paths, torch.enable_grad, gpu_paths), strict=True):
+    for composition, paths in zip(COMPOSITIONS, (gpu_paths, torch.enable_grad) * 2, strict=True):
         positions = "rotary" if mixer == "attention" else "factorized"
         model = LatticeModel(given.lattice, WIDTH, 1, composition, mixer, 16, 3, 2, 0, positions)
         converted = copy.deepcopy(model).to(dtype)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tdtrain import FNO, AxialKernel, Flatten, Lattice, LatticeModel, UNet, UsageError, ViT
+from tdtrain import FNO, AxialKernel, Flatten, Lattice, LatticeModel, UNet, UsageError, ViT, Window
 from tdtrain.compose import Composition
 from tdtrain.mixers import MIXERS
 
@@ -18,6 +18,7 @@ MODELS = {
     "flatten": partial(LatticeModel, composition="flatten"),
     "axial": LatticeModel,
     "kernel": partial(LatticeModel, composition="kernel"),
+    "window": partial(LatticeModel, composition="window"),
     "vit": partial(ViT, patch=2),
 }
 OTHER = {
@@ -38,12 +39,19 @@ OTHER = {
     "norm": [False, "rms"],
     "norm_eps": [0.1],
     "residual": [False],
+    "mlp": ["swiglu"],
+    "drop_path": [0.5],
+    "d_condition": [2],
+    "time_patch": [2],
+    "stages": [[2, 1], [1, 1]],
 }
 OWN = {
-    "flatten": {"join_time": [False]},
+    "flatten": {"join_time": [False], "scan": ["cyclic", "snake", "hilbert"]},
+    "window": {"join_time": [False], "scan": ["cyclic", "snake", "hilbert"], "window": [2, [4, 2]]},
     "kernel": {"kernel": ["per_line"], "gate": ["linear"], "qk_norm": [True], "identity": [False]},
 }
 SHOWN_ELSEWHERE = {"trained_shape", "other_shape", "regrid", "chunk", "checkpoint", "encoding", "strict"}
+SHOWN_ELSEWHERE |= {"comes_back"}
 NO_OPTIONS = {"lattice", "d_input", "d_output", "composition", "mixer", "plan", "options"}
 
 
@@ -59,9 +67,9 @@ def outcome(kind, lattice, **options):
 
 
 def test_the_table_has_every_argument():
-    kinds = (LatticeModel, Composition, Flatten, AxialKernel)
+    kinds = (LatticeModel, Composition, Flatten, AxialKernel, Window)
     arguments = {name for kind in kinds for name in inspect.signature(kind).parameters}
-    assert arguments == {*OTHER, *OWN["flatten"], *OWN["kernel"], *SHOWN_ELSEWHERE, *NO_OPTIONS}
+    assert arguments == {*OTHER, *OWN["window"], *OWN["kernel"], *SHOWN_ELSEWHERE, *NO_OPTIONS}
 
 
 @pytest.mark.parametrize("lattice", LATTICES)

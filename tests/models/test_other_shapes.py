@@ -47,6 +47,8 @@ def pair(small, large, other_shape, periodic=(), **options):
 def test_a_corner_of_a_larger_lattice_is_the_trained_one(options):
     x, present = torch.randn(2, 8, 12, 1, dtype=torch.float64), torch.zeros(2, 8, 12, dtype=torch.bool)
     present[:, :4, :6] = True
+    if options.get("composition") == "window":  # one that covers an axis does not shift along it
+        options = options | {"window": 3}
 
     def gap(other_shape):
         trained, large = pair((4, 6), (8, 12), other_shape, **options)

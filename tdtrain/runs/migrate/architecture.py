@@ -13,7 +13,7 @@ def upgraded(architecture: dict[str, Any]) -> dict[str, Any]:
     if model not in tuple(OTHER_SHAPE):
         return architecture
     changed = {"mask_channel": False} if model else as_flags(options)
-    if architecture["composition"] in ("flatten", "kernel"):  # they took the key, and mixed both ways
+    if architecture.get("composition") in ("flatten", "kernel"):  # they took the key, and mixed both ways
         options = options | {"directions": None}
     return architecture | {"options": options | changed | {"other_shape": OTHER_SHAPE[model]}}
 

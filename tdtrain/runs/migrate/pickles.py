@@ -4,6 +4,8 @@ import io
 import pickle
 from typing import Any
 
+from tdtrain.compose import Composition, Flatten
+from tdtrain.compose.blocks import ResidualBlock
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.mixers.encodings import Encoding
 from tdtrain.models.fno import FNO
@@ -12,7 +14,12 @@ from tdtrain.models.positions import AddedPositions
 from tdtrain.models.regridding import Regridding
 from tdtrain.models.unet import UNet
 
-MOVED = {("tdtrain.mixers.autocast", "Linear"): ("tdtrain.ops", "Linear")}
+MOVED = {
+    ("tdtrain.mixers.autocast", "Linear"): ("tdtrain.ops", "Linear"),
+    ("tdtrain.compose.stack", "MLP"): ("tdtrain.compose.blocks", "MLP"),
+    ("tdtrain.compose.stack", "ResidualBlock"): ("tdtrain.compose.blocks", "ResidualBlock"),
+}
+ONE_PLAIN_SCALE = {"coarser": (), "coarse_layouts": (), "comes_back": True, "drop_path": 0.0}
 
 
 def loads(data: bytes) -> Any:
@@ -20,7 +27,8 @@ def loads(data: bytes) -> Any:
     loaded = unpickler.load()
     for part in unpickler.memo.copy().values():
         for name, value in _gained(part).items():
-            vars(part).setdefault(name, value)
+            if not hasattr(part, name):
+                vars(part)[name] = value
     return loaded
 
 
@@ -34,8 +42,15 @@ def _gained(part: Any) -> dict[str, Any]:
     match part:
         case Lattice():
             return {"periodic": ()}
-        case AddedPositions() | LatticeModel():
+        case AddedPositions():
             return {"other_shape": "finer"}
+        case LatticeModel():
+            return {"other_shape": "finer", "tubelets": None, "to_steps": None}
+        case Composition():
+            scan = {"scan": "raster"} if isinstance(part, Flatten) else {}
+            return ONE_PLAIN_SCALE | {"d_condition": 0, "conditioning": None} | scan
+        case ResidualBlock():
+            return {"modulation": None}
         case Encoding():
             return {"extents": part.sizes}
         case FNO() | UNet():
