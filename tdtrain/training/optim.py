@@ -176,8 +176,9 @@ class WarmupSchedule(LambdaLR):
 
     def get_lr(self) -> list[Any]:
         share = self.lr_lambdas[0](self.last_epoch)  # once, so that all groups get one reading of the clock
-        # A fine-tuning callback may add a group on the way.
-        return [group.setdefault("initial_lr", group["lr"]) * share for group in self.optimizer.param_groups]
+        added = self.optimizer.param_groups[len(self.base_lrs) :]  # as by a fine-tuning callback
+        self.base_lrs += [group.setdefault("initial_lr", group["lr"]) for group in added]
+        return [peak * share for peak in self.base_lrs]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A checkpoint has the rates of its own schedule, which is shorter if the run is extended."""
