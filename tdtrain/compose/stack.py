@@ -25,6 +25,7 @@ from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import ENCODINGS, Encoding
 
 KEPT_BYTES = 24  # about what a block keeps for the backward pass, for each value that it is given
+MOST_INDEXED_AT_ONCE = 2**22  # cells. A larger lattice is indexed at its first use, which a split never makes
 
 MixerSource = nn.Module | Callable[[], nn.Module]
 """A built module, shared by all layers, or a factory that is called once per layer."""
@@ -121,8 +122,9 @@ class Composition(nn.Module):
         self.branches = nn.ModuleList()  # the blocks and changes of scale; stored weights have this name
         self.depths: list[float] = []  # of each branch's layer, as a share of all layers
         self._build_layers(mixer, scales, blocks_of, fresh_norm)
-        self.layout, *coarse = fixed_layouts(self.scales, torch.get_default_device())
-        self.coarse_layouts = nn.ModuleList(coarse)  # type: ignore[arg-type]
+        self.tables = nn.ModuleList()  # the layouts, once they are built
+        if lattice.n_cells <= MOST_INDEXED_AT_ONCE:
+            self._build_tables(torch.get_default_device())
         self.conditioning = conditioning
         if encoding is not None and not any(isinstance(module, Encoding) for module in self.modules()):
             raise UsageError(
@@ -174,7 +176,13 @@ class Composition(nn.Module):
     @property
     def layouts(self) -> list[Layout | None]:
         """Those of the lattice's own mask, at each scale."""
-        return [self.layout, *self.coarse_layouts]  # type: ignore[list-item]
+        if not self.tables:
+            self._build_tables(next(self.parameters(), torch.empty(0)).device)
+        return [*self.tables]  # type: ignore[list-item]
+
+    def _build_tables(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.tables.extend(fixed_layouts(self.scales, device))  # type: ignore[arg-type]
 
     def forward(self, x: Tensor, present: Tensor | None = None, condition: Tensor | None = None) -> Tensor:
         check_input(self.lattice, x, present, self.d_model)

@@ -51,7 +51,7 @@ class Lattice:
             require_choice("periodic axis", name, self.names)
         self.periodic = tuple(name for name in self.names if name in periodic)
         self.valid = None if valid is None else _checked_mask(valid, self.shape)
-        self.n_valid = self.n_cells if self.valid is None else int(self.valid.sum())
+        self.n_valid = self.n_cells if self.valid is None else int(self.valid.count_nonzero())
 
     @property
     def rank(self) -> int:

@@ -138,7 +138,7 @@ class LatticeModel(nn.Module):
         if self.tubelets is not None:  # steps beyond the ends of time are absent, so there is always a mask
             patches.valid = lattice.mask
         self.tokens = patches.lattice
-        self.layout = None if self.tokens.is_dense else Layout(self.tokens.mask)
+        self.layout = None if self.tokens.is_dense or pool != "cls" else Layout(self.tokens.mask)
         self.stem = CellConv(lattice, patches, d_input, d_cell) if d_cell else None
         self.embed = Embedding(d_cell or d_input, patches.volume * time_patch, d_model)
         added = positions not in (*ENCODINGS, "none")

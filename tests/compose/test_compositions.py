@@ -169,7 +169,7 @@ def test_kernels_with_one_head_or_lines_longer_than_a_head(kernel, n_heads, time
 def test_rows_of_very_different_lengths_are_mixed_in_several_blocks(mixer):
     lattice = Lattice((60, 20), valid=torch.arange(20) < torch.tensor([20, 19, 3, 2, 1]).repeat(12)[:, None])
     stack, reference = stack_and_reference("axial", mixer, lattice)
-    assert max(len(rows.blocks) for rows in stack.layout.groupings.values()) > 1
+    assert max(len(rows.blocks) for rows in stack.layouts[0].groupings.values()) > 1
     x = torch.randn(2, *lattice.shape, WIDTH, dtype=torch.float64)
     assert_exact(stack(x), reference(x, lattice.mask.expand(2, -1, -1)))
 
