@@ -14,6 +14,7 @@ task:
   n_val: auto
   n_test: auto
   seed: 0
+  draws: auto
 
 batch_size: ${auto:16}
 optim:

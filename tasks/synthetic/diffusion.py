@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from tdtrain.data import Batch, SyntheticTask
+from tdtrain.data import Batch, Planes, SyntheticTask
 from tdtrain.data.task import Findings, Predict
 from tdtrain.errors import UsageError
 
@@ -63,10 +63,15 @@ class Diffusion(SyntheticTask):
     def generate(self, present: Tensor, rng: torch.Generator) -> Batch:
         start = torch.randn(present.shape, generator=rng, dtype=torch.float32)
         velocity = 2 * torch.rand(len(present), self.lattice.rank, generator=rng, dtype=torch.float32) - 1
-        later = list(self.evolve(start, present, velocity, self.frames))
-        x, y = torch.stack([start, *later[:-1]], 1), torch.stack(later, 1)
-        y[:, 0] = torch.nan
-        return Batch(x.unsqueeze(-1), y.unsqueeze(-1), extra={"velocity": velocity})
+        return _batch([start, *self.evolve(start, present, velocity, self.frames)], velocity)
+
+    def generate_planes(self, planes: Planes) -> Batch:
+        near = planes.widened(self.frames * self.substeps)  # nothing travels further
+        start, rank = near.normal("start"), self.lattice.rank
+        axes = [*[torch.tensor(0)] * (rank - 1), torch.arange(rank)]
+        velocity = 2 * planes.uniform("velocity", axes) - 1
+        frames = [start, *self.evolve(start, near.present, velocity, self.frames)]
+        return _batch([planes.within(near, frame) for frame in frames], velocity)
 
     def evolve(self, field: Tensor, present: Tensor, velocity: Tensor, frames: int) -> Iterator[Tensor]:
         """The frames that follow `field`, `(B, *shape)`. Edges and absent cells are walls."""
@@ -74,7 +79,7 @@ class Diffusion(SyntheticTask):
         for _ in range(frames):
             for _ in range(self.substeps):
                 change = torch.zeros_like(field)
-                for axis, length in enumerate(self.lattice.shape):
+                for axis, length in enumerate(field.shape[1:]):
                     low, high = (1 + axis, 0, length - 1), (1 + axis, 1, length - 1)
                     push = self.drift * velocity[:, axis].view(-1, *[1] * rank)
                     up, down = ((self.spread / 2 + (sign * push).relu()) / rank for sign in (1, -1))
@@ -101,14 +106,21 @@ class Diffusion(SyntheticTask):
         total = count = 0.0
         for batch in self.batches("test", batch_size):
             assert batch.extra
-            last = batch.x[:, -1, ..., 0]
-            present = ~last.isnan()
-            for truth in self.evolve(last, present, batch.extra["velocity"], self.rollout):
+            near, own = batch.slabs.widened(batch.x[:, -1, ..., 0], 1, self.rollout * self.substeps)
+            present = ~near.isnan()
+            for truth in self.evolve(near, present, batch.extra["velocity"], self.rollout):
                 frame = predict(batch)[:, -1]
-                total += (frame[..., 0] - truth)[present].double().square().sum().item()
-                count += present.sum().item()
+                total += (frame[..., 0] - truth[own])[present[own]].double().square().sum().item()
+                count += present[own].sum().item()
                 batch = batch._replace(x=torch.cat([batch.x[:, 1:], frame.unsqueeze(1)], 1))
+        total, count = self.share.summed(torch.tensor([total, count], dtype=torch.float64)).tolist()
         return total / count
+
+
+def _batch(frames: list[Tensor], velocity: Tensor) -> Batch:
+    x, y = torch.stack(frames[:-1], 1), torch.stack(frames[1:], 1)
+    y[:, 0] = torch.nan
+    return Batch(x.unsqueeze(-1), y.unsqueeze(-1), extra={"velocity": velocity})
 
 
 def _last_frame(batch: Batch) -> Tensor:

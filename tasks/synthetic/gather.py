@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from tdtrain.data import Batch, SyntheticTask
+from tdtrain.data import Batch, Planes, SyntheticTask
 
 from ..arguments import checked
 
@@ -44,5 +44,20 @@ class Gather(SyntheticTask):
         varying = range(present.ndim) if self.permutation == "per_line" else (0, dim)
         shape = [size if axis in varying else 1 for axis, size in enumerate(present.shape)]
         source = torch.rand(shape, generator=rng, dtype=torch.float32).argsort(dim).expand_as(present)
-        x = torch.cat([values.unsqueeze(-1), F.one_hot(source, present.shape[dim])], -1)
-        return Batch(x, torch.where(present, values, torch.nan).gather(dim, source).unsqueeze(-1))
+        return _batch(values, source, torch.where(present, values, torch.nan), dim)
+
+    def generate_planes(self, planes: Planes) -> Batch:
+        axis = self.lattice.axis_index(self.axis)
+        lines = planes.widened(self.lattice.shape[axis] if 1 + axis == planes.dim else 0)
+        at, values = lines.coordinates(), lines.normal("values")
+        if self.permutation == "shared":
+            at = [own if i == axis else own.new_zeros([1] * own.ndim) for i, own in enumerate(at)]
+        source = lines.uniform("order", at).argsort(dim=1 + axis, stable=True).expand_as(values)
+        offered = torch.where(lines.present, values, torch.nan)
+        return _batch(planes.within(lines, values), planes.within(lines, source), offered, 1 + axis)
+
+
+def _batch(values: Tensor, source: Tensor, offered: Tensor, dim: int) -> Batch:
+    """`offered` has the values of whole lines, with NaN where absent."""
+    x = torch.cat([values.unsqueeze(-1), F.one_hot(source, offered.shape[dim])], -1)
+    return Batch(x, offered.gather(dim, source).unsqueeze(-1))

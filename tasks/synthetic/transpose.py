@@ -7,7 +7,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from tdtrain.data import Batch, SyntheticTask
+from tdtrain.data import Batch, Planes, SyntheticTask
 from tdtrain.errors import UsageError
 
 from ..arguments import checked
@@ -42,6 +42,14 @@ class Transpose(SyntheticTask):
         squares = planes.unflatten(-1, (-1, side)).unflatten(-3, (-1, side))
         y = squares.transpose(-3, -1).reshape(planes.shape).movedim((-2, -1), dims)
         return Batch(x.unsqueeze(-1), y.unsqueeze(-1).contiguous())
+
+    def generate_planes(self, planes: Planes) -> Batch:
+        dims, side = self._squares()
+        own, mirrored = planes.coordinates(), planes.coordinates()
+        for dim, other in (dims, dims[::-1]):
+            mirrored[dim - 1] = own[dim - 1] // side * side + own[other - 1] % side
+        y = torch.where(planes.mask[:, *mirrored], planes.normal("x", mirrored), torch.nan)
+        return Batch(planes.normal("x").unsqueeze(-1), y.unsqueeze(-1).contiguous())
 
     def _squares(self) -> tuple[tuple[int, ...], int]:
         """The two dimensions of a batch that are exchanged, and the side of a square."""

@@ -4,6 +4,7 @@ from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description, Scaling
 from tdtrain.data.draws import Draw
 from tdtrain.data.objectives import Classification, Objective, Regression, Tally
+from tdtrain.data.planes import Planes
 from tdtrain.data.synthetic import SyntheticTask
 from tdtrain.data.task import Findings, Forward, Predict, Split, Task
 
@@ -15,6 +16,7 @@ __all__ = [
     "Findings",
     "Forward",
     "Objective",
+    "Planes",
     "Predict",
     "Regression",
     "Scaling",

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tdtrain.data.share import WHOLE, Share
+
 
 class Batch(NamedTuple):
     """Samples in the user's units. Every field has the samples on its first dimension."""
@@ -20,6 +22,13 @@ class Batch(NamedTuple):
     """Whatever else the task's own objective or baselines need."""
     inputs: dict[str, Tensor] | None = None
     """Further inputs, each of which goes to the model's `forward` if that takes its name."""
+    share: Share | None = None
+    """Set where `y` is only this process's slab of the targets, as `x` is. `present` stays whole."""
+
+    @property
+    def slabs(self) -> Share:
+        """It adds up what an objective needs of whole samples, whether or not they are cut."""
+        return self.share or WHOLE
 
     @property
     def size(self) -> int:
@@ -62,10 +71,10 @@ class MaskedPair(NamedTuple):
 def _mapped(change: Callable[[Tensor], Tensor], field: Any) -> Any:
     if isinstance(field, dict):
         return {name: change(tensor) for name, tensor in field.items()}
-    return None if field is None else change(field)
+    return field if isinstance(field, Share | None) else change(field)
 
 
 def _joined(fields: Sequence[Any]) -> Any:
     if isinstance(fields[0], dict):
         return {name: torch.cat([field[name] for field in fields]) for name in fields[0]}
-    return None if fields[0] is None else torch.cat(list(fields))
+    return fields[0] if isinstance(fields[0], Share | None) else torch.cat(list(fields))

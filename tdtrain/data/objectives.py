@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from tdtrain.data.batch import Batch
 from tdtrain.data.description import Scaling
+from tdtrain.data.share import Share
 from tdtrain.errors import UsageError
 
 SAME_SPREAD = 1.5  # the widest ratio of standard deviations among targets that count as having one unit
@@ -27,6 +28,10 @@ class Tally(NamedTuple):
         """Add up `values` where `scored`; both are `(B, ...)`, and the result is `(B,)`."""
         kept = torch.where(scored, values, 0).unsqueeze(-1)
         return cls(kept.flatten(1).sum(1), scored.unsqueeze(-1).flatten(1).sum(1))
+
+    def once(self, slabs: Share) -> "Tally":
+        """For one that each process has of the whole samples: the slabs' tallies will be added up."""
+        return self if slabs.is_first else Tally(*map(torch.zeros_like, self))
 
     @classmethod
     def per_target(
@@ -102,7 +107,7 @@ class Regression(Objective):
         if self.metric != "rel_l2":
             return Tally.per_sample((error / std).square(), scored)
         unit = 1 if self.same_units else std
-        return _relative_error(error / unit, batch.y / unit)
+        return _relative_error(error / unit, batch.y / unit, batch.slabs)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
         require_shape(prediction, batch.y.shape)
@@ -115,7 +120,7 @@ class Regression(Objective):
         tallies = {
             squared: Tally.per_sample((error / unit).square(), scored),
             absolute: Tally.per_sample((error / unit).abs(), scored),
-            "rel_l2": _relative_error(error / unit, y / unit),
+            "rel_l2": _relative_error(error / unit, y / unit, batch.slabs).once(batch.slabs),
         }
         own = {"mse": error.square(), "mae": error.abs(), "offset": offset, "spread": offset.square()}
         for kind, values in own.items():
@@ -155,10 +160,10 @@ def have_same_units(stds: Sequence[float]) -> bool:
     return max(stds) <= SAME_SPREAD * min(stds)
 
 
-def _relative_error(error: Tensor, y: Tensor) -> Tally:
+def _relative_error(error: Tensor, y: Tensor, slabs: Share) -> Tally:
     """‖error‖/‖y‖ of each sample; a sample whose targets are all 0 has none."""
-    size = y.nan_to_num().flatten(1).norm(dim=1)
-    return Tally.per_sample(error.flatten(1).norm(dim=1) / torch.where(size > 0, size, 1), size > 0)
+    distance, size = (slabs.norm(values.flatten(1).norm(dim=1)) for values in (error, y.nan_to_num()))
+    return Tally.per_sample(distance / torch.where(size > 0, size, 1), size > 0)
 
 
 class Classification(Objective):

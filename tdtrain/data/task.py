@@ -19,6 +19,7 @@ from tdtrain.data.description import Description
 from tdtrain.data.draws import Draw
 from tdtrain.data.listing import users_files
 from tdtrain.data.objectives import Objective
+from tdtrain.data.share import WHOLE, Share
 from tdtrain.errors import UsageError, without_notes
 
 if TYPE_CHECKING:
@@ -67,6 +68,8 @@ class Task(ABC):
     """Those that vouch for one data set, and so are not inherited through `init_from` for another."""
     cuts_samples: ClassVar[bool] = False
     """A changed file might move samples that were trained on into the test split, so it is refused."""
+    share: Share = WHOLE
+    """What its batches hold of each sample."""
 
     given: tuple[tuple[Any, ...], dict[str, Any]]
     """The constructor's arguments, which become the `task.*` keys of a run that is given this object."""
@@ -122,6 +125,24 @@ class Task(ABC):
         for samples in torch.arange(self.size(split)).split(batch_size):
             yield self.batch(split, samples)
 
+    @property
+    def makes_slabs(self) -> bool:
+        """Whether its batches, objective, baselines and findings all keep to `share`.
+
+        If not, each process of a split model gets whole samples, and the model's whole output.
+        """
+        return False
+
+    def shared(self, share: Share) -> Self:
+        """A copy whose batches hold that share of each sample."""
+        task = object.__new__(type(self))  # `copy` would go through a subclass's form for pickling
+        vars(task).update(vars(self), share=share)
+        return task
+
+    def in_share(self, batch: Batch) -> Batch:
+        """A batch of this process's share, marked as such if its targets are cut."""
+        return batch._replace(share=self.share) if self.share.slab and not self.description.pooled else batch
+
     def scoring_batch_size(self, batch_size: int) -> int:
         """The samples in a batch of validation or test. Small samples are cheaper to score in bulk."""
         return batch_size
@@ -160,16 +181,14 @@ class Task(ABC):
 
     def findings(self, predict: Predict, batch_size: int) -> Findings:
         """Figures, tables and further scores for the tested weights."""
-        from tdtrain.figures.fields import prediction_figure
+        from tdtrain.data.shown import shown_prediction
 
         if self.description.pooled:
             return Findings()
         batch = self.batch("test", torch.arange(1))
-        present = None if batch.present is None else batch.present[0]
-        figure = prediction_figure(
-            self.description.lattice, batch.x[0], batch.y[0], predict(batch)[0], present
+        return Findings(
+            figures={"prediction": shown_prediction(self.description.lattice, batch, predict(batch))}
         )
-        return Findings(figures={"prediction": figure})
 
     def calibrated(self, forward: Forward, batch_size: int) -> Self:
         """The task that is tested: a copy that has learned from the best weights' errors on validation.

@@ -3,33 +3,17 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from torch import Tensor
 
 from tdtrain.figures.style import literal, new_figure
 from tdtrain.lattice.geometry import Lattice
 
 
-def prediction_figure(
-    lattice: Lattice, x: Tensor, y: Tensor, prediction: Tensor, present: Tensor | None
-) -> Figure:
-    """One sample's first channel, on the fullest plane of the last two axes."""
-    exists = lattice.mask.expand(x.shape[:-1]) & (True if present is None else present)
-    if y.is_floating_point():
-        target, predicted = y[..., 0], prediction[..., 0]
-        error = predicted - target
-    else:
-        target, predicted = torch.where(y >= 0, y, torch.nan), prediction.argmax(-1)
-        error = torch.where(y >= 0, (predicted != y).float(), torch.nan)
-    fields = torch.stack([field.double() for field in (x[..., 0], target, predicted, error)])
-    planes = torch.where(exists, fields, torch.nan).reshape(4, -1, *(1, *exists.shape)[-2:])
-    fullest = int(planes[1].isfinite().sum((1, 2)).argmax())
-    shown = planes[:, fullest].numpy()
-
+def prediction_figure(lattice: Lattice, shown: np.ndarray, place: Sequence[int]) -> Figure:
+    """`shown` has the input, target, prediction and error on the plane at `place` of the earlier axes."""
     figure = new_figure(11, 2.7)
     limits = (
         _range(shown[0]),
@@ -42,8 +26,7 @@ def prediction_figure(
         figure.subplots(1, 4), shown, titles, limits, palettes, strict=True
     ):
         draw_plane(axes, plane, lattice.axis_names[-2:], title, limit, palette)
-    if exists.ndim > 2:
-        place = np.unravel_index(fullest, exists.shape[:-2])
+    if place:
         figure.suptitle(
             literal(", ".join(f"{name}={i}" for name, i in zip(lattice.axis_names, place, strict=False)))
         )

@@ -53,7 +53,8 @@ def test_chance_is_the_variance_and_the_model_beats_it(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        (Cumsum, {"shape": [512, 512, 512]}),
+        (Cumsum, {"shape": [1024, 1024, 1024]}),
+        (Cumsum, {"shape": [512, 512, 512], "draws": "whole"}),
         (Cumsum, {"shape": [1] * 100}),
         (Cumsum, {"n_val": 1e12}),
         (Gather, {"shape": [100_000]}),
