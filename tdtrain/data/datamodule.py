@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from lightning import LightningDataModule
+from lightning import LightningDataModule, Trainer
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
 from tdtrain.data.batch import Batch, MaskedPair, Pair
@@ -16,9 +17,10 @@ from tdtrain.data.calling import zero_where_absent
 from tdtrain.data.draws import Draw
 from tdtrain.data.evaluator import SAMPLE, SplitBatches
 from tdtrain.data.scaled_model import ScaledModel
+from tdtrain.data.share import SlabShare
 from tdtrain.data.synthetic import SyntheticTask
 from tdtrain.data.task import Split, Task
-from tdtrain.errors import UsageError, require_count
+from tdtrain.errors import UsageError, note, require_count
 from tdtrain.processes import REQUEUE_SIGNALS, STOP_SIGNALS
 
 GENERATED_EPOCH = 100  # steps, for a task whose samples never run out
@@ -33,6 +35,9 @@ class LatticeDataModule(LightningDataModule):
     the trainer's step, so a resumed run replays nothing. An epoch is one pass over the training samples, or
     100 steps of a generated task. A Trainer with no `max_epochs` and a whole `val_check_interval` gets one
     endless epoch instead. `predict` runs on the test split.
+
+    Under a strategy that splits the lattice, a batch has this process's slab of `x` and `y`, if the task and
+    the module can work on slabs. Otherwise the processes of a group get the same whole samples.
     """
 
     def __init__(self, task: Task, batch_size: int = 16, *, seed: int = 0, num_workers: int = 0) -> None:
@@ -42,6 +47,7 @@ class LatticeDataModule(LightningDataModule):
         require_count("batch_size", batch_size)
         self.task, self.batch_size, self.seed, self.num_workers = task, batch_size, seed, num_workers
         self._splits: dict[tuple[Any, ...], SplitBatches] = {}
+        self._shared: tuple[Task, ProcessGroup, Task] | None = None
         self._restored_step, self._passes = 0, itertools.count()
 
     def steps_per_epoch(self, accumulate: int = 1) -> int:
@@ -56,7 +62,7 @@ class LatticeDataModule(LightningDataModule):
         length = self.steps_per_epoch(per_step) * per_step
         indexer = getattr(trainer and trainer.lightning_module, "mask_indexer", lambda: None)()
         batches = ShardedBatches(
-            self.task, self.seed, self.batch_size, per_step, length, *self._rank_and_world, indexer
+            self.own_task, self.seed, self.batch_size, per_step, length, *self._rank_and_world, indexer
         )
 
         def start() -> int:
@@ -81,13 +87,27 @@ class LatticeDataModule(LightningDataModule):
         return self._in_order("test")
 
     def split_batches(self, split: Split) -> SplitBatches:
-        key = (split, self.batch_size, *self._rank_and_world)
-        if key not in self._splits or self._splits[key].task is not self.task:
-            self._splits[key] = SplitBatches(self.task, *key)
+        key, task = (
+            (split, self.batch_size, *self._rank_and_world, lattice_group(self.trainer)),
+            self.own_task,
+        )
+        if key not in self._splits or self._splits[key].task is not task:
+            self._splits[key] = SplitBatches(task, *key)
         return self._splits[key]
 
+    @property
+    def own_task(self) -> Task:
+        """The task as this process reads it."""
+        group = lattice_group(self.trainer)
+        if group is None or self._why_whole():
+            return self.task
+        if self._shared is None or self._shared[:2] != (self.task, group):
+            share = SlabShare(self.task.description.lattice.shape, group, self.trainer.strategy.root_device)  # type: ignore[union-attr]
+            self._shared = self.task, group, self.task.shared(share)
+        return self._shared[2]
+
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Any:
-        module = self.trainer and self.trainer.lightning_module
+        module, batch = self.trainer and self.trainer.lightning_module, self.own_task.in_share(batch)
         if not isinstance(getattr(module, "model", None), ScaledModel):
             batch = self._without_absent_values(batch)
         if device.type == "mps":  # which has no float64
@@ -103,6 +123,8 @@ class LatticeDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         self._restored_step = 0
+        if stage == "fit" and lattice_group(self.trainer) is not None and (reason := self._why_whole()):
+            note(f"The model is split, but each process holds whole samples and their outputs: {reason}.")
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.trainer.global_step if self.trainer else 0}
@@ -112,7 +134,21 @@ class LatticeDataModule(LightningDataModule):
 
     @property
     def _rank_and_world(self) -> tuple[int, int]:
-        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        """Among those that have samples of their own."""
+        if not self.trainer:
+            return 0, 1
+        group = lattice_group(self.trainer)
+        size = 1 if group is None else group.size()
+        return self.trainer.global_rank // size, self.trainer.world_size // size
+
+    def _why_whole(self) -> str | None:
+        module: Any = self.trainer and self.trainer.lightning_module
+        if not self.task.makes_slabs:
+            return f"{type(self.task).__name__} does not read this data in slabs"
+        if not getattr(module, "takes_slabs", False):
+            return "your own steps or loss may need them"
+        is_the_tasks = module.objective is None or type(module.objective) is type(self.task.objective)
+        return None if is_the_tasks else "your own objective may need them"
 
     def _without_absent_values(self, batch: Batch) -> Batch:
         """For a network that knows nothing of the lattice: a mask, and 0 at absent cells."""
@@ -157,6 +193,11 @@ class LatticeDataModule(LightningDataModule):
         )
 
 
+def lattice_group(trainer: Trainer | None) -> ProcessGroup | None:
+    """The processes that share this one's samples, if its strategy splits the lattice."""
+    return getattr(trainer and trainer.strategy, "lattice_group", None)
+
+
 class ShardedBatches(Dataset[Batch]):
     """Item i is one process's share of batch i. A step takes `per_step` batches, cut from one draw."""
 
@@ -188,7 +229,7 @@ class ShardedBatches(Dataset[Batch]):
             )
         if self.indexer and batch.present is not None:
             batch = batch._replace(extra=(batch.extra or {}) | {MASK_INDEX: self.indexer(batch.present)})
-        return batch
+        return batch._replace(share=None)  # a worker cannot send its process group
 
 
 class _From(DistributedSampler[int], SequentialSampler):

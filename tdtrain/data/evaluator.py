@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed import ProcessGroup
 from torch.utils.data import Dataset
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
@@ -22,10 +23,21 @@ SAMPLE = "sample_index"
 
 
 class SplitBatches(Dataset[Batch]):
-    """A split in order. Item i is this process's share of batch i, so no sample is scored twice."""
+    """A split in order. Item i is this process's share of batch i, so no sample is scored twice.
 
-    def __init__(self, task: Task, split: Split, batch_size: int, rank: int = 0, world: int = 1) -> None:
-        self.task, self.split, self.rank, self.world = task, split, rank, world
+    The processes of a `group` have the same samples, and count as one in `rank` and `world`.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        split: Split,
+        batch_size: int,
+        rank: int = 0,
+        world: int = 1,
+        group: ProcessGroup | None = None,
+    ) -> None:
+        self.task, self.split, self.rank, self.world, self.group = task, split, rank, world, group
         self.batch_size = 1 if task.mixed_sizes else task.scoring_batch_size(batch_size)
         self._cache: dict[int, Batch] = {}
         self._room = CACHE_BYTES if split == "val" else 0
@@ -68,11 +80,19 @@ class Evaluator:
     """Adds up one predictor's scores. All processes must call `compute` together.
 
     The objective's metrics keep a slot for each sample and are summed last, in order, so that the number of
-    processes cannot change their rounding. The user's `metrics` are torchmetrics' own.
+    processes cannot change their rounding. The user's `metrics` are torchmetrics' own. The processes of a
+    `group` have the same samples, whole or as slabs, and only the first of them keeps the scores.
     """
 
-    def __init__(self, objective: Objective | None, metrics: Mapping[str, Any], device: torch.device) -> None:
+    def __init__(
+        self,
+        objective: Objective | None,
+        metrics: Mapping[str, Any],
+        device: torch.device,
+        group: ProcessGroup | None = None,
+    ) -> None:
         self.objective, self.device = objective, device
+        self._is_first = group is None or group.rank() == 0
         self.metrics = {name: _fresh(name, metric).to(device) for name, metric in metrics.items()}
         self._samples: list[Tensor] = []
         self._sums: list[Tensor] = []
@@ -81,7 +101,7 @@ class Evaluator:
     def update(self, prediction: Tensor, batch: Batch, loss: tuple[Tensor, Tensor] | None = None) -> None:
         """`prediction` and `batch` are on the CPU, and `loss` is a sum and its number of terms."""
         samples = (batch.extra or {}).get(SAMPLE, torch.zeros(batch.size, dtype=torch.long))
-        if samples[0] < 0:
+        if samples[0] < 0 or not (self._is_first or batch.share):
             return
         if loss:
             self._loss = self._loss + torch.tensor([float(part) for part in loss], dtype=torch.float64)
@@ -89,8 +109,10 @@ class Evaluator:
         if self.objective:
             tallies = self.objective.tally(prediction, batch)
             parts = [part.double() for name in self.objective.names for part in tallies[name]]
-            self._samples.append(samples)
-            self._sums.append(torch.stack(parts))
+            sums = batch.slabs.summed(torch.stack(parts))
+            if self._is_first:
+                self._samples.append(samples)
+                self._sums.append(sums)
             pairs = scored_pairs(*pairs) if self.metrics else pairs
         for metric in self.metrics.values() if len(pairs[1]) else ():
             metric.update(*(tensor.to(self.device) for tensor in _as_taken(metric, *pairs)))
@@ -139,7 +161,8 @@ def score_split(
     limit: int | None = None,
 ) -> dict[str, Score]:
     """Each predictor's scores on the same targets: those of the first `limit` batches, or of all."""
-    evaluators = {name: Evaluator(batches.task.objective, metrics, device) for name in predictors}
+    objective = batches.task.objective
+    evaluators = {name: Evaluator(objective, metrics, device, batches.group) for name in predictors}
     with torch.compiler.set_stance("force_eager"):
         for index in range(len(batches))[:limit]:
             batch = batches[index]

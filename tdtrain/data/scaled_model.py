@@ -11,6 +11,7 @@ from tdtrain.data.description import Description, Scaling
 from tdtrain.lattice import MaskIndex
 from tdtrain.lattice.packing import check_input
 from tdtrain.models.lattice_model import LatticeModel
+from tdtrain.parallel import Slab, group_of
 
 
 class ScaledModel(nn.Module):
@@ -57,12 +58,19 @@ class ScaledModel(nn.Module):
             x = x.reshape(
                 x.shape[0], *[-1] * self.lattice.time, *self.lattice.shape, self.description.d_input
             )
-        check_input(self.lattice, x, present, self.description.d_input)
+        if (slab := self._slab_of(x)) is None:  # a split model checks its own
+            check_input(self.lattice, x, present, self.description.d_input)
         present = present.to(x.device) if isinstance(present, MaskIndex) else present
         y = self.caller(self.model, self._scaled_input(x), present, **inputs).to(self._outer_dtype(x))
         if self.output_scaling is None:
             return y
-        return self._scaled_output(y, self._exists(x, getattr(present, "mask", present)))
+        return self._scaled_output(y, self._exists(x, getattr(present, "mask", present), slab))
+
+    def _slab_of(self, x: Tensor) -> Slab | None:
+        """None if `x` is to be whole."""
+        if x.shape[1 + self.lattice.time : -1] == self.lattice.shape or not (group := group_of(self.model)):
+            return None
+        return Slab(self.lattice.shape, group.rank(), group.size())
 
     def _forward_plain(self, x: Tensor, present: Tensor | None, inputs: dict[str, Tensor]) -> Any:
         """A user's network gets a copy, with 0 at absent cells. Token ids stay whole numbers."""
@@ -119,11 +127,13 @@ class ScaledModel(nn.Module):
             moved = {name: value.to(device) for name, value in inputs.items()}
             return output_and_loss(self(x.to(device), present, **moved))[0].cpu()
 
-    def _exists(self, x: Tensor, present: Tensor | None) -> Tensor | None:
+    def _exists(self, x: Tensor, present: Tensor | None, slab: Slab | None = None) -> Tensor | None:
+        valid = slab.cut(self.valid, 0) if slab and self.valid is not None else self.valid
         if present is None:
-            return None if self.valid is None else self.valid.expand(x.shape[:-1])
+            return None if valid is None else valid.expand(x.shape[:-1])
+        present = slab.cut(present, 1 + self.lattice.time) if slab else present
         present = present.to(x.device, non_blocking=x.device.type != "cpu")
-        return present if self.valid is None else present & self.valid
+        return present if valid is None else present & valid
 
 
 class ScalingTable(nn.Module):

@@ -7,10 +7,12 @@ from torch import Tensor, distributed, nn
 from torch.utils._pytree import tree_leaves
 
 from tdtrain.data.batch import Batch, MaskedPair, Pair
-from tdtrain.data.datamodule import LatticeDataModule
+from tdtrain.data.datamodule import LatticeDataModule, lattice_group
 from tdtrain.data.description import Scaling
 from tdtrain.data.objectives import Classification, Objective, Regression, scored_pairs
 from tdtrain.errors import UsageError
+
+POINTWISE = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss, nn.CrossEntropyLoss, nn.BCEWithLogitsLoss)
 
 
 class StepLoss:
@@ -48,7 +50,13 @@ def sample_count(trainer: Any, batch: Any) -> int:
     if isinstance(trainer.datamodule, LatticeDataModule):
         return trainer.datamodule.batch_size
     first = next((leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim), ())
-    return len(first) * trainer.world_size
+    group = lattice_group(trainer)
+    return len(first) * trainer.world_size // (1 if group is None else group.size())
+
+
+def is_pointwise(loss: Any) -> bool:
+    """Whether it is sure to be a sum over cells, and so over slabs."""
+    return type(loss) in POINTWISE
 
 
 def mean_of(total: Tensor, count: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from tdtrain.config.request import Request
 from tdtrain.config.schema import Config
 from tdtrain.data.batch import MaskedPair, Pair
 from tdtrain.data.calling import Caller, output_and_loss, zero_where_absent
-from tdtrain.data.datamodule import MASK_INDEX, LatticeDataModule
+from tdtrain.data.datamodule import MASK_INDEX, LatticeDataModule, lattice_group
 from tdtrain.data.evaluator import Evaluator, Score
 from tdtrain.data.objectives import Objective
 from tdtrain.data.own_loaders import as_batch
@@ -33,7 +33,7 @@ from tdtrain.parallel.shards import local, total_norm
 from tdtrain.runs.migrate.checkpoint import upgraded_hyperparameters
 from tdtrain.runs.transfer import choose_architecture, new_config, starting_model
 from tdtrain.training import hyperparameters
-from tdtrain.training.losses import StepLoss, inferred_objective, loss_sum, mean_of
+from tdtrain.training.losses import StepLoss, inferred_objective, is_pointwise, loss_sum, mean_of
 from tdtrain.training.optim import (
     NEVER,
     WarmupSchedule,
@@ -299,7 +299,9 @@ class LatticeModule(LightningModule):
             if objective is None:
                 objective, output, batch = inferred_objective(output, batch)
             if dataloader_idx not in self._evaluators:
-                self._evaluators[dataloader_idx] = Evaluator(objective, self._metrics, self.device)
+                self._evaluators[dataloader_idx] = Evaluator(
+                    objective, self._metrics, self.device, lattice_group(self._trainer)
+                )
             prediction = objective.predict(output, batch) if objective else output
             self._evaluators[dataloader_idx].update(prediction, batch, loss)
         return prediction
@@ -332,9 +334,16 @@ class LatticeModule(LightningModule):
         """A subclass's own steps get it on the device, with the rest of the batch."""
         return self._has_usual_steps and isinstance(self.model, ScaledModel)
 
+    @property
+    def takes_slabs(self) -> bool:
+        """A subclass's own steps, and a loss that may look at more than one cell, get whole samples."""
+        is_usual = self.takes_mask_on_cpu and type(self).output is LatticeModule.output
+        return is_usual and (self.loss is None or is_pointwise(self.loss))
+
     def mask_indexer(self) -> Callable[[Tensor], Any] | None:
         """With it, a loader's workers build the index tables of each batch's mask."""
         packs = self.takes_mask_on_cpu and self.model.packs and self.device.type != "cpu"
+        packs = packs and lattice_group(self._trainer) is None  # a split model builds its own
         return self.model.model.mask_indexer() if packs else None  # type: ignore[union-attr, operator]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -7,8 +7,10 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from tdtrain.data.datamodule import lattice_group
 from tdtrain.data.evaluator import Score, predicting, score_split
 from tdtrain.data.scaled_model import ScaledModel, load_weights, weights_of
+from tdtrain.data.share import WHOLE
 from tdtrain.data.task import Findings, Split
 from tdtrain.figures.curves import curves_figure
 from tdtrain.figures.style import save_figure
@@ -62,6 +64,8 @@ def write(attempt: Attempt, trainer: Trainer) -> None:
     if scores and architecture and best.task:
         refit_steps = refit(attempt.config, best.task, architecture, history.best_step, steps)
     if not trainer.is_global_zero:
+        if scores and lattice_group(trainer) is not None:  # the first process cannot run its model alone
+            _findings(attempt, trainer)
         return
     result: dict[str, Any] = {
         "format": RESULT_FORMAT,
@@ -95,11 +99,12 @@ def _by_bare_name(logged: dict[str, float], metric: str | None) -> dict[str, flo
 
 def _calibrate(attempt: Attempt, trainer: Trainer) -> None:
     best, module = attempt.best, attempt.best.module.to(trainer.strategy.root_device)
-    assert best.task and best.predictor
+    data: Any = trainer.datamodule  # type: ignore[attr-defined]
+    assert best.predictor
     with torch.compiler.set_stance("force_eager"):
-        calibrated = best.task.calibrated(best.predictor.infer, attempt.config.batch_size)
-    if calibrated is not best.task:
-        best.task = trainer.datamodule.task = calibrated  # type: ignore[attr-defined]
+        calibrated = data.own_task.calibrated(best.predictor.infer, attempt.config.batch_size)
+    if calibrated is not data.own_task:
+        best.task = data.task = calibrated.shared(WHOLE)
         if isinstance(module, LatticeModule):
             module.objective = calibrated.objective
         if trainer.is_global_zero:
@@ -113,7 +118,7 @@ def _task_scores(best: BestWeights, trainer: Trainer, was_tested: bool) -> Score
     device, scores = trainer.strategy.root_device, Scores()
     best.module.to(device)
     tested = best.module.scores if was_tested and isinstance(best.module, LatticeModule) else None
-    predictors = {"model": predicting(best.predictor, best.task.objective)} | best.task.baselines()
+    predictors = {"model": predicting(best.predictor, best.task.objective)} | data.own_task.baselines()
     for split, limit in best.limits.items():
         known = {"model": tested} if tested and split == "test" else {}
         unknown = {name: predict for name, predict in predictors.items() if name not in known}
@@ -121,12 +126,16 @@ def _task_scores(best: BestWeights, trainer: Trainer, was_tested: bool) -> Score
     return scores
 
 
-def _with_task_scores(result: dict[str, Any], attempt: Attempt, trainer: Trainer, scores: Scores) -> Findings:
-    task, config = attempt.best.task, attempt.config
-    assert task
+def _findings(attempt: Attempt, trainer: Trainer) -> Findings:
+    task = trainer.datamodule.own_task  # type: ignore[attr-defined]
     with torch.compiler.set_stance("force_eager"):
         predict = predicting(attempt.best.predictor, task.objective)
-        findings = task.findings(predict, -(-config.batch_size // trainer.world_size))
+        return task.findings(predict, -(-attempt.config.batch_size // trainer.world_size))
+
+
+def _with_task_scores(result: dict[str, Any], attempt: Attempt, trainer: Trainer, scores: Scores) -> Findings:
+    task, findings = attempt.best.task, _findings(attempt, trainer)
+    assert task
     result |= {"metric": task.objective.metric, "higher_is_better": task.objective.higher_is_better}
     for split, by_name in scores.items():
         own = by_name["model"].metrics | (findings.test_metrics if split == "test" else {})
