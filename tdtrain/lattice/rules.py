@@ -36,6 +36,10 @@ class CellRule:
         """A row is sorted by these, of which the first counts most."""
         raise NotImplementedError
 
+    def bundles_along(self, axis: int) -> Tensor:
+        """A number for each index along a spatial axis. No row has cells at indices of two numbers."""
+        raise NotImplementedError
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CellRule) and self.name == other.name
 
@@ -67,8 +71,7 @@ class Windows(CellRule):
         self.longest = math.prod(self.sizes)
         self.name = f"windows of {self.sizes} from -{self.offsets} in {self.shape} {self.wraps}, {scan}"
 
-    def window_along(self, axis: int) -> Tensor:
-        """Which window each index along a spatial axis falls in."""
+    def bundles_along(self, axis: int) -> Tensor:
         return self._moved(torch.arange(self.shape[axis], device="cpu"), axis) // self.sizes[axis]
 
     def row_keys(self, coords: Tensor) -> list[Tensor]:
@@ -91,6 +94,7 @@ class Listed(CellRule):
         self.shape = lattice.shape
         self.places = None if lattice.is_dense else flat_places(coords, self.shape)
         self.rows, self.order = _ranks("group", group, coords), _ranks("order", order, coords)
+        self._bundles: dict[int, Tensor] = {}
         counts = self.rows.bincount()
         self.n_rows, self.longest = len(counts), int(counts.max())
         digest = hashlib.sha256(torch.cat([self.rows, self.order]).numpy().tobytes()).hexdigest()
@@ -102,6 +106,19 @@ class Listed(CellRule):
     def order_keys(self, coords: Tensor) -> list[Tensor]:
         entries = self._entries(coords)
         return [self.order[entries], entries]
+
+    def bundles_along(self, axis: int) -> Tensor:
+        if axis not in self._bundles:
+            places = torch.arange(len(self.rows), device="cpu") if self.places is None else self.places
+            indices, length = places // math.prod(self.shape[axis + 1 :]) % self.shape[axis], self.shape[axis]
+            bundles, before = torch.arange(length, device="cpu"), None
+            while before is None or not torch.equal(bundles, before):  # the least number spreads along rows
+                least = bundles.new_full((self.n_rows,), length).scatter_reduce(
+                    0, self.rows, bundles[indices], "amin"
+                )
+                before, bundles = bundles, bundles.scatter_reduce(0, indices, least[self.rows], "amin")
+            self._bundles[axis] = bundles
+        return self._bundles[axis]
 
     def _entries(self, coords: Tensor) -> Tensor:
         places = flat_places(coords, self.shape)

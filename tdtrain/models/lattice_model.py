@@ -275,7 +275,7 @@ class LatticeModel(nn.Module):
             return self.head(self._pooled(encoded))
         h, packing, mask, stem, *_ = encoded
         head = (self.refinement or self).head
-        y = packing.unpack(head(h)) if self.tubelets is None else head(self._at_each_step(encoded))
+        y = packing.unpack(head(h)) if self.tubelets is None else head(self.at_each_step(encoded))
         if self.patches is not None:
             y = self.patches.merge(y, self.patches.cell_mask(y, mask))
         if self.refinement is None:
@@ -294,7 +294,7 @@ class LatticeModel(nn.Module):
             return mean_pool(encoded.tokens, encoded.packing)
         return self.class_token.read(encoded.packing.unpack(encoded.tokens))
 
-    def _at_each_step(self, encoded: Encoded) -> Tensor:
+    def at_each_step(self, encoded: Encoded) -> Tensor:
         """`(B, T, *grid, D)`. Where tubelets lag, a step also reads the latest inputs of its own patch."""
         (h, packing, *_, patches, exists), tubelets = encoded, self.tubelets
         assert tubelets is not None and self.to_steps is not None and exists is not None

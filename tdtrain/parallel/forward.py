@@ -1,39 +1,29 @@
-"""A model's forward pass over one slab. It calls the model's own layers, in the model's own order.
-
-The residual stream stays under one cut for as long as that leaves the rows of its sweeps whole, and one
-all-to-all then moves it to the next, as in DSP (Zhao et al., 2024).
-"""
+"""A model's forward pass over one slab. It calls the model's own layers, in the model's own order."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
-from tdtrain.compose import Composition
-from tdtrain.compose.kernel import PooledKernels
-from tdtrain.compose.sweep import Sweep
 from tdtrain.lattice.geometry import Lattice
-from tdtrain.lattice.layout import Grouping
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import check_input, check_present
+from tdtrain.lattice.scales import Scale, coarsened
 from tdtrain.lattice.slab import Slab
-from tdtrain.models.lattice_model import LatticeModel
-from tdtrain.models.patches import cut_patches
+from tdtrain.models.lattice_model import Encoded, LatticeModel
 from tdtrain.models.pooling import ClassToken, with_class_slice
 from tdtrain.ops.padding import zero_padded
 from tdtrain.parallel.cells import SlabCells, SlabPatches
 from tdtrain.parallel.collectives import summed
-from tdtrain.parallel.cuts import NEARLY_AS_GOOD, Cut
-from tdtrain.parallel.heads import SweepByHeads
+from tdtrain.parallel.cuts import Cut
 from tdtrain.parallel.partition import Partition, SlabPacking
+from tdtrain.parallel.stream import first_packing, run_stack
 
-POOR_BALANCE = 1.5  # beyond this, attention is split by heads, though that is eight times the traffic
-KEPT_PARTITIONS = 4  # for a fixed mask: training, validation, and their last batches
+KEPT_PARTITIONS = 8  # for a fixed mask: training, validation, and their last batches
 
 
 class SlabForward:
@@ -47,8 +37,10 @@ class SlabForward:
     def __deepcopy__(self, memo: dict[int, Any]) -> "SlabForward":
         return SlabForward(memo[id(self.model)], self.group)
 
-    def __call__(self, x: Tensor, present: Tensor | MaskIndex | None = None) -> Tensor:
-        lattice = self.model.lattice
+    def __call__(
+        self, x: Tensor, present: Tensor | MaskIndex | None = None, condition: Tensor | None = None
+    ) -> Tensor:
+        lattice, stack = self.model.lattice, self.model.stack
         slab = Slab(lattice.shape, self.group.rank(), self.group.size())
         lead = 1 + lattice.time
         if is_whole := x.shape[lead:-1] == lattice.shape:
@@ -57,15 +49,17 @@ class SlabForward:
         if present is not None:
             present = (present.mask if isinstance(present, MaskIndex) else present).cpu()
             check_present(present, (*x.shape[:lead], *lattice.shape))
+        # A sample skips a block in all its slabs, so that is drawn with the seed that they share.
+        further = stack.block_inputs(condition, stack.kept_paths(len(x), self.model.embed.weight), len(x))
         with self._noise_of_its_own(x.device):
-            y = self._predict(x, present)
+            y = self._predict(x, present, further)
         while self._of_this_batch:
             self._of_this_batch.pop().release()
         if self.model.pool or not is_whole:
             return y
         return summed(zero_padded(y, lead + slab.axis, slab.start, slab.edges[-1] - slab.stop), self.group)
 
-    def _predict(self, x: Tensor, present: Tensor | None) -> Tensor:
+    def _predict(self, x: Tensor, present: Tensor | None, further: Sequence[tuple[Any, ...]]) -> Tensor:
         model, lead, exists = self.model, x.shape[: 1 + self.model.lattice.time], None
         mask = _mask(model.lattice, present)
         whole = None if mask is None else mask.expand(*lead, *model.lattice.shape)
@@ -74,41 +68,54 @@ class SlabForward:
             x = F.gelu(own := cells.convolved(model.stem, x))
         if model.patches is not None:
             x, exists = (patches := SlabPatches(model.patches, cells, lead)).split(x)
-            if present is not None and mask is not None:
-                present = cut_patches(mask.unsqueeze(-1), model.patches.sizes).any(-1)
-        partition = self._partition(model.tokens, present, lead, x.device)
+            present = None if present is None or mask is None else coarsened(mask, model.patches.sizes)
+        inputs: list[Any] = [x, exists]
+        if model.tubelets is not None:
+            inputs = [model.tubelets.split(part) for part in inputs]
+            present = None if present is None else model.tubelets.split(present.unsqueeze(-1)).any(-1)
+
+        lead, stack = inputs[0].shape[: len(lead)], model.stack
+        scales = stack.scales if model.class_token is None else [Scale(model.tokens)]
+        partition = self._partition(scales, present, lead, x.device)
         home = partition.even(cells.dim)
-        packing = partition.packing(_first_cut(model.stack, partition))
-        x, exists = (None if part is None else home.moved(home.pack(part), packing) for part in (x, exists))
-        h = model.embed(x, exists)
+        packing = first_packing(stack, partition) if model.class_token is None else home
+        h = model.embed(*(None if part is None else home.moved(home.pack(part), packing) for part in inputs))
         if model.positions is not None:
             h = model.positions(h, packing)
         if model.class_token is not None:
             longer = None if present is None else with_class_slice(present, model.tokens)
-            inner = self._partition(model.stack.lattice, longer, lead, h.device)
-            h, packing = _run(model.stack, *_with_class_token(model.class_token, h, packing, inner))
+            inner = self._partition(stack.scales, longer, lead, h.device)
+            h, packing = _with_class_token(model.class_token, h, packing, inner)
+            balanced = first_packing(stack, inner)
+            h, packing = run_stack(stack, packing.moved(h, balanced), balanced, further)
             return model.head(model.norm(_class_token_of(h, packing)))
-        h, packing = _run(model.stack, h, packing)
+        h, packing = run_stack(stack, h, packing, further)
         h = model.norm(h)
         if model.pool:
             return model.head(_mean(h, packing))
-        y = home.unpack(packing.moved((model.refinement or model).head(h), home))
+
+        head = (model.refinement or model).head
+        if model.tubelets is None:
+            y = home.unpack(packing.moved(head(h), home))
+        else:
+            y = head(model.at_each_step(Encoded(packing.moved(h, home), home, None, None, x, exists)))
+            y = y * 0 if home.is_idle else y  # its one token stands in for none
         y = y if model.patches is None else patches.merge(y)
         if model.refinement is None:
             return y
         return cells.zeroed(model.head(F.gelu(cells.convolved(model.refinement.join, F.gelu(y + own)))))
 
     def _partition(
-        self, lattice: Lattice, present: Tensor | None, lead: Sequence[int], device: torch.device
+        self, scales: Sequence[Scale], present: Tensor | None, lead: Sequence[int], device: torch.device
     ) -> Partition:
         if present is not None:
-            self._of_this_batch.append(Partition(lattice, _mask(lattice, present), lead, self.group, device))
+            self._of_this_batch.append(_new_partition(scales, present, lead, self.group, device))
             return self._of_this_batch[-1]
-        key = id(lattice), *lead, device, torch.is_inference_mode_enabled()
+        key = id(scales[0].lattice), *lead, device, torch.is_inference_mode_enabled()
         kept = self._partitions.pop(key, None)
-        self._partitions[key] = kept or Partition(lattice, _mask(lattice, None), lead, self.group, device)
+        self._partitions[key] = kept or _new_partition(scales, None, lead, self.group, device)
         if len(self._partitions) > KEPT_PARTITIONS:
-            del self._partitions[next(iter(self._partitions))]
+            self._partitions.pop(next(iter(self._partitions))).release()
         return self._partitions[key]
 
     @contextmanager
@@ -131,38 +138,21 @@ def _mask(lattice: Lattice, present: Tensor | None) -> Tensor | None:
     return lattice.mask if present is None else present & lattice.mask
 
 
-def _groupings(blocks: Sequence[nn.Module] | nn.ModuleList) -> list[Grouping]:
-    return [module.grouping for block in blocks for module in block.modules() if isinstance(module, Sweep)]
-
-
-def _run(stack: Composition, h: Tensor, packing: SlabPacking) -> tuple[Tensor, SlabPacking]:
-    """The stream moves between blocks, so that a recomputed block repeats no traffic."""
-    partition = packing.partition
-    # From the whole batch, so that all the processes agree.
-    recompute = stack.recomputes(partition.n_present * stack.d_model // packing.group.size(), h.device)
-    for index, block in enumerate(stack.branches):
-        if (cut := _next_cut(stack.branches[index:], packing)) is not None:
-            h, packing = packing.moved(h, partition.packing(cut)), partition.packing(cut)
-        h = checkpoint(block, h, packing, use_reentrant=False) if recompute else block(h, packing)
-    return h, packing
-
-
-def _first_cut(stack: Composition, partition: Partition) -> Cut:
-    cut = partition.best_cut(_groupings(stack.branches), across_time=False)
-    return cut if partition.imbalance(cut) <= POOR_BALANCE else partition.best_cut([], across_time=False)
-
-
-def _next_cut(blocks: nn.ModuleList, packing: SlabPacking) -> Cut | None:
-    """The cut for the first of `blocks`, or None if the present one will do."""
-    op, partition = blocks[0].op, packing.partition
-    if isinstance(op, PooledKernels) or not _groupings(blocks[:1]):
-        return None
-    assert packing.cut is not None
-    cut = partition.best_cut(ahead := _groupings(blocks))
-    if partition.suits(packing.cut, ahead[0]):
-        is_better = partition.imbalance(cut) * NEARLY_AS_GOOD < partition.imbalance(packing.cut)
-        return cut if is_better else None
-    return None if isinstance(op, SweepByHeads) and partition.imbalance(cut) > POOR_BALANCE else cut
+def _new_partition(
+    scales: Sequence[Scale],
+    present: Tensor | None,
+    lead: Sequence[int],
+    group: ProcessGroup,
+    device: torch.device,
+) -> Partition:
+    (lattice, groupings, _), *rest = scales
+    mask, coarser = _mask(lattice, present), None
+    if rest:
+        merged = None if present is None or mask is None else coarsened(mask, rest[0].factors)
+        coarser = _new_partition(rest, merged, lead, group, device)
+    if mask is None and any(grouping.rule for grouping in groupings):  # such rows always come from tables
+        mask = torch.ones((), dtype=torch.bool, device="cpu").expand(lattice.shape)
+    return Partition(lattice, mask, lead, group, device, groupings, coarser)
 
 
 def _mean(h: Tensor, packing: SlabPacking) -> Tensor:

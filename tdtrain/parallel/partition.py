@@ -17,20 +17,27 @@ from torch.distributed import ProcessGroup
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.layout import Grouping, Layout
 from tdtrain.lattice.mask_index import MaskIndex
-from tdtrain.lattice.packing import Packing, RowFunction
+from tdtrain.lattice.packing import Packing, RowFunction, needs_index
 from tdtrain.lattice.transfer import send
 from tdtrain.ops import Lines
 from tdtrain.parallel.collectives import Order, Transfer
 from tdtrain.parallel.cuts import NEARLY_AS_GOOD, Cut, balanced_cut, even_cut, imbalance
 
 
-def bundles_of(grouping: Grouping | None, axis: int, length: int) -> np.ndarray:
+def bundles_of(grouping: Grouping | None, lattice: Lattice, axis: int, length: int) -> np.ndarray:
     """A number for each slice along an axis of the lattice. No row has cells in slices of two numbers."""
-    return np.zeros(length, int) if grouping is not None and axis in grouping.axes else np.arange(length)
+    if grouping is None or axis not in grouping.axes:
+        return np.arange(length)
+    if grouping.rule is None or axis < lattice.time:
+        return np.zeros(length, int)
+    return grouping.rule.bundles_along(axis - lattice.time).numpy()
 
 
 class Partition:
-    """`mask` is on the CPU: `(B, [T,] *shape)`, or the lattice's own, or None if every cell is present."""
+    """`mask` is on the CPU: `(B, [T,] *shape)`, or the lattice's own, or None if every cell is present.
+
+    `groupings` are those of the sweeps at this scale, and `coarser` is the same batch at the next.
+    """
 
     def __init__(
         self,
@@ -39,7 +46,10 @@ class Partition:
         lead: Sequence[int],
         group: ProcessGroup,
         device: torch.device,
+        groupings: Sequence[Grouping] = (),
+        coarser: "Partition | None" = None,
     ) -> None:
+        self.groupings, self.coarser = groupings, coarser
         self.lattice, self.mask, self.group, self.device = lattice, mask, group, device
         self.dims = (*lead, *lattice.shape)
         self.spatial_dims = range(len(lead), len(self.dims))
@@ -56,8 +66,8 @@ class Partition:
     def release(self) -> None:
         """From now on, tables last only while a backward pass may need them, not until a collection."""
         self._packings = WeakValueDictionary(self._packings)
-        if "without_mask" in vars(self):
-            self.without_mask.release()
+        for other in filter(None, [vars(self).get("without_mask"), self.coarser]):
+            other.release()
 
     @cached_property
     def without_mask(self) -> "Partition":
@@ -80,7 +90,7 @@ class Partition:
 
     def suits(self, cut: Cut, grouping: Grouping) -> bool:
         """Whether each row lies on one process."""
-        return cut.keeps_together(bundles_of(grouping, cut.dim - 1, self.dims[cut.dim]))
+        return cut.keeps_together(bundles_of(grouping, self.lattice, cut.dim - 1, self.dims[cut.dim]))
 
     def imbalance(self, cut: Cut) -> float:
         return imbalance(cut.owners, self.cells_along(cut.dim), self.group.size())
@@ -100,7 +110,7 @@ class Partition:
         return math.prod(self.dims) if self.mask is None else int(self.cells_along(len(self.dims) - 1).sum())
 
     def _balanced(self, dim: int, grouping: Grouping | None) -> Cut:
-        bundles = bundles_of(grouping, dim - 1, self.dims[dim])
+        bundles = bundles_of(grouping, self.lattice, dim - 1, self.dims[dim])
         return balanced_cut(dim, self.cells_along(dim), bundles, self.group.size())
 
 
@@ -126,7 +136,8 @@ class SlabPacking(Packing):
         if layout is not None and (axis := self.dim - len(dims) + layout.mask.ndim) >= 0:
             layout.coords[:, axis] = self.slices[layout.coords[:, axis]]
         self._coords = None if layout is None else layout.coords  # these stay on the CPU, for planning
-        if layout is not None:
+        if layout is not None and partition.device.type != "cpu":
+            self._build_rows(layout)
             layout = MaskIndex(layout.mask, [layout]).to(partition.device).layouts[0]
         super().__init__(partition.lattice, layout, dims)
         self.cells_per_frame = math.prod(dims) // self.frames
@@ -195,6 +206,13 @@ class SlabPacking(Packing):
     def lookup_cells(self, table: Tensor) -> Tensor:
         cells = table.index_select(self.dim - len(self.lead), self.placed(self.slices)).flatten(0, -2)
         return cells if self.layout is None else cells.index_select(0, self.layout.index % len(cells))
+
+    def _build_rows(self, layout: Layout) -> None:
+        """Before the layout leaves the CPU, so that no sweep has to read it back."""
+        lattice = self.partition.lattice
+        for grouping in self.partition.groupings if len(layout.index) else ():
+            if self.suits(grouping) and (layout.lead or needs_index(lattice, grouping)):
+                layout.rows(grouping.shifted(1 if layout.lead else -lattice.time))
 
     def _sorted_for(self, other: "SlabPacking") -> tuple[Order | None, list[int]]:
         assert other.cut is not None

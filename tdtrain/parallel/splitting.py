@@ -7,8 +7,10 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tdtrain.compose.blocks import MLP
+from tdtrain.compose.blocks import MLPS, ResidualBlock
 from tdtrain.compose.kernel import LineKernels, PooledKernels
+from tdtrain.compose.stack import Composition
+from tdtrain.compose.stages import Merge, Spread
 from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
@@ -32,8 +34,9 @@ def split_model(model: nn.Module, group: ProcessGroup) -> None:
     """
     check_splittable(model, group.size())
     assert isinstance(model, LatticeModel)
-    for block in model.stack.branches:
-        if type(op := block.op) in KERNELS:
+    del model.stack.tables[:]  # those of the whole lattice
+    for op in _operations(model):
+        if type(op) in KERNELS:
             op.__class__ = KERNELS[type(op)]
         elif isinstance(op, Sweep) and splits_by_heads(op, group.size()):
             op.__class__ = SweepByHeads
@@ -71,6 +74,10 @@ def _split_forwards(module: nn.Module) -> Iterator[SlabForward]:
     return (forward for forward in forwards if isinstance(forward, SlabForward))
 
 
+def _operations(model: LatticeModel) -> list[nn.Module]:
+    return [block.op for block in model.stack.branches if isinstance(block, ResidualBlock)]
+
+
 def _obstacle(model: nn.Module, count: int) -> str | None:
     if not isinstance(model, LatticeModel) or type(model).forward is not LatticeModel.forward:
         return (
@@ -80,19 +87,34 @@ def _obstacle(model: nn.Module, count: int) -> str | None:
         return "regrid interpolates along whole axes. Set model.regrid=null."
     if any(isinstance(part, _BatchNorm) for part in model.modules()):
         return "a BatchNorm would see only one slab. Use a LayerNorm."
-    reasons = (_obstacle_in(block.op, model.stack.lattice, count) for block in model.stack.branches)
-    return next(filter(None, reasons), None)
+    if any(
+        getattr(type(model), name) is not getattr(LatticeModel, name) for name in ("encode", "decode")
+    ) or any(
+        getattr(type(model.stack), name) is not getattr(Composition, name)
+        for name in ("encode", "run_packed")
+    ):
+        return "it runs its layers in a way of its own. A composition may write only build_layer."
+    scales, scale = model.stack.scales, 0
+    for branch in model.stack.branches:
+        scale += isinstance(branch, Merge) - isinstance(branch, Spread)
+        if isinstance(branch, ResidualBlock) and (
+            reason := _obstacle_in(branch.op, scales[scale].lattice, scale, count)
+        ):
+            return reason
+    return None
 
 
-def _obstacle_in(op: nn.Module, lattice: Lattice, count: int) -> str | None:
+def _obstacle_in(op: nn.Module, lattice: Lattice, scale: int, count: int) -> str | None:
     if type(op) in (*KERNELS, *KERNELS.values()):
         has_another_axis = len(long_dims(lattice)) + lattice.time > 1
         return None if has_another_axis else "a kernel spans the lattice's only axis. Use model=flatten."
     if type(op) not in (Sweep, SweepByHeads) or not isinstance(op, Sweep):
-        return None if type(op) is MLP else f"{type(op).__name__} is no sweep, and may read any cell."
+        return (
+            None if type(op) in MLPS.values() else f"{type(op).__name__} is no sweep, and may read any cell."
+        )
     lengths = [2] * lattice.time + [*lattice.shape]
-    if any(bundles_of(op.grouping, axis, length).any() for axis, length in enumerate(lengths)):
-        return None
+    if scale or any(bundles_of(op.grouping, lattice, axis, n).any() for axis, n in enumerate(lengths)):
+        return None  # a coarse scale has few cells, and one process may take them all
     if type(op.mixer) is not Attention:
         return (
             f"{type(op.mixer).__name__} runs through all the cells in one row. "

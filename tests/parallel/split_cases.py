@@ -7,6 +7,7 @@ import torch
 from torch import distributed, nn
 
 from tdtrain import Lattice, LatticeModel, UsageError
+from tdtrain.compose import Composition
 from tdtrain.costs.meter import MemoryMeter
 from tdtrain.mixers import MIXERS
 from tdtrain.ops.padding import zero_padded
@@ -25,10 +26,20 @@ class Cumulative(nn.Module):
         return self.map(x.cumsum(1) / x.shape[1]).tanh()
 
 
+class Stripes(Composition):
+    """A user's own rows: pairs of slices, along one axis after another."""
+
+    def build_layer(self, index, step):
+        axis = index % self.lattice.rank
+        return [self.sweep_groups(self.new_mixer(), lambda coords: (coords[:, axis] + index) // 2)]
+
+
 def drawn_options(draw, rank, time):
-    composition = draw.choice(["axial", "axial", "flatten", "kernel"])
+    composition = draw.choice(["axial", "axial", "flatten", "kernel", "window", Stripes])
     options = {"composition": composition, "n_layers": draw.randint(2, 4), "mixer": "attention"}
-    if composition == "axial" or draw.random() < 0.2:
+    if composition == "window":
+        options |= {"window": draw.randint(2, 3), "scan": draw.choice(["raster", "hilbert", "cyclic"])}
+    if composition in ("axial", "window") or draw.random() < 0.2:
         options["mixer"] = draw.choice([*MIXERS, "attention", Cumulative])
     if composition == "kernel":
         options |= {"kernel": draw.choice(["pooled", "per_line"]), "gate": draw.choice(["softmax", "linear"])}
@@ -37,7 +48,13 @@ def drawn_options(draw, rank, time):
         options["join_time"] = draw.random() < 0.6
     if draw.random() < 0.4:
         options |= {"patch": [draw.randint(1, 3) for _ in range(rank)], "overlap": draw.choice([0, 1, 3])}
+    if draw.random() < 0.3:
+        options |= {"stages": draw.choice([[1, 1], [2, 1], [1, 1, 1]]), "n_layers": None}
     return options | {
+        "time_patch": draw.choice([1, 1, 2]) if time else 1,
+        "mlp": draw.choice(["gelu", "swiglu"]),
+        "d_condition": draw.choice([0, 0, 2]),
+        "drop_path": draw.choice([0, 0, 0.5]),
         "positions": draw.choice(["factorized", "full", "sincos", "rotary", "relative", "none"]),
         "pool": draw.choice([None, None, None, "mean", "cls"]),
         "d_cell": draw.choice([0, 0, 3]),
@@ -75,7 +92,11 @@ def drawn_case(seed):
         present = drawn_mask(draw, dims) if draw.random() < 0.4 else None
         x = torch.randn(*dims, 2, dtype=torch.float64)
         absent = ~lattice.mask.expand(dims) if present is None else ~(lattice.mask & present)
-        return count, model, x.masked_fill(absent.unsqueeze(-1), torch.nan), {"present": present}, options
+        more = {
+            "present": present,
+            "condition": x.new_empty(len(x), 2).normal_() if options["d_condition"] else None,
+        }
+        return count, model, x.masked_fill(absent.unsqueeze(-1), torch.nan), more, options
 
 
 def largest_difference(model, x, group, given_whole=False, **more):
