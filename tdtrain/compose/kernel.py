@@ -23,6 +23,7 @@ from tdtrain.mixers.encodings import Encoding
 from tdtrain.ops import Linear, Lines, attend_along, linear
 from tdtrain.ops.attention import join_heads, split_heads
 from tdtrain.ops.precision import lowered
+from tdtrain.ops.ragged import PaddedLines
 
 NORM_EPS = 1e-5
 
@@ -87,7 +88,7 @@ class AxialKernel(Composition):
 class AxisKernel(Mixer):
     """The queries, keys and gate of one axis. As a mixer, it weighs `values` by the features `x`."""
 
-    attends = True
+    attends = takes_ragged = True
 
     def __init__(self, d_model: int, n_heads: int, gate: str, qk_norm: bool, identity: bool) -> None:
         super().__init__()
@@ -100,12 +101,25 @@ class AxisKernel(Mixer):
         )
 
     def forward(self, x: Tensor, rows: Rows = Rows(), values: Tensor | None = None) -> Tensor:
-        v = (x if values is None else values).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
-        if self.gate == "softmax" and v.shape[2] > v.shape[3]:  # a matrix would be larger than the values
+        values = x if values is None else values
+        if rows.ragged is not None and self.gate != "softmax":
+            return self._by_buckets(PaddedLines(rows.ragged), x, rows._replace(ragged=None), values)
+        v = values.unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
+        # A long row's matrix would be larger than its values.
+        if self.gate == "softmax" and (rows.ragged is not None or v.shape[2] > v.shape[3]):
             mixed = _with_identity([self], attend_rows(*self.queries_and_keys(x, rows), v, rows), v)
         else:
             mixed = kernel_matrices([self], [x], [rows]).squeeze(0) @ v
         return join_heads(mixed)
+
+    def _by_buckets(self, padded: PaddedLines, x: Tensor, rows: Rows, values: Tensor) -> Tensor:
+        places = [None] * len(padded.shapes) if rows.coords is None else padded.rows(rows.coords[0])
+        blocks = zip(padded.rows(x[0]), padded.is_own, places, padded.rows(values[0]), strict=True)
+        mixed = [
+            self.forward(features, rows._replace(mask=mask, coords=coords), own)
+            for features, mask, coords, own in blocks
+        ]
+        return padded.joined(mixed).unsqueeze(0)
 
     def along(self, lines: Lines, h: Tensor, values: Tensor) -> Tensor:
         """With a softmax gate, the same as a sweep of `forward`, straight from the packed cells."""

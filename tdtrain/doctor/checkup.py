@@ -35,6 +35,7 @@ def checkup(folder: Path, seconds: float) -> list[Finding]:
             checks = {
                 "this machine": partial(_call, "machine", "check_machine", Path(scratch)),
                 "mixers": partial(_call, "numerics", "check_mixers"),
+                "routes": partial(_call, "routes", "check_routes"),
                 "presets": partial(_call, "training", "check_presets", Path(scratch)),
                 "kill and resume": partial(_call, "training", "check_resume", Path(scratch)),
             }

@@ -6,16 +6,15 @@ from torch.utils.checkpoint import checkpoint
 
 from tdtrain.errors import UsageError, require_count
 from tdtrain.mixers.base import Mixer, Rows
-from tdtrain.ops import Linear, attend
-from tdtrain.ops.attention import join_heads, split_heads
-
-QUERY_BLOCK = 512  # the most queries for which a mask or bias over all keys exists at once
+from tdtrain.ops import Linear, Ragged, attend, attend_ragged
+from tdtrain.ops.attention import QUERY_BLOCK, join_heads, split_heads
+from tdtrain.ops.sight import Sight
 
 
 class Attention(Mixer):
     """Multi-head softmax attention (Vaswani et al., 2017). `n_heads` must divide `d_model`."""
 
-    attends = True
+    attends = takes_ragged = True
 
     def __init__(self, d_model: int, n_heads: int = 4) -> None:
         super().__init__()
@@ -44,6 +43,9 @@ def attend_rows(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
     if rows.encoding is not None:
         assert rows.coords is not None
         q, k = rows.encoding.rotate(q, rows.coords), rows.encoding.rotate(k, rows.coords)
+    if rows.ragged is not None:
+        mixed = attend_ragged(*map(_end_to_end, (q, k, v)), rows.ragged, _sight(rows, 1))
+        return mixed.transpose(0, 1).unsqueeze(0)
     has_bias = rows.encoding is not None and rows.encoding.has_bias
     if not has_bias and not rows.causal:
         return attend(q, k, v, score_mask(rows, slice(None), slice(None), k))
@@ -51,6 +53,11 @@ def attend_rows(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
         return attend(q, k, v, causal=True)  # padding comes last, so it is never seen
     if q.shape[2] <= QUERY_BLOCK:
         return _attend_block(q, k, v, rows, 0)
+    if rows.mask is None and not q.is_cpu:  # a GPU may have a route that needs no mask in memory
+        lines = Ragged.even(q.shape[0], q.shape[2], q.device)
+        routed = attend_ragged.by_route(*map(_end_to_end, (q, k, v)), lines, _sight(rows, q.shape[0]))
+        if routed is not None:
+            return routed.unflatten(0, (q.shape[0], -1)).transpose(1, 2)
     # Each block's mask is built again in the backward pass; keeping them all would take L² memory.
     blocks = [
         checkpoint(
@@ -59,6 +66,21 @@ def attend_rows(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
         for i, block in enumerate(q.split(QUERY_BLOCK, 2))
     ]
     return torch.cat(blocks, 2)
+
+
+def _end_to_end(x: Tensor) -> Tensor:
+    """`(M, H, L, d)` to `(M·L, H, d)`."""
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def _sight(rows: Rows, n_rows: int) -> Sight:
+    if rows.coords is None:
+        return Sight(rows.causal)
+    coords = rows.coords.expand(n_rows, -1, -1).flatten(0, 1).T.contiguous().unbind()
+    steps = coords[0] if rows.causal and rows.step_size > 1 else None
+    if rows.encoding is None or not rows.encoding.has_bias:
+        return Sight(rows.causal, steps)
+    return Sight(rows.causal, steps, rows.encoding.by_offset(), coords)
 
 
 def _attend_block(q: Tensor, k: Tensor, v: Tensor, rows: Rows, start: int) -> Tensor:

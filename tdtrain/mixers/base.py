@@ -1,7 +1,7 @@
 """What a built-in mixer is told about its rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tdtrain.errors import UsageError
 from tdtrain.lattice.limits import require_number
 from tdtrain.mixers.encodings import Encoding
-from tdtrain.ops import Linear
+from tdtrain.ops import Linear, Ragged
 
 
 class Rows(NamedTuple):
@@ -30,6 +30,8 @@ class Rows(NamedTuple):
     """`(M, L)`, for `Attention` alone: short lines share a row, and a token sees those with its number."""
     periodic: bool = False
     """The row is a ring, whose last place comes before its first. Only for a mixer that `keeps_gaps`."""
+    ragged: Ragged | None = None
+    """Only for a mixer that `takes_ragged`: there is one row, in which these lines lie end to end."""
 
 
 class Mixer(nn.Module):
@@ -42,6 +44,12 @@ class Mixer(nn.Module):
     """Along an axis, absent cells stay in place as zeros, rather than being skipped."""
     attends = False
     """Reads `coords`, `step_size` and `encoding`, and is otherwise blind to order."""
+    takes_ragged = False
+    """Reads `ragged`. A subclass must say so again, since it may mix across the lines of a row."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.takes_ragged = vars(cls).get("takes_ragged", False)
 
     def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
         raise NotImplementedError

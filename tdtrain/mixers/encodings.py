@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tdtrain.errors import UsageError
+from tdtrain.ops.sight import summed_biases
 
 TIME_REACH = 128  # time has no fixed length: offsets beyond this share one bias
 BIAS_GAIN = 10.0  # a bias must move by whole units, and Adam moves a weight by about the learning rate a step
@@ -38,9 +39,16 @@ class Encoding(nn.Module):
         """Queries or keys `(M, H, L, d)`, given their coordinates `(M or 1, L, axes)`."""
         return x
 
+    def by_offset(self) -> tuple[Tensor, ...]:
+        """For each axis, `(H, 2·reach + 1)`: what the key's offset from the query adds to a score."""
+        raise NotImplementedError
+
     def bias(self, query_coords: Tensor, key_coords: Tensor) -> Tensor:
         """What is added to the scores: `(M or 1, H, queries, keys)`."""
-        raise NotImplementedError
+        offsets = [
+            key_coords[:, None, :, axis] - query_coords[:, :, None, axis] for axis in range(len(self.sizes))
+        ]
+        return summed_biases(self.by_offset(), offsets).transpose(0, 1)
 
 
 class Rotary(Encoding):
@@ -94,8 +102,8 @@ class RelativeBias(Encoding):
         super().__init__(sizes, spacing, n_heads, *rings)
         self.tables = nn.ParameterList(_sloped_table(size, n_heads) for size in self.sizes)
 
-    def bias(self, query_coords: Tensor, key_coords: Tensor) -> Tensor:
-        biases = []
+    def by_offset(self) -> tuple[Tensor, ...]:
+        tables = []
         for axis, (table, size, spacing) in enumerate(
             zip(self.tables, self.sizes, self.spacing, strict=True)
         ):
@@ -107,13 +115,12 @@ class RelativeBias(Encoding):
                 table = torch.lerp(
                     table[:, place.floor().long()], table[:, place.ceil().long()], place.frac().to(table)
                 )
-            offset = key_coords[:, None, :, axis] - query_coords[:, :, None, axis]
             if self.wraps[axis]:
                 ring = round(self.extents[axis] / spacing)
-                offset = shorter_way(offset, ring).clamp(-((reach + 1) // 2), reach // 2)
-            picked = (BIAS_GAIN * table).index_select(1, (offset.clamp(-reach, reach) + reach).flatten())
-            biases.append(picked.view(-1, *offset.shape))
-        return sum(biases[1:], biases[0]).transpose(0, 1)
+                offsets = shorter_way(torch.arange(1 - ring, ring, device=table.device), ring)
+                table = table.index_select(1, offsets.clamp(-((reach + 1) // 2), reach // 2) + reach)
+            tables.append(BIAS_GAIN * table)
+        return tuple(tables)
 
 
 def shorter_way(offset: Tensor, length: int) -> Tensor:

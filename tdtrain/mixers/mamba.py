@@ -11,7 +11,16 @@ from torch.nn import functional as F
 from tdtrain.errors import require_count
 from tdtrain.lattice.limits import require_size
 from tdtrain.mixers.base import Rows, TwoScans, check_expand
-from tdtrain.ops import Linear, depthwise_conv, linear, rms_norm, selective_scan
+from tdtrain.ops import (
+    Linear,
+    Ragged,
+    depthwise_conv,
+    linear,
+    ragged_conv,
+    rms_norm,
+    scan_ragged,
+    selective_scan,
+)
 from tdtrain.ops.precision import autocast_dtype, full_precision, lowered
 
 NORM_EPS = 1e-5
@@ -29,6 +38,7 @@ class Mamba(TwoScans):
 
     first: "_ScanWeights"
     second: "_ScanWeights"
+    takes_ragged = True
 
     def __init__(
         self, d_model: int, d_state: int = 16, expand: float = 2.0, d_head: int = 64, d_conv: int = 4
@@ -52,18 +62,34 @@ class Mamba(TwoScans):
         # The norms' gains scale the small matrix, and not the many tokens.
         return linear(y, self.out.weight * self._joined("norm.weight"), lowered(self.out.bias))
 
-    def scan(self, first: Tensor, second: Tensor, spacing: float) -> Sequence[Tensor]:
-        """The two scans run as one, with a group of heads each."""
+    def scan_both_ways(self, x: Tensor, rows: Rows) -> Tensor:
+        if (ragged := rows.ragged) is None:
+            return super().scan_both_ways(x, rows)
+        x, stain = ragged.quarantined(x.squeeze(0))
+        if rows.causal:
+            first, second = self.scan(x, x, rows.spacing, ragged)
+        else:
+            reversal = ragged.reversal
+            first, second = self.scan(x, x.index_select(0, reversal), rows.spacing, ragged)
+            second = second.index_select(0, reversal)
+        return (torch.cat([first, second], -1) + stain).unsqueeze(0)
+
+    def scan(
+        self, first: Tensor, second: Tensor, spacing: float, ragged: Ragged | None = None
+    ) -> Sequence[Tensor]:
+        """The two scans run as one, with a group of heads each. With `ragged`, N slots stand for `(M, L)`."""
         xbc = torch.cat([self.first.to_xbc(first), self.second.to_xbc(second)], -1)
-        xbc = depthwise_conv(xbc, self._joined("conv_weight"), self._joined("conv_bias"), causal=True)
+        taps = self._joined("conv_weight"), self._joined("conv_bias")
+        xbc = depthwise_conv(xbc, *taps, causal=True) if ragged is None else ragged_conv(xbc, *taps, ragged)
         x, b, c = F.silu(xbc).unflatten(-1, (2, -1)).split(self.first.sizes, -1)  # (M, L, 2, width or N)
         dt = torch.cat([self.first.to_dt(first), self.second.to_dt(second)], -1)
         dt = (full_precision(dt) + self._joined("dt_bias")).unflatten(-1, (2, -1))  # (M, L, 2, H)
         dt = dt.logaddexp(dt.new_zeros(()))  # softplus, whose own gradient is traced with the wrong strides
         a, skip = -full_precision(self._joined("log_rate")).exp(), self._joined("skip")
         x = x.unflatten(-1, (dt.shape[-1], -1))
-        y = selective_scan(x, dt if spacing == 1 else dt * spacing, a.view(2, -1), b, c, skip.view(2, -1))
-        return y.flatten(3).unbind(2)
+        inputs = x, dt if spacing == 1 else dt * spacing, a.view(2, -1), b, c, skip.view(2, -1)
+        y = selective_scan(*inputs) if ragged is None else scan_ragged(*inputs, ragged)
+        return y.flatten(-2).unbind(-2)
 
     def _joined(self, name: str) -> Tensor:
         """One weight of both scans, end to end."""

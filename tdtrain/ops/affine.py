@@ -1,6 +1,6 @@
 """A linear map. Its kernel can take in a layer norm or GELU before it, and a residual sum after it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from tdtrain.ops.kernel import Gradients, Kernel
 from tdtrain.ops.library import call
 from tdtrain.ops.precision import lowered
 from tdtrain.ops.routes import Operation
+from tdtrain.ops.trial import Sample, leaf, sample
 
 MOST_WEIGHTS = 2**18  # the kernel keeps the whole matrix in the cache; a BLAS is better at larger ones
 
@@ -21,7 +22,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-@linear.route("cpu", torch.float32)
+@linear.checked_on
+def _samples(dtype: torch.dtype, width: int) -> Iterator[Sample]:
+    yield sample(leaf(3, 7, 19, dtype=dtype), leaf(35, 19, dtype=dtype), leaf(35, dtype=dtype))
+
+
+@linear.route("cpu", torch.float32, name="c++")
 def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     return Affine().attempt(x, weight, bias, None, None, None)
 

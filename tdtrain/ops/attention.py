@@ -1,5 +1,6 @@
 """Softmax attention within rows of one length."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -7,9 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tdtrain.ops.gate import is_recorded, is_transformed
-from tdtrain.ops.kernel import TwiceDifferentiable
+from tdtrain.ops.kernel import twice_differentiable
 from tdtrain.ops.routes import Operation
+from tdtrain.ops.trial import Sample, leaf, sample
 
+QUERY_BLOCK = 512  # the most queries for which a mask or bias over all keys exists at once
 SHORT_ROW = 16  # up to this length, the CPU's fused kernel spends more on starting each row than on its work
 HEAD_MULTIPLE = 8  # CUDA's fused kernels refuse other head widths, and the fallback takes L² memory
 MOST_ROWS = 65_535  # that CUDA's fused kernels take
@@ -35,7 +38,20 @@ def join_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
-@attend.route("cpu")
+@attend.checked_for_each_width
+def _samples(dtype: torch.dtype, width: int) -> Iterator[Sample]:
+    for length in (5, SHORT_ROW + 3):
+        seen = (torch.rand(2, 1, length, length) < 0.5) | torch.eye(length, dtype=torch.bool)
+        for mask, causal in (
+            (None, False),
+            (None, True),
+            (seen, False),
+            (leaf(*seen.shape, dtype=dtype), False),
+        ):
+            yield sample(*(leaf(2, 2, length, width, dtype=dtype) for _ in range(3)), mask, causal)
+
+
+@attend.route("cpu", name="products")
 def _short_rows(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor | None:
@@ -50,7 +66,7 @@ def _short_rows(
     return torch.bmm(v, scores.softmax(1)).mT.unflatten(0, heads)
 
 
-@attend.route("any")
+@attend.route("any", name="sdpa")
 def _fused(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor | None:
@@ -61,9 +77,7 @@ def _fused(
         mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
     else:
         mixed = _within_cuda_limits(q, k, v, mask, causal)
-    if is_recorded() or not mixed.requires_grad:
-        return mixed
-    return TwiceDifferentiable.apply(mixed, partial(attend.twin, causal=causal), q, k, v, mask)
+    return twice_differentiable(mixed, partial(attend.twin, causal=causal), q, k, v, mask)
 
 
 def _within_cuda_limits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:

@@ -1,6 +1,6 @@
 """The residual block. A narrow one of an MLP or of attention is one kernel, and keeps little in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from tdtrain.ops.kernel import Gradients, Kernel
 from tdtrain.ops.library import addresses, call
 from tdtrain.ops.lines import Lines, attend_along
 from tdtrain.ops.routes import Operation
+from tdtrain.ops.trial import Sample, leaf, sample
 
 NARROW = 64  # in a wider block, working out the first map again costs more than keeping its output
 SHORT = 256  # a thread takes whole lines, so longer ones are better shared out by head
@@ -43,7 +44,28 @@ def block(h: Tensor, norm: nn.Module, op: nn.Module, packing: Any, dropout: floa
     return _updated(h, op(norm(h), packing), dropout, residual)
 
 
-@block.route("cpu", torch.float32)
+class _SampleOperation(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first, self.last = Linear(width, 3 * width), Linear(width, width)
+
+    def forward(self, h: Tensor, lines: Lines | None) -> Tensor:
+        return self.without_rows(lines)(h)
+
+    def without_rows(self, lines: Lines | None) -> LinearPair:
+        return LinearPair(self.first, self.last, lines, n_heads=2)
+
+
+@block.checked_on
+def _samples(dtype: torch.dtype, width: int) -> Iterator[Sample]:
+    for size in (8, NARROW + 2):
+        for lines in (None, Lines((2, 5, 2), samples=2)):
+            op, norm = _SampleOperation(size), nn.LayerNorm(size, dtype=dtype)
+            op.last = op.last if lines else Linear(3 * size, size)
+            yield sample(leaf(2, 10, size, dtype=dtype), norm, op.to(dtype), lines, 0.0, True)
+
+
+@block.route("cpu", torch.float32, name="c++")
 def _kernels(h: Tensor, norm: Any, op: Any, packing: Any, dropout: float, residual: bool) -> Tensor | None:
     if "without_rows" not in type(op).__dict__ or not suits_kernels(h):  # a subclass may do something else
         return None

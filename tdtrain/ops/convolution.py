@@ -1,6 +1,6 @@
 """Depthwise convolutions along rows, alone and as a gated stack."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch.nn import functional as F
 from tdtrain.ops.kernel import Gradients, Kernel
 from tdtrain.ops.library import call
 from tdtrain.ops.padding import wrapped
+from tdtrain.ops.ragged import Ragged
 from tdtrain.ops.routes import Operation
+from tdtrain.ops.trial import Sample, leaf, sample
 
 
 def depthwise_conv(
@@ -36,6 +38,17 @@ def depthwise_conv(
     out = out.permute(0, 2, 3, 1).flatten(1, 2)
     out = out[:, :length] if spare else out
     return x + out if residual else out
+
+
+def ragged_conv(x: Tensor, weight: Tensor, bias: Tensor, ragged: Ragged) -> Tensor:
+    """The causal `depthwise_conv` of lines that lie end to end, `(N, D)`. The input must be finite."""
+    taps, place = weight.shape[1], ragged.place.unsqueeze(1)
+    longer, weight = F.pad(x, (0, 0, taps - 1, 0)), weight.to(x.dtype)
+    y = torch.addcmul(bias.to(x.dtype), x, weight[:, -1])
+    for lag in range(1, taps):
+        earlier = longer.narrow(0, taps - 1 - lag, x.shape[0])
+        y = torch.addcmul(y, earlier * (place >= lag), weight[:, -1 - lag])
+    return y
 
 
 def _circular_conv(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
@@ -67,7 +80,15 @@ def gated_conv(
     return value * F.silu(gate)
 
 
-@gated_conv.route("cpu", torch.float32)
+@gated_conv.checked_on
+def _samples(dtype: torch.dtype, width: int) -> Iterator[Sample]:
+    for mask, causal in ((None, True), (torch.rand(2, 11) < 0.7, False)):
+        yield sample(
+            leaf(2, 11, 2 * width, dtype=dtype), leaf(2, width, 3, dtype=dtype), mask, 1, causal, False
+        )
+
+
+@gated_conv.route("cpu", torch.float32, name="c++")
 def _kernel(
     both: Tensor, taps: Tensor, mask: Tensor | None, stride: int, causal: bool, periodic: bool
 ) -> Tensor | None:

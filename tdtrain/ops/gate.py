@@ -3,17 +3,30 @@
 Every question to PyTorch's internals is asked here. None has a public form.
 """
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._guards import compile_context, tracing
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.nn.modules.module import _has_any_global_hook
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 
 from tdtrain.ops.library import library
 
 PLAIN = (Tensor, nn.Parameter)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def run_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_recorded() -> bool:
@@ -29,6 +42,59 @@ def is_transformed() -> bool:
 def is_eager() -> bool:
     """Whether a gradient may be written by hand."""
     return not (is_recorded() or is_transformed())
+
+
+def has_values(x: Any) -> bool:
+    """Whether operators on `x` compute, now or once they are compiled."""
+    if x.is_meta or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False
+    return torch.compiler.is_dynamo_compiling() or not isinstance(x, FakeTensor)
+
+
+def suits_engines(unwatched: bool = False) -> bool:
+    """Whether a GPU's own kernels may run. An exported program must do without them."""
+    if torch.compiler.is_compiling():
+        return not torch.compiler.is_exporting()
+    return is_eager() and not (unwatched and _is_watched())
+
+
+@run_while_tracing
+def has_ampere(device: torch.device) -> bool:
+    """Or a later card. `meta` stands for one."""
+    return device.type == "meta" or (
+        device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+@contextmanager
+def undisturbed(device: torch.device) -> Iterator[None]:
+    """Plain eager PyTorch with gradients, in the middle of anything. The caller sees no operator or draw."""
+    was_compiling = torch.compiler._is_compiling_flag
+    with ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(tracing(None))
+        stack.enter_context(compile_context(None))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for kind in {"cpu", device.type}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.callback(setattr, torch.compiler, "_is_compiling_flag", was_compiling)
+        torch.compiler._is_compiling_flag = False
+        yield
+
+
+@contextmanager
+def recording_gradients() -> Iterator[None]:
+    """Autograd, inside an operator of our own, which runs below it."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def suits_kernels(*tensors: Tensor | None) -> bool:

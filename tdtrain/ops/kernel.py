@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdtrain.ops.gate import suits_kernels
+from tdtrain.ops.gate import is_recorded, suits_kernels
 
 Gradients = Sequence[Tensor | None]
 
@@ -55,9 +55,14 @@ class _Function(torch.autograd.Function):
         return None, *ctx.kernel.backward(grad.contiguous(), wanted, *saved)
 
 
-class TwiceDifferentiable(torch.autograd.Function):
-    """`apply(output, twin, *inputs)` gives a second derivative to the `output` of one of torch's kernels."""
+def twice_differentiable(output: Tensor, twin: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+    """Gives a second derivative to the `output` of a library's kernel."""
+    if is_recorded() or not output.requires_grad:
+        return output
+    return _TwiceDifferentiable.apply(output, twin, *inputs)
 
+
+class _TwiceDifferentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, twin: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
         ctx.twin = twin

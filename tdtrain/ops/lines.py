@@ -1,7 +1,7 @@
 """Attention along the lines of a batch, straight from its packed cells."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from tdtrain.ops.attention import attend, join_heads, split_heads
 from tdtrain.ops.kernel import Gradients, Kernel
 from tdtrain.ops.library import call
 from tdtrain.ops.routes import Operation
+from tdtrain.ops.trial import Sample, leaf, sample
 
 MOST_PLACES = 2**31 - 1  # the kernels' table holds 32-bit numbers
 SPARE = 16  # as in lines.h
@@ -73,7 +74,14 @@ def attend_along(*parts: Tensor, lines: Lines, n_heads: int) -> Tensor:
     return mixed.reshape(lines.frames, lines.frame_size, -1)[:, places].reshape(*qkv.shape[:-1], -1)
 
 
-@attend_along.route("cpu", torch.float32)
+@attend_along.checked_on
+def _samples(dtype: torch.dtype, width: int) -> Iterator[Sample]:
+    uneven = Lines((2, 6, 2), samples=2, frames=2, places=torch.tensor([0, 2, 3, 6, 7, 8, 11]), step=2)
+    for lines in (Lines((2, 19, 1), samples=2), uneven):
+        yield sample(leaf(lines.n_cells, 3 * width, dtype=dtype), lines=lines, n_heads=2)
+
+
+@attend_along.route("cpu", torch.float32, name="c++")
 def _kernel(*parts: Tensor, lines: Lines, n_heads: int) -> Tensor | None:
     """With no copy, transpose or padding."""
     return _Attention(lines, n_heads).attempt(*parts)

@@ -1,5 +1,7 @@
 """The Newton–Schulz iteration, which Muon orthogonalises its updates with."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from tdtrain.ops.affine import MOST_WEIGHTS
 from tdtrain.ops.gate import suits_kernels
 from tdtrain.ops.library import call
 from tdtrain.ops.routes import Operation
+from tdtrain.ops.trial import Sample, sample
 
 NEWTON_SCHULZ, STEPS = (3.4445, -4.7750, 2.0315), 5
 """Each step maps a singular value s to a·s + b·s³ + c·s⁵. Together they bring nearly all to about 1."""
@@ -22,7 +25,13 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x if x.shape == matrices.shape else x.mT
 
 
-@orthogonalize.route("cpu", torch.float32)
+@orthogonalize.checked_on
+def _samples(dtype: torch.dtype, width: int) -> Iterator[Sample]:
+    for shape in ((2, 19, 7), (2, 7, 19)):
+        yield sample(torch.randn(shape, dtype=dtype))
+
+
+@orthogonalize.route("cpu", torch.float32, name="c++")
 def _kernel(matrices: Tensor) -> Tensor | None:
     if not suits_kernels(matrices) or matrices.shape[1] * matrices.shape[2] > MOST_WEIGHTS:
         return None

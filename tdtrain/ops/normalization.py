@@ -1,5 +1,6 @@
 """RMS normalisation."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 from tdtrain.ops.gate import is_eager
 from tdtrain.ops.precision import full_precision
 from tdtrain.ops.routes import Operation
+from tdtrain.ops.trial import Sample, leaf, sample
 
 
 @Operation
@@ -17,7 +19,12 @@ def rms_norm(x: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=eps)
 
 
-@rms_norm.route("cpu")
+@rms_norm.checked_on
+def _samples(dtype: torch.dtype, width: int) -> Iterator[Sample]:
+    yield sample(leaf(3, 5, width, dtype=dtype), 0.1)
+
+
+@rms_norm.route("cpu", name="few passes")
 def _in_few_passes(x: Tensor, eps: float) -> Tensor | None:
     """PyTorch's takes a dozen."""
     return _Normalise.apply(full_precision(x), eps)[0].to(x.dtype) if is_eager() else None

@@ -1,6 +1,6 @@
 """An LSTM or a GRU over rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from tdtrain.ops.gate import has_hooks, is_recorded
 from tdtrain.ops.kernel import Gradients, Kernel
 from tdtrain.ops.library import addresses, call
 from tdtrain.ops.routes import Operation
+from tdtrain.ops.trial import Sample, leaf, sample
 
 PARAMETERS = ("weight_ih_l0", "bias_ih_l0", "weight_hh_l0", "bias_hh_l0")
 LSTM_GATES = 4
@@ -26,7 +27,13 @@ def recurrence(x: Tensor, cell: nn.LSTM | nn.GRU) -> Tensor:
     return cell(x)[0]
 
 
-@recurrence.route("cpu", torch.float32)
+@recurrence.checked_on
+def _samples(dtype: torch.dtype, width: int) -> Iterator[Sample]:
+    for kind in (nn.LSTM, nn.GRU):
+        yield sample(leaf(3, 5, width, dtype=dtype), kind(width, 6, batch_first=True).to(dtype))
+
+
+@recurrence.route("cpu", torch.float32, name="c++")
 def _kernel(x: Tensor, cell: nn.LSTM | nn.GRU) -> Tensor | None:
     if is_recorded() or type(cell) not in (nn.LSTM, nn.GRU) or has_hooks(cell):
         return None
@@ -35,7 +42,7 @@ def _kernel(x: Tensor, cell: nn.LSTM | nn.GRU) -> Tensor | None:
     return _Steps(cell).attempt(x, *(getattr(cell, name) for name in PARAMETERS))
 
 
-@recurrence.route("gpu")
+@recurrence.route("gpu", name="cudnn")
 def _cudnn(x: Tensor, cell: nn.LSTM | nn.GRU) -> Tensor:
     # cuDNN keeps nothing for a backward pass in eval mode. With no dropout, that is the only difference.
     was_training, cell.training = cell.training, cell.training or torch.is_grad_enabled()

@@ -1,5 +1,7 @@
 """Reading a picture or volume, and its classes, between their cells."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 from tdtrain.ops.gate import suits_kernels
 from tdtrain.ops.library import call
 from tdtrain.ops.routes import Operation
+from tdtrain.ops.trial import Sample, sample
 
 
 @Operation
@@ -25,7 +28,14 @@ def resampled(x: Tensor, y: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
     return new_x.movedim(0, -1), torch.where(shares.sum(0) >= 0.5, classes[shares.max(0).indices], -1)
 
 
-@resampled.route("cpu", torch.float32)
+@resampled.checked_on
+def _samples(dtype: torch.dtype, width: int) -> Iterator[Sample]:
+    for shape in ((5, 6), (3, 4, 5)):
+        places = torch.rand(*shape, len(shape), dtype=dtype) * torch.tensor(shape) - 0.5
+        yield sample(torch.randn(*shape, 2, dtype=dtype), torch.randint(3, shape), places)
+
+
+@resampled.route("cpu", torch.float32, name="c++")
 def _kernel(x: Tensor, y: Tensor, places: Tensor) -> tuple[Tensor, Tensor] | None:
     *window, rank = places.shape
     if not (suits_kernels(x, places) and rank in (2, 3) and y.ndim == rank and x.shape[:-1] == y.shape):

@@ -31,6 +31,7 @@ from tdtrain.training.loggers import SafeWandbLogger, build_loggers
 from tdtrain.training.metrics_csv import MetricsCSV, StepLog
 from tdtrain.training.progress_bar import StepBar
 from tdtrain.training.replay import ReplayLoaders
+from tdtrain.training.route_record import RouteRecord
 from tdtrain.training.throughput import Throughput
 from tdtrain.training.trainer import own_callbacks
 
@@ -57,7 +58,7 @@ class Attempt:
         chosen: list[Logger] = [*self.own_loggers, *filter(None, [self.wandb])]
         self.loggers = [*chosen, csv := MetricsCSV(folder.metrics, best.history)]
         best.csv, users = csv, own_callbacks(config)
-        self.callbacks = [*guarantees(config, folder), StepLog(csv), *users, best]
+        self.callbacks = [*guarantees(config, folder), StepLog(csv), RouteRecord(folder), *users, best]
         if config.datamodule:
             self.callbacks.append(LambdaCallback(on_train_start=self._record_prepared_data))
         if chosen:

@@ -13,6 +13,7 @@ from lightning.fabric.accelerators.mps import MPSAccelerator
 from torch.utils import checkpoint
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from emulation.flash import flash_attention
 from emulation.nccl import nccl_over_gloo
 from emulation.tensors import CARDS, CardTensors, GradientsFollow
 
@@ -33,6 +34,9 @@ def emulated_cards(count=1):
         stack.enter_context(mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda tensor: False))
         stack.enter_context(_pinning_loaders())
         stack.enter_context(nccl_over_gloo())
+        stack.enter_context(flash_attention())
+        for engines in ("tdtrain.ops.ragged_attention.HAS_TRITON", "tdtrain.ops.fla.HAS_FLA"):
+            stack.enter_context(mock.patch(engines, False))  # Triton would look for a real card
         stack.enter_context(_tensors_on_cards(runtime))
         yield
 
