@@ -13,7 +13,8 @@ from tdtrain.compose.stages import Merge, Spread, scale_of_layers
 from tdtrain.compose.sweep import Sweep
 from tdtrain.errors import UsageError, require_choice, require_count
 from tdtrain.lattice.geometry import OTHER_SHAPES, TIME, Lattice, checked_trained_shape
-from tdtrain.lattice.layout import Fill, Grouping, Layout
+from tdtrain.lattice.grouping import Fill, Grouping
+from tdtrain.lattice.layout import Layout
 from tdtrain.lattice.limits import require_flags, require_number, require_size
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input
@@ -335,7 +336,8 @@ class Composition(nn.Module):
         if type(mixer) is Attention and not causal_time and direction == "both" and rule is None:
             fill = "shared"  # not for a subclass, which may mix across the lines of a row
         flipped = indices if direction == "backward" else spatial if mirror else ()
-        grouping = Grouping(indices, flipped, fill, rule, steps)
+        ragged = isinstance(mixer, Mixer) and mixer.takes_ragged and self.chunk is None
+        grouping = Grouping(indices, flipped, fill, rule, steps, ragged)
         if grouping not in self.groupings:
             self.groupings.append(grouping)
         step_size = self.lattice.n_valid if rule is None else rule.longest

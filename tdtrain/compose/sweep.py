@@ -1,17 +1,18 @@
 """One mixer, run over the rows of a grouping."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tdtrain.errors import UsageError
-from tdtrain.lattice.layout import Grouping
+from tdtrain.lattice.grouping import Grouping
 from tdtrain.lattice.packing import Packing
 from tdtrain.mixers import Attention
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import Encoding
-from tdtrain.ops import LinearPair, Lines
+from tdtrain.ops import LinearPair, Lines, Ragged
 
 
 class Sweep(nn.Module):
@@ -28,7 +29,10 @@ class Sweep(nn.Module):
         """`more` are grouped like `h`, and follow `Rows` in the mixer's arguments."""
         is_users = isinstance(self.mixer, Mixer) and not type(self.mixer).__module__.startswith("tdtrain.")
         with_coords = is_users or self.encoding is not None or self.facts.step_size > 1
-        return packing.map_rows(self._mix_in_chunks, [h, *more], self.grouping, with_coords)
+        grouping = self.grouping
+        if grouping.ragged and not getattr(self.mixer, "takes_ragged", False):  # the mixer was replaced
+            grouping = grouping._replace(ragged=False)
+        return packing.map_rows(self._mix_in_chunks, [h, *more], grouping, with_coords)
 
     def without_rows(self, packing: Packing) -> LinearPair | None:
         mixer = self.mixer
@@ -45,7 +49,7 @@ class Sweep(nn.Module):
             return None
         return packing.lines(axes, causal)
 
-    def _mix_in_chunks(self, inputs: Sequence[Tensor], mask: Tensor | None, coords: Tensor | None) -> Tensor:
+    def _mix_in_chunks(self, inputs: Sequence[Tensor], mask: Any, coords: Tensor | None) -> Tensor:
         if self.chunk is None:
             return self._mix(inputs, mask, coords)
         mixed = []
@@ -55,13 +59,14 @@ class Sweep(nn.Module):
             mixed.append(self._mix(parts, None if mask is None else mask[own], own_coords))
         return torch.cat(mixed)
 
-    def _mix(self, inputs: Sequence[Tensor], mask: Tensor | None, coords: Tensor | None) -> Tensor:
+    def _mix(self, inputs: Sequence[Tensor], marks: Tensor | Ragged | None, coords: Tensor | None) -> Tensor:
         x, *more = inputs
         if isinstance(self.mixer, Mixer):
-            facts, lines = self.facts, None
-            if mask is not None and mask.dtype != torch.bool:
-                mask, lines = None, mask
-            rows = facts._replace(mask=mask, coords=coords, encoding=self.encoding, lines=lines)
+            rows = self.facts._replace(coords=coords, encoding=self.encoding)
+            if isinstance(marks, Ragged):
+                rows = rows._replace(ragged=marks)
+            elif marks is not None:
+                rows = rows._replace(mask=marks) if marks.dtype == torch.bool else rows._replace(lines=marks)
             y = self.mixer(x, rows, *more)
         else:
             y = self.mixer(x.contiguous())

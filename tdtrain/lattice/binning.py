@@ -4,8 +4,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-Histogram = list[tuple[int, int]]
-"""Each length with its number of lines, longest first."""
+from tdtrain.ops.buckets import MOST_SLOTS, Histogram, buckets_of
 
 MIN_SAVING = 384  # padding tokens that a further mixer call must save to pay for itself
 MIN_SAVING_SHARE = 0.1
@@ -55,18 +54,28 @@ def in_blocks(histogram: Histogram, padded: bool) -> Arrangement:
         else:
             blocks.append(Block(lines, length, has_padding=False))
         remaining -= lines
-    return row_for_each_line(blocks)
+    arrangement = row_for_each_line(blocks)
+    is_wasteful = arrangement.n_slots > MOST_SLOTS * cells and (MOST_SLOTS - 1) * cells > MIN_SAVING
+    return _by_length(histogram) if is_wasteful else arrangement
 
 
-def in_one_bucket(histogram: Histogram, most_rows: int, longest: int) -> Arrangement:
-    """A row for each line, in one block whose shape seldom changes from batch to batch."""
-    rows = bucket(sum(lines for _, lines in histogram), most_rows)
-    return row_for_each_line([Block(rows, bucket(histogram[0][0], longest), has_padding=True)])
+def in_buckets(histogram: Histogram, most_rows: int, longest: int) -> Arrangement:
+    """A row for each line. If that pads little, in one block whose shape seldom changes between batches."""
+    rows, length = bucket(sum(lines for _, lines in histogram), most_rows), bucket(histogram[0][0], longest)
+    if rows * length > MOST_SLOTS * sum(length * lines for length, lines in histogram):
+        return _by_length(histogram)
+    return row_for_each_line([Block(rows, length, has_padding=True)])
+
+
+def _by_length(histogram: Histogram) -> Arrangement:
+    return row_for_each_line(
+        [Block(sum(lines for _, lines in part), part[0][0], len(part) > 1) for part in buckets_of(histogram)]
+    )
 
 
 def bucket(size: int, most: int) -> int:
-    """`size` rounded up to one of 8, 16, 24, 32, 48, 64, 96, 128…, but to no more than `most`."""
-    step = max(2 ** size.bit_length() // 4, SMALLEST_BUCKET)
+    """`size` rounded up to one of 8, 16, …, 128, 144, 160, …, 256, 288…, but to no more than `most`."""
+    step = max(2 ** size.bit_length() // 16, SMALLEST_BUCKET)
     return min(size + -size % step, most)
 
 

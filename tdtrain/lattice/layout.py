@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,34 +14,15 @@ from tdtrain.lattice.binning import (
     Histogram,
     bucket,
     in_blocks,
-    in_one_bucket,
+    in_buckets,
     in_shared_rows,
     row_for_each_line,
     sharing_pays,
 )
 from tdtrain.lattice.geometry import Lattice
-from tdtrain.lattice.rules import CellRule, StepWindows, flat_places, joined_key
-
-Fill = Literal["exact", "padded", "shared", "spaced"]
-"""Rows of equal length with no padding; short rows padded at the end; several short lines in a row; or every
-cell in its place."""
-
-
-class Grouping(NamedTuple):
-    """Which cells share a row: those that differ only on a run of neighbouring axes, or some of those."""
-
-    axes: tuple[int, ...]
-    flipped: tuple[int, ...] = ()
-    """Those of `axes` that are walked backwards."""
-    fill: Fill = "exact"
-    rule: CellRule | None = None
-    """Cuts a step into rows, and orders them. `axes` are then all spatial ones, and time if steps join."""
-    steps: StepWindows | None = None
-    """With a `rule`, cuts joined time too."""
-
-    def shifted(self, by: int) -> "Grouping":
-        axes, flipped = tuple(a + by for a in self.axes), tuple(a + by for a in self.flipped)
-        return Grouping(axes, flipped, self.fill, self.rule, self.steps)
+from tdtrain.lattice.grouping import CellLines, Grouping, inverse, lines_along_axes, lines_by_rule
+from tdtrain.lattice.rules import flat_places, joined_key
+from tdtrain.ops import Ragged
 
 
 class Slots(NamedTuple):
@@ -64,19 +45,26 @@ class RowIndex(nn.Module):
 
     def __init__(self, layout: "Layout", grouping: Grouping) -> None:
         super().__init__()
-        bucketed = layout.bucketed and grouping.fill != "exact"
-        place = _place_on_lines if grouping.rule is None else _place_by_rule
-        arrangement, starts, places, spare_rows = place(layout, grouping, bucketed)
-        slots, unfilled = starts + places, starts.new_full((arrangement.n_slots,), -1)
-        n_present = layout.count_present()  # its spare cells get no slot
-        cells = unfilled.index_put((slots[:n_present],), torch.arange(n_present, device=slots.device))
+        lines = layout.find_lines(grouping)
+        arrangement, order = _arranged(lines, layout, grouping)
+        firsts, n_lines = _first_slots(order.new_tensor(arrangement.runs)), int(lines.lengths.count_nonzero())
+        starts = torch.zeros_like(order).index_put((order[:n_lines],), firsts[:n_lines])[lines.line]
+        slots, unfilled = starts + lines.place, starts.new_full((arrangement.n_slots,), -1)
+        cells = unfilled.index_put((slots,), torch.arange(len(slots), device=slots.device))
         marks = unfilled.index_put((slots,), starts) if arrangement.shared else cells >= 0
-        if bucketed:  # a spare row holds one cell of zeros, since no mixer is ready for an empty row
-            marks[spare_rows] = True
+        marks[firsts[n_lines:]] = (
+            True  # a spare row holds a cell of zeros: no mixer is ready for an empty one
+        )
+        slots = F.pad(slots, (0, len(layout.index) - len(slots)))  # spare cells read any slot
         self.blocks = arrangement.blocks
         self.register_buffer("slot_of_cell", slots, persistent=False)
         self.register_buffer("marks", marks, persistent=False)
         self.register_buffer("cell_of_slot", cells % (len(slots) + 1), persistent=False)
+
+    @property
+    def is_even(self) -> bool:
+        """Whether all the lines have one length."""
+        return len(self.blocks) == 1 and not self.blocks[0].has_padding
 
     def over_steps(self, n_steps: int) -> Slots:
         """For several frames that lie end to end: each row goes on through them all, and is padded last."""
@@ -95,74 +83,54 @@ class RowIndex(nn.Module):
         return Slots(blocks, cell_of_slot, slot_of_cell, cell_of_slot < n_steps * n_cells)
 
 
-class _Placement(NamedTuple):
-    arrangement: Arrangement
-    starts: Tensor
-    places: Tensor
-    """For each cell, the first slot of its line, and its place in that line."""
-    spare_rows: Tensor
-    """The first slot of each row that has no line."""
+class RaggedLines(NamedTuple):
+    """The tables of a `RaggedIndex`."""
+
+    ragged: Ragged
+    cell_of_slot: Tensor | None
+    slot_of_cell: Tensor | None
+    """None if the packed cells lie in that order already."""
 
 
-def _place_by_rule(layout: "Layout", grouping: Grouping, bucketed: bool) -> _Placement:
-    rule, lead, coords = grouping.rule, layout.lead, layout.coords.cpu()
-    assert rule is not None
-    n_present, n_cells = layout.count_present(), len(coords)
-    frames, coords = coords[:n_present, :lead], coords[:n_present, lead:]
-    apart, along, n_frames, n_steps = [*frames.T], [], math.prod(layout.mask.shape[:lead]), 1
-    if lead and grouping.axes[0] < lead:  # a row goes on through time
-        along, (n_frames, n_steps) = [apart.pop()], layout.mask.shape[:lead]
-        if grouping.steps is not None:
-            apart.append(grouping.steps.window_of(along[0]))
-            runs = grouping.steps.runs(n_steps)
-            n_frames, n_steps = n_frames * sum(n for n, _ in runs), max(length for _, length in runs)
-    rows = joined_key([coords.new_zeros(n_present), *apart, *rule.row_keys(coords)])
-    in_order = joined_key([rows, *along, *rule.order_keys(coords)]).argsort(stable=True)
-    _, lines, lengths = rows[in_order].unique_consecutive(return_inverse=True, return_counts=True)
-    places = torch.arange(n_present, device=rows.device) - (lengths.cumsum(0) - lengths)[lines]
-    counts, order = lengths.sort(descending=True, stable=True)
+class RaggedIndex(nn.Module):
+    """The lines end to end, with one slot for each of the layout's cells. Spare cells stay at the end."""
+
+    def __init__(self, layout: "Layout", grouping: Grouping) -> None:
+        super().__init__()
+        lines, n_cells = layout.find_lines(grouping), len(layout.index)
+        longest = bucket(int(lines.lengths.max()), lines.most)
+        ragged = Ragged.of(lines.lengths, n_cells, longest, lines.most)
+        self.blocks, tables = [Block(1, n_cells, has_padding=False)], ragged._asdict()
+        self.most, self.buckets = tables.pop("most"), tables.pop("buckets")
+        if grouping.rule is not None or grouping.flipped or grouping.axes[-1] < layout.mask.ndim - 1:
+            slots = ragged.starts.index_select(0, lines.line) + lines.place
+            slots = torch.cat([slots.long(), torch.arange(len(slots), n_cells, device=slots.device)])
+            tables |= {"cell_of_slot": inverse(slots), "slot_of_cell": slots}
+        for name, table in tables.items():
+            self.register_buffer(name, table, persistent=False)
+
+    def tables(self) -> RaggedLines:
+        tables: Any = self._buffers
+        ragged = Ragged(*(tables[name] for name in Ragged._fields[:4]), self.most, self.buckets)  # type: ignore[call-arg]
+        return RaggedLines(ragged, tables.get("cell_of_slot"), tables.get("slot_of_cell"))
+
+
+def _arranged(lines: CellLines, layout: "Layout", grouping: Grouping) -> tuple[Arrangement, Tensor]:
+    """The rows, and the order in which they take the lines. Empty lines come last."""
+    counts, order = lines.lengths.sort(descending=True, stable=True)
     (histogram,) = _histograms(counts[None])
-    if bucketed:
-        arrangement = in_one_bucket(histogram, n_frames * rule.n_rows, n_steps * rule.longest)
-    else:
-        arrangement = in_blocks(histogram, padded=grouping.fill != "exact")
-    firsts = _first_slots(counts.new_tensor(arrangement.runs))
-    starts = torch.empty_like(counts).index_put((order,), firsts[: len(order)])
-    ranks = torch.empty_like(in_order).index_put((in_order,), torch.arange(n_present, device=rows.device))
-    ranks = F.pad(ranks, (0, n_cells - n_present))
-    return _Placement(arrangement, starts[lines][ranks], places[ranks], firsts[len(order) :])
-
-
-def _place_on_lines(layout: "Layout", grouping: Grouping, bucketed: bool) -> _Placement:
-    mask, index, lead = layout.mask.cpu(), layout.index.cpu(), layout.lead
-    first, last = grouping.axes[0], grouping.axes[-1]
-    lines = mask.flip(grouping.flipped).reshape(
-        math.prod(mask.shape[:first]), -1, math.prod(mask.shape[last + 1 :])
-    )
-    lengths = lines.sum(1).flatten()
-    counts, order = lengths.sort(descending=True, stable=True)
-    (histogram,), n_frames = _histograms(counts[None]), math.prod(mask.shape[: min(first, lead)])
-    place = lines.cumsum(1) - 1
-    if grouping.fill == "spaced":
+    n_frames = math.prod(layout.mask.shape[: min(grouping.axes[0], layout.lead)])
+    if grouping.fill == "spaced" and grouping.rule is None:
         rows = sum(n for _, n in histogram)
-        rows = bucket(rows, len(counts)) if bucketed else rows
-        arrangement = row_for_each_line([Block(rows, lines.shape[1], has_padding=True)])
-        place = torch.arange(lines.shape[1], device=mask.device).view(1, -1, 1)
-    elif bucketed:
-        arrangement = in_one_bucket(histogram, len(counts), lines.shape[1])
-    elif grouping.fill == "shared" and sharing_pays(histogram, n_frames):
+        rows = bucket(rows, len(counts)) if layout.bucketed else rows
+        return row_for_each_line([Block(rows, lines.most, has_padding=True)]), order
+    if layout.bucketed and grouping.fill != "exact":
+        return in_buckets(histogram, len(counts), lines.most), order
+    if grouping.fill == "shared" and sharing_pays(histogram, n_frames):
         frame = order // (len(order) // n_frames)
         order = order[torch.where(counts > 0, frame, n_frames).argsort(stable=True)]
-        arrangement = in_shared_rows(histogram, _histograms(lengths.view(n_frames, -1)))
-    else:
-        arrangement = in_blocks(histogram, padded=grouping.fill != "exact")
-
-    def of_cells(values: Tensor) -> Tensor:
-        return values.expand_as(lines).reshape(mask.shape).flip(grouping.flipped).flatten()[index]
-
-    firsts = _first_slots(counts.new_tensor(arrangement.runs))
-    starts = torch.zeros_like(counts).index_put((order[: len(firsts)],), firsts).view(len(lines), 1, -1)
-    return _Placement(arrangement, of_cells(starts), of_cells(place), firsts[counts[: len(firsts)] == 0])
+        return in_shared_rows(histogram, _histograms(lines.lengths.view(n_frames, -1))), order
+    return in_blocks(histogram, padded=grouping.fill != "exact"), order
 
 
 def _first_slots(runs: Tensor) -> Tensor:
@@ -212,15 +180,20 @@ class Layout(nn.Module):
         self.groupings = nn.ModuleDict()
 
     def rows(self, grouping: Grouping) -> RowIndex:
-        flipped = sum(2**axis for axis in grouping.flipped)
-        key = f"{grouping.axes[0]}-{grouping.axes[-1]}-{flipped}-{grouping.fill}"
-        if grouping.rule is not None:
-            key += f"-{grouping.rule.name}"
-        if grouping.steps is not None and self.lead:
-            key += f"-{grouping.steps.first}-{grouping.steps.size}"
-        if key not in self.groupings:
+        if (key := grouping.key(grouping.fill, self.lead)) not in self.groupings:
             self.groupings[key] = RowIndex(self, grouping).to(self.mask.device)
         return self.groupings[key]  # type: ignore[return-value]
+
+    def lines(self, grouping: Grouping) -> RaggedLines:
+        if (key := grouping.key("ragged", self.lead)) not in self.groupings:
+            self.groupings[key] = RaggedIndex(self, grouping).to(self.mask.device)
+        return self.groupings[key].tables()  # type: ignore[operator]
+
+    def find_lines(self, grouping: Grouping) -> CellLines:
+        own = slice(self.count_present())
+        if grouping.rule is None:
+            return lines_along_axes(self.mask.cpu(), self.index.cpu()[own], grouping)
+        return lines_by_rule(self.coords.cpu()[own], self.mask.shape[: self.lead], grouping)
 
     def merged_slots(self, factors: Sequence[int]) -> Tensor:
         """Each cell's slot, where each present box of `factors` cells has a slot for all of its own.
@@ -253,5 +226,5 @@ def sample_layout(lattice: Lattice, present: Tensor, groupings: Iterable[Groupin
     mask = present if lattice.is_dense else present & lattice.mask
     layout = Layout(mask, 1 + lattice.time, bucketed)
     for grouping in groupings if len(layout.index) else ():
-        layout.rows(grouping.shifted(1))
+        (layout.lines if bucketed and grouping.ragged else layout.rows)(grouping.shifted(1))
     return layout

@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tdtrain.lattice.layout import Layout
+from tdtrain.lattice.grouping import Grouping
+from tdtrain.lattice.layout import Layout, RaggedIndex, RaggedLines, RowIndex
 from tdtrain.lattice.transfer import aligned_size, join_bytes, send, split_bytes
+from tdtrain.ops.gate import mark_varying
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -22,6 +24,7 @@ class MaskIndex:
 
     def __init__(self, mask: Tensor, layouts: Sequence[Layout], made_for: str = "") -> None:
         self.mask, self.layouts, self.made_for = mask, list(layouts), made_for
+        self.for_compiler: list[Any] = [_Varying(layout) if layout.bucketed else layout for layout in layouts]
         self._buffer: Tensor | None = None
 
     def pin_memory(self) -> "MaskIndex":
@@ -59,6 +62,32 @@ class MaskIndex:
         return MaskIndex(
             change(self.mask), [_map_buffers(layout, change) for layout in self.layouts], self.made_for
         )
+
+
+class _Varying:
+    """A batch's layout for `torch.compile`, which takes a module's buffers to be the same at each call."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self.lead, self.bucketed, self.mask = layout, layout.lead, True, layout.mask
+        tables = {name: table for name, table in layout.named_buffers(recurse=False) if name != "mask"}
+        vars(self).update(tables)
+        varying: list[Any] = [*tables.values()]
+        self._lines: dict[str, RaggedLines] = {}
+        for key, index in layout.groupings.items():
+            if isinstance(index, RaggedIndex):
+                lines = index.tables()
+                self._lines[key] = lines._replace(ragged=lines.ragged._replace(buckets=()))
+                varying += [lines.ragged.line, lines.ragged.places, lines.cell_of_slot, lines.slot_of_cell]
+        mark_varying(table for table in varying if table is not None)
+
+    def lines(self, grouping: Grouping) -> RaggedLines:
+        return self._lines.get(grouping.key("ragged", self.lead)) or self._layout.lines(grouping)
+
+    def rows(self, grouping: Grouping) -> RowIndex:
+        return self._layout.rows(grouping)
+
+    def merged_slots(self, factors: Sequence[int]) -> Tensor:
+        return self.slots_in_boxes  # type: ignore[attr-defined]
 
 
 def _restore(mask: Tensor, layouts: list[Layout], made_for: str, buffer: Tensor) -> MaskIndex:

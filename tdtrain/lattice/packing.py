@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +12,13 @@ from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.layout import Grouping, Layout, RowIndex, Slots
 from tdtrain.lattice.mask_index import MaskIndex
-from tdtrain.ops import Lines
+from tdtrain.ops import Lines, Ragged
 
-RowFunction = Callable[[Sequence[Tensor], Tensor | None, Tensor | None], Tensor]
-"""Maps each input's rows `(M, L, D)`, `RowIndex.marks` and coordinates `(M or 1, L, axes)` to rows."""
+RowFunction = Callable[[Sequence[Tensor], Any, Tensor | None], Tensor]
+"""Maps each input's rows `(M, L, D)`, `RowIndex.marks` and coordinates `(M or 1, L, axes)` to rows.
+
+For a grouping that is `ragged`, there may be one row, with a `Ragged` in place of the marks.
+"""
 
 
 def check_input(lattice: Lattice, x: Tensor, present: Tensor | MaskIndex | None, width: int) -> None:
@@ -148,7 +152,11 @@ class Packing:
         if grouping.rule is not None and grouping.axes[0] < self.lattice.time and not self.per_sample:
             return self._map_through_time(function, inputs, grouping, with_coords)
         if self.per_sample or (self.layout is not None and needs_index(self.lattice, grouping)):
-            return self._map_indexed(function, inputs, grouping.shifted(self._offset), with_coords)
+            grouping = grouping.shifted(self._offset)
+            is_ragged = grouping.ragged and self._prefers_ragged(grouping, inputs[0])
+            return (self._map_ragged if is_ragged else self._map_indexed)(
+                function, inputs, grouping, with_coords
+            )
         assert grouping.rule is None, "A rule needs a layout, even on a dense lattice."
         return self._map_views(function, inputs, grouping, with_coords)
 
@@ -201,6 +209,29 @@ class Packing:
             grid = grid.flatten(-1 - self.lattice.rank, -2).index_select(-2, self.layout.index)
         flipped = sorted({min(axis - grouping.axes[0], grid.ndim - 2) for axis in grouping.flipped})
         return grid.flip(flipped).reshape(1, -1, len(ranges))
+
+    def _prefers_ragged(self, grouping: Grouping, h: Tensor) -> bool:
+        assert self.layout is not None
+        if self.per_sample:
+            return self.layout.bucketed
+        return not (h.is_cpu or torch.compiler.is_exporting() or self.layout.rows(grouping).is_even)
+
+    def _map_ragged(
+        self, function: RowFunction, inputs: Sequence[Tensor], grouping: Grouping, with_coords: bool
+    ) -> Tensor:
+        assert self.layout is not None
+        (ragged, cell_of_slot, slot_of_cell), coords = self.layout.lines(grouping), None
+
+        def as_row(cells: Tensor) -> Tensor:
+            in_order = cells if cell_of_slot is None else _select(cells, cell_of_slot)
+            return in_order.flatten(0, 1).unsqueeze(0)
+
+        if with_coords:
+            swept = self.layout.coords[:, grouping.axes[0] : grouping.axes[-1] + 1]
+            coords = as_row(swept.expand(self.frames, -1, -1))
+        all_frames: Ragged = ragged if self.frames == 1 else ragged.repeated(self.frames)
+        mixed = function([as_row(h) for h in inputs], all_frames, coords).reshape(*inputs[0].shape[:2], -1)
+        return mixed if slot_of_cell is None else _select(mixed, slot_of_cell)
 
     def _map_indexed(
         self, function: RowFunction, inputs: Sequence[Tensor], grouping: Grouping, with_coords: bool

@@ -53,7 +53,9 @@ def fixed_layouts(scales: Sequence[Scale], device: torch.device) -> list[Layout 
         layout = Layout(lattice.mask)
         for grouping in groupings:
             if needs_index(lattice, grouping):
-                layout.rows(grouping.shifted(-lattice.time))
+                in_frame = grouping.shifted(-lattice.time)
+                if not layout.rows(in_frame).is_even and grouping.ragged and in_frame.axes[0] >= 0:
+                    layout.lines(in_frame)
         if coarser is not None:
             layout.merged_slots(coarser.factors)
         layouts.append(layout.to(device))  # it was built on the CPU

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -35,6 +36,7 @@ from tdtrain.models.regridding import NEEDS_ALL_CELLS, PLACES, Regridding
 from tdtrain.models.tubelets import Tubelets
 from tdtrain.models.unmet import Asked, refuse_unmet, unmet_arguments
 from tdtrain.ops import Linear
+from tdtrain.ops.gate import outside_graph
 from tdtrain.ops.precision import cast_together
 
 
@@ -192,6 +194,7 @@ class LatticeModel(nn.Module):
         )
         for tables in filter(None, (self.patches, self.layout)):
             tables.to(self.embed.weight.device)  # they were built on the CPU, whatever the default device
+        self._geometry = self.mask_indexer().geometry
         self._linears = tuple(module for module in self.modules() if isinstance(module, Linear))
         asked = Asked(mixer, order, directions, position_scale, n_layers, stages, asked_steps)
         self.unmet = unmet_arguments(self, asked, factories)
@@ -223,6 +226,9 @@ class LatticeModel(nn.Module):
         `condition`, `(B, d_condition)`, is for a model that was built with that width.
         """
         check_input(self.lattice, x, present, self.d_input)
+        if present is not None and self.regridding is None and not self._is_ready(present, x):
+            is_compiled = torch.compiler.is_dynamo_compiling()
+            present = self._index_for_graph(present, x) if is_compiled else self._index(present, x)
         # A recomputed block runs outside this call, so it has to cast its own weights.
         frames = math.prod(x.shape[: 1 + self.lattice.time]) // (self.tubelets.size if self.tubelets else 1)
         recomputes = self.stack.recomputes(frames * self.stack.lattice.n_cells * self.stack.d_model, x.device)
@@ -244,9 +250,8 @@ class LatticeModel(nn.Module):
         layouts = self.stack.layouts if self.class_token is None else [self.layout, *self.stack.layouts]
         mask = stem = exists = None
         if present is not None:
-            scales = tuple(scale.for_batch(x) for scale in self.stack.scales)
-            index = replace(self.mask_indexer(), scales=scales).index(present).to(x.device)
-            mask, layouts = index.mask, [*index.layouts]
+            index: Any = present if self._is_ready(present, x) else self._index(present, x)
+            mask, layouts = index.mask, index.for_compiler if torch.compiler.is_compiling() else index.layouts
         if self.stem is not None:
             x = F.gelu(stem := self.stem(x, mask))
         if self.patches is not None:
@@ -281,6 +286,18 @@ class LatticeModel(nn.Module):
         if self.refinement is None:
             return y
         return self.refinement.join.zeroed(self.head(self.refinement(y, stem, mask)), mask)
+
+    def _is_ready(self, present: Tensor | MaskIndex, x: Tensor) -> bool:
+        is_ours = isinstance(present, MaskIndex) and present.made_for == self._geometry
+        return is_ours and present.mask.device == x.device  # type: ignore[union-attr]
+
+    def _index(self, present: Tensor | MaskIndex, x: Tensor) -> MaskIndex:
+        scales = tuple(scale.for_batch(x) for scale in self.stack.scales)
+        return replace(self.mask_indexer(), scales=scales).index(present).to(x.device)
+
+    @outside_graph
+    def _index_for_graph(self, present: Tensor | MaskIndex, x: Tensor) -> MaskIndex:
+        return self.mask_indexer(bucketed=True).index(present).to(x.device)
 
     def _on_trained_grid(self, x: Tensor, present: Tensor | MaskIndex | None) -> Tensor:
         if self.regridding is None:

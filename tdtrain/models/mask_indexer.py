@@ -40,21 +40,21 @@ class MaskIndexer:
         if self.has_class_token:
             layouts.append(sample_layout(self.tokens, mask, (), self.bucketed))
             mask = with_class_slice(mask, self.tokens)
-        return MaskIndex(present, layouts + sample_layouts(self.scales, mask, self.bucketed), self._geometry)
+        return MaskIndex(present, layouts + sample_layouts(self.scales, mask, self.bucketed), self.geometry)
 
     def index(self, present: Tensor | MaskIndex) -> MaskIndex:
         """Index a mask, or check that an index fits."""
         if not isinstance(present, MaskIndex):
             return self(present)
-        if present.made_for != self._geometry:
+        if present.made_for != self.geometry:
             raise UsageError(
-                f"This MaskIndex is for a model of {present.made_for}, not of {self._geometry}. "
+                f"This MaskIndex is for a model of {present.made_for}, not of {self.geometry}. "
                 "Make it with this model's mask_indexer()."
             )
         return present
 
     @property
-    def _geometry(self) -> str:
+    def geometry(self) -> str:
         patches = "" if self.patch is None else f", in patches of {self.patch}"
         steps = "" if self.tubelets is None else f", in {self.tubelets}"
         token = f", with a class token ({self.scales[0].lattice})" if self.has_class_token else ""

@@ -3,7 +3,7 @@
 Every question to PyTorch's internals is asked here. None has a public form.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -27,6 +27,17 @@ def run_while_tracing(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def mark_varying(tables: Iterable[Tensor]) -> None:
+    """A graph that takes these will serve any length of them."""
+    for table in tables:
+        torch._dynamo.maybe_mark_dynamic(table, 0)
+
+
+def outside_graph(function: Function) -> Function:
+    """A compiler's graph breaks at this function, which runs as it is."""
+    return torch._disable_dynamo(function)
 
 
 def is_recorded() -> bool:

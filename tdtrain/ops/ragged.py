@@ -101,7 +101,7 @@ class Ragged(NamedTuple):
 class PaddedLines:
     """Ragged lines as blocks of rows: a block for each bucket, or else one for all the lines.
 
-    Padding repeats a line's last slot. An empty line borrows one slot, since no mixer is ready for an empty row.
+    Padding repeats a line's last slot. An empty line borrows a slot, so that no row is all padding.
     """
 
     def __init__(self, ragged: Ragged) -> None:

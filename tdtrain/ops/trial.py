@@ -108,7 +108,7 @@ def _results(function: Callable[..., Any], call: Sample) -> dict[str, Tensor] | 
     if leaves:
         seeded = torch.Generator().manual_seed(0)
         direction = torch.randn(outputs[0].shape, generator=seeded, device="cpu").bfloat16().to(outputs[0])
-        gradients = torch.autograd.grad(outputs[0], leaves, direction)
+        gradients = torch.autograd.grad((outputs[0] * direction).sum(), leaves)
         results |= {f"gradient {i}": gradient for i, gradient in enumerate(gradients, 1)}
     return {name: value.detach().cpu().double() for name, value in results.items()}
 

@@ -83,7 +83,7 @@ def _for_heads(sweep: Sweep, heads: range) -> Sweep:
 class _Heads(Mixer):
     """Attention between its linear maps."""
 
-    attends = True
+    attends = takes_ragged = True
 
     def __init__(self, n_heads: int) -> None:
         super().__init__()

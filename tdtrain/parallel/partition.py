@@ -194,6 +194,9 @@ class SlabPacking(Packing):
         mixed = other.map_rows(function, [self.moved(h, other) for h in inputs], grouping, with_coords)
         return other.moved(mixed, self)
 
+    def _prefers_ragged(self, grouping: Grouping, h: Tensor) -> bool:
+        return not h.is_cpu
+
     def lines(self, axes: tuple[int, ...], causal: bool) -> Lines | None:
         is_whole = self.cut is None or self.dim - 1 not in axes
         return super().lines(axes, causal) if is_whole and self.n else None

@@ -122,6 +122,7 @@ def test_a_compiler_checks_a_route_before_it_takes_it_into_the_graph(route, serv
     assert routes_in_use() == {"sine": [served]}
 
 
+@pytest.mark.slow
 def test_a_run_names_its_routes_and_the_one_that_failed(tmp_path, wrong_scan, no_figures):
     task = {"name": "cumsum", "shape": [3, 4]}
     model = {"name": "axial", "d_model": 8, "n_layers": 2}

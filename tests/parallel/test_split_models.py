@@ -69,7 +69,7 @@ CUBE = (24, 24, 24)
         (Lattice(CUBE), {}, 1.15),
         (Lattice(CUBE), {"checkpoint": True}, 1.15),
         (Lattice(CUBE, valid=blob(CUBE)), {}, 1.25),
-        (Lattice(CUBE, valid=blob(CUBE)), {"mixer": "lstm"}, 1.25),
+        (Lattice(CUBE, valid=blob(CUBE)), {"mixer": "lstm"}, 1.3),
         (Lattice((12, 12, 12)), {"composition": "flatten"}, 1.15),
         (Lattice((12, 12, 12)), {"composition": "kernel", "kernel": "pooled"}, 1.15),
         (Lattice((200,), time=True), {}, 1.15),

@@ -45,7 +45,7 @@ def _gained(part: Any) -> dict[str, Any]:
         case AddedPositions():
             return {"other_shape": "finer"}
         case LatticeModel():
-            return {"other_shape": "finer", "tubelets": None, "to_steps": None}
+            return {"other_shape": "finer", "tubelets": None, "to_steps": None, "_geometry": None}
         case Composition():
             scan = {"scan": "raster"} if isinstance(part, Flatten) else {}
             return ONE_PLAIN_SCALE | {"d_condition": 0, "conditioning": None} | scan
