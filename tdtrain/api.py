@@ -155,8 +155,9 @@ def compare(
 def cost(task: Any = None, candidates: Any = None, **keys: Any) -> "pd.DataFrame":
     """What a training step of each candidate would take. `candidates` are as in `compare`.
 
-    The columns are `name`, `tokens`, `parameters`, `flops`, `tensor_memory` and `peak_memory` in bytes,
-    `step_seconds`, `extrapolated` and `fits`. The table's `attrs` describe the device, and any `left_out`.
+    The columns are `name`, `tokens`, `parameters`, `flops`, `tensor_memory`, `peak_memory` and `sent_bytes`,
+    `step_seconds`, `extrapolated` and `fits`. They are for the fullest process, and the devices need not
+    exist. The table's `attrs` describe the device, and any `left_out`.
     """
     with _as_found():
         requests = line_up(candidates, {"task": task} | keys, COMPOSITIONS)

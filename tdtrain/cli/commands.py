@@ -72,9 +72,9 @@ def cost(arguments: list[str]) -> None:
 
     about, rows = table.attrs, table.to_dict("records")
     device = f"{about['device_name']}, {about['precision']}, {in_bytes(about['free_memory'])} free"
-    say_facts(
-        {"lattice": about["lattice"], "batch": f"{about['batch_size']} on each device", "device": device}
-    )
+    parts, are_several = about["lattice_parallel"], about["processes"] > 1
+    batch = f"{about['batch_size']} on each " + (f"group of {parts} devices" if parts > 1 else "device")
+    say_facts({"lattice": about["lattice"], "batch": batch, "device": device})
     lines = []
     for row in rows:
         seconds = row["step_seconds"]
@@ -82,6 +82,7 @@ def cost(arguments: list[str]) -> None:
             with_prefix(row["flops"]),
             in_bytes(row["tensor_memory"]),
             in_bytes(row["peak_memory"]),
+            *[in_bytes(row["sent_bytes"])] * are_several,
             duration(seconds),
         ]
         estimates.append(duration(seconds * about["max_steps"]) if about["max_steps"] >= 0 else "-")
@@ -95,12 +96,19 @@ def cost(arguments: list[str]) -> None:
                 "" if row["fits"] else "too large",
             ]
         )
-    say(table_text(["", "tokens", "parameters", "FLOPs", "tensors", "peak memory", "step", "run", ""], lines))
+    sizes = ["tokens", "parameters", "FLOPs", "tensors", "peak memory", *["sent"] * are_several]
+    say(table_text(["", *sizes, "step", "run", ""], lines))
     for name, reason in about["left_out"].items():
         warn(f"{name} is left out. {reason}")
     say("Tokens are per sample, and FLOPs per step. ~ marks what is extrapolated from a smaller probe.")
+    if are_several:
+        say(
+            f"The figures are for the fullest of {about['processes']} processes. Times leave out the traffic."
+        )
     if base := about["base_memory"]:
         say(f"Peak memory is the whole process's, of which {in_bytes(base)} is Python, libraries and data.")
+    for name, split in about["least_splits"].items():
+        warn(f"{name} would fit on {split}")
     if not table["fits"].all():
         warn("For less memory, try model.patch=4, a smaller batch_size or model.checkpoint=true.")
     if output:

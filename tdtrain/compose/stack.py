@@ -26,6 +26,7 @@ from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import ENCODINGS, Encoding
 
 KEPT_BYTES = 24  # about what a block keeps for the backward pass, for each value that it is given
+USUAL_CARD = 80 * 10**9  # bytes, in a plan for GPUs that this machine lacks
 MOST_INDEXED_AT_ONCE = 2**22  # cells. A larger lattice is indexed at its first use, which a split never makes
 
 MixerSource = nn.Module | Callable[[], nn.Module]
@@ -34,8 +35,10 @@ MixerSource = nn.Module | Callable[[], nn.Module]
 
 def is_worth_recomputing(values: float, device: torch.device) -> bool:
     """`values` is the residual stream's size times the number of blocks."""
-    room = torch.cuda.get_device_properties(device).total_memory // 2 if device.type == "cuda" else 2**31
-    return values * KEPT_BYTES > room
+    if device.type != "cuda":
+        return values * KEPT_BYTES > 2**31
+    card = torch.cuda.get_device_properties(device).total_memory if torch.cuda.is_available() else USUAL_CARD
+    return values * KEPT_BYTES > card // 2
 
 
 class Composition(nn.Module):

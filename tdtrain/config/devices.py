@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tdtrain.config.keys import TARGET
 from tdtrain.config.schema import TrainerConfig
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError, require_count
@@ -51,6 +52,29 @@ def resolve_devices(trainer: TrainerConfig, ranks: DistInfo) -> TrainerConfig:
             "precision": precision,
         }
     )
+
+
+def planned_devices(trainer: TrainerConfig) -> TrainerConfig:
+    """As `resolve_devices`, for a plan: the GPUs need not exist. Absent ones are taken to have bf16."""
+    gpus, on_cpu = _gpus(trainer), trainer.model_copy(update={"accelerator": "cpu"})
+    on_cpu = on_cpu.model_copy(update={"lattice_parallel": (parts := _lattice_parallel(trainer))})
+    if trainer.devices == "auto" and gpus and gpus * trainer.num_nodes % parts == 0:
+        on_cpu.devices = gpus
+    elif trainer.devices == 1 and trainer.num_nodes % parts:
+        on_cpu.devices = "auto"
+    planned = resolve_devices(on_cpu, DistInfo())
+    if not gpus and trainer.accelerator != "cuda":
+        return planned
+    is_half = trainer.precision == "auto" and (not gpus or _has_bf16())
+    return planned.model_copy(
+        update={"accelerator": "cuda"} | ({"precision": "bf16-mixed"} if is_half else {})
+    )
+
+
+def shards_weights(trainer: TrainerConfig) -> bool:
+    strategy = trainer.strategy
+    name = strategy.get(TARGET) if isinstance(strategy, dict) else strategy
+    return name == "fsdp" or "ShardedStrategy" in str(name)
 
 
 def require_whole_groups(size: int, processes: int) -> None:

@@ -66,10 +66,9 @@ class MemoryMeter(TorchDispatchMode):
     Scratch space that a kernel frees before it returns is not seen.
     """
 
-    allows_kernels = True
-
-    def __init__(self) -> None:
+    def __init__(self, allows_kernels: bool = True) -> None:
         super().__init__()
+        self.allows_kernels = allows_kernels
         self.peak = self.held = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

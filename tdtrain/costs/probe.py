@@ -34,6 +34,8 @@ class Measurement(NamedTuple):
     flops: dict[str, int]
     """Of the forward pass, by kind of operation."""
     seconds: float
+    sent: float = 0
+    """The bytes that change hands between slabs, counting those that stay with their process."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Probe:
     architecture: Architecture
     device: torch.device
     precision: str = "32-true"
+    stands_in: bool = False
+    """For a GPU that is not here. The CPU's own kernels would keep less than that does."""
 
     @property
     def cells(self) -> int:
@@ -103,7 +107,7 @@ class Probe:
             model = model.double() if self.precision == "64-true" else model
             for parameter in model.parameters():  # so that the meter leaves these to the weights' share
                 parameter.grad = torch.zeros_like(parameter)
-            with MemoryMeter() as memory:
+            with MemoryMeter(allows_kernels=not self.stands_in) as memory:
                 batch = self._batch(batch_size)
                 times = [self._step(model, *batch)]
             with FlopMeter() as arithmetic, torch.no_grad():
@@ -133,7 +137,8 @@ class Probe:
 
     def _loss(self, model: ScaledModel, x: Tensor, present: Tensor | None) -> Tensor:
         half = HALF_TYPES.get(self.precision)
-        with torch.autocast(self.device.type, half, enabled=half is not None):
+        # Kept casts of the weights would hide how memory grows with the lattice.
+        with torch.autocast(self.device.type, half, enabled=half is not None, cache_enabled=False):
             return model(x, present).square().mean()
 
     def _build(self, description: Description) -> ScaledModel:

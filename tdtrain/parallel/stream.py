@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tdtrain.compose import Composition
-from tdtrain.compose.blocks import ResidualBlock
+from tdtrain.compose.blocks import MLPS, ResidualBlock
 from tdtrain.compose.kernel import PooledKernels
 from tdtrain.compose.stages import Merge, Spread
 from tdtrain.compose.sweep import Sweep
@@ -23,6 +23,7 @@ from tdtrain.parallel.cuts import NEARLY_AS_GOOD, Cut
 from tdtrain.parallel.heads import SweepByHeads
 from tdtrain.parallel.partition import Partition, SlabPacking
 
+DEEP = 16  # from so many blocks on, keeping half as many inputs saves more than recomputing two at once takes
 POOR_BALANCE = 1.5  # beyond this, attention is split by heads, though that is eight times the traffic
 
 
@@ -40,8 +41,8 @@ def run_stack(
     # From the whole batch, so that all the processes agree.
     values = packing.partition.n_present * stack.d_model // packing.group.size()
     recompute, branches, skips = stack.recomputes(values, h.device), [*stack.branches], []
-    for index, (branch, inputs) in enumerate(zip(branches, further, strict=True)):
-        if isinstance(branch, Merge):
+    for index, *following in _segments(branches, joins=recompute and len(branches) >= DEEP):
+        if isinstance(branch := branches[index], Merge):
             fine, coarse = _for_merging(packing, branch.factors)
             skips.append((h := packing.moved(h, fine), fine, coarse))
             h, packing = branch(h, fine, coarse), coarse
@@ -51,11 +52,30 @@ def run_stack(
         else:
             ready = _for_block(branches[index:], packing)
             h, packing = packing.moved(h, ready), ready
-            if recompute:
-                h = checkpoint(branch, h, packing, *inputs, use_reentrant=False)
-            else:
-                h = branch(h, packing, *inputs)
+            blocks = [(branches[place], further[place]) for place in (index, *following)]
+            h = (
+                checkpoint(_run, blocks, h, packing, use_reentrant=False)
+                if recompute
+                else _run(blocks, h, packing)
+            )
     return h, packing
+
+
+def _segments(branches: Sequence[nn.Module], joins: bool) -> list[list[int]]:
+    """The places of the branches that are recomputed together. If it `joins`, an MLP goes with its mixer."""
+    segments: list[list[int]] = []
+    for index, branch in enumerate(branches):
+        if joins and type(getattr(branch, "op", None)) in MLPS.values():
+            segments[-1].append(index)
+        else:
+            segments.append([index])
+    return segments
+
+
+def _run(blocks: Sequence[tuple[nn.Module, tuple[Any, ...]]], h: Tensor, packing: SlabPacking) -> Tensor:
+    for block, inputs in blocks:
+        h = block(h, packing, *inputs)
+    return h
 
 
 def _groupings(branches: Sequence[nn.Module]) -> list[Grouping]:

@@ -10,13 +10,15 @@ from torch import nn
 
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import build_task
-from tdtrain.config.devices import own_device
+from tdtrain.config.devices import own_device, shards_weights
 from tdtrain.config.keys import TARGET, is_object
 from tdtrain.config.own_module import OwnModule, bare_model, needs_sizes
 from tdtrain.config.schema import Config
 from tdtrain.config.targets import instantiate, locate
 from tdtrain.costs.estimate import check_memory
 from tdtrain.costs.probe import Probe
+from tdtrain.costs.slab_probe import with_parts
+from tdtrain.costs.weights import Processes
 from tdtrain.data.datamodule import LatticeDataModule
 from tdtrain.data.description import Description
 from tdtrain.data.draws import seed_all
@@ -176,11 +178,15 @@ def _stored_architecture(config: Config, description: Description, folder: RunFo
 
 def _check_memory(config: Config, description: Description, architecture: Architecture) -> None:
     # The estimate counts every activation as kept, and needs a model that it can build at any size.
-    if config.trainer.lattice_parallel > 1 or config.trainer.strategy == "fsdp":
-        return
     if config.check_memory and architecture.is_built_in and not getattr(config.model, "freeze", False):
-        share = -(-config.batch_size // _groups(config))
-        check_memory(description, architecture, share, own_device(config.trainer), config.trainer.precision)
+        keys, ranks = config.trainer, DistInfo.detect()
+        probe = Probe(description, architecture, device := own_device(keys), keys.precision)
+        check_memory(
+            with_parts(probe, keys.lattice_parallel),
+            -(-config.batch_size // _groups(config)),
+            Processes(ranks.world, shards_weights(keys)),
+            ranks.per_node if device.type == "cpu" else 1,
+        )
 
 
 def _groups(config: Config) -> int:

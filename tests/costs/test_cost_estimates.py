@@ -86,7 +86,7 @@ def test_tokens_are_patches_with_a_present_cell():
 
 
 def refuse(probe, batch_size):
-    check_memory(probe.description, probe.architecture, batch_size, CPU)
+    check_memory(probe, batch_size)
 
 
 @pytest.mark.parametrize("options", [{"shape": (256, 256, 256)}, {"shape": (8, 8), "d_model": 2**16}])
