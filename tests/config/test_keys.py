@@ -7,6 +7,7 @@ import inspect
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -93,8 +94,12 @@ SHOWN_BY = {
     "trainer.tf32": "keys_that_leave_the_result_alone_do_their_job",
     "trainer.enable_progress_bar": "keys_that_leave_the_result_alone_do_their_job",
     "trainer.strategy": "keys_that_leave_the_result_alone_do_their_job",
-    "trainer.accelerator": "a_gpu_trains_as_the_cpu_does_and_the_run_loads_on_both",
-    "trainer.lattice_parallel": "several_processes_train_as_one_does",
+    "trainer.accelerator": "a_card_trains_as_the_cpu_does_and_the_run_loads_on_both",
+    "trainer.lattice_parallel": "splits_and_shards_train_as_one_process_does",
+    "monitor": "the_monitor_picks_the_best_weights",
+    "monitor_mode": "the_monitor_picks_the_best_weights",
+    "logger.job_type": "a_studys_runs_are_labelled_and_one_command_syncs_them_all",
+    "logger.config": "a_studys_runs_are_labelled_and_one_command_syncs_them_all",
     "trainer.devices": "several_processes_train_as_one_does",
     "scheduler.fit_time": "the_schedule_is_fitted_to_a_time_limit",
     "trust_code": "a_stored_target_runs_only_if_it_is_given_again_or_trusted",
@@ -214,6 +219,7 @@ def test_each_other_argument_of_lightnings_trainer_reaches_it_or_is_refused(monk
 
     def trainer(**options):
         given.update(options)
+        return SimpleNamespace(profiler=SimpleNamespace(filename="given"))
 
     trainer.__signature__ = inspect.signature(lightning.Trainer)
     monkeypatch.setattr("tdtrain.training.trainer.Trainer", trainer)
