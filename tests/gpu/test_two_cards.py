@@ -73,3 +73,23 @@ def test_an_error_on_one_card_is_reported_and_leaves_no_process():
     with pytest.raises(ValueError, match="raised by process") as raised:
         tdtrain.train(TASKS["cumsum"]().task, **on_two(), callbacks=[OnLastRank(fail)])
     assert not psutil.pid_exists(int(str(raised.value).split()[-1]))
+
+
+@pytest.mark.parametrize(
+    "way",
+    [{"lattice_parallel": 2}, {"strategy": "fsdp"}, {"lattice_parallel": 2, "strategy": "fsdp"}],
+    ids=["split", "sharded", "both"],
+)
+def test_a_split_or_sharded_run_trains_as_one_card_does(way):
+    task, exact = TASKS["cumsum"]().task, {"precision": "64-true"}
+    one, two = tdtrain.train(task, **keys(trainer=exact)), tdtrain.train(task, **on_two(exact | way))
+    assert weight_gap(one.path, two.path) < 1e-6
+    assert two.result["test"] == pytest.approx(one.result["test"], rel=1e-5)
+
+
+@pytest.mark.parametrize("composition", ["flatten", "kernel", "window"])
+def test_a_composition_splits_in_half_precision(composition):
+    model = TINY_MODEL | {"name": composition}
+    run = tdtrain.train(TASKS["cumsum"]().task, **on_two({"lattice_parallel": 2}, model=model))
+    assert run.config["trainer"]["precision"] == "bf16-mixed" or not torch.cuda.is_bf16_supported()
+    assert np.isfinite(run.result["test"]["mse"])
