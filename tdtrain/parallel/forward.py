@@ -128,7 +128,7 @@ class SlabForward:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.default_generator.manual_seed(seed)
             if device.type == "cuda":
-                torch.cuda.default_generators[device.index].manual_seed(seed)
+                torch.cuda.manual_seed(seed)
             yield
 
 

@@ -102,7 +102,7 @@ class Runtime:
             "mem_get_info": (MEMORY, MEMORY),
             **dict.fromkeys(("memory_allocated", "memory_reserved", "max_memory_allocated"), 0),
             **dict.fromkeys(("_lazy_init", "empty_cache", "reset_peak_memory_stats", "synchronize")),
-            "Stream": None,
+            **dict.fromkeys(("Stream", "current_stream", "Event"), Idle()),
             "stream": nullcontext(),
             "device": nullcontext(),
         }
@@ -118,6 +118,13 @@ class Runtime:
             "get_rng_state_all": lambda: [self.generator.get_state()],
             "set_rng_state_all": lambda states: self.generator.set_state(states[0]),
         }
+
+
+class Idle:
+    """A stream or an event of a card that has always finished its work."""
+
+    def __getattr__(self, name):
+        return _always(self)
 
 
 def _always(value):

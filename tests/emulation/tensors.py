@@ -87,14 +87,20 @@ class GradientsFollow(TorchDispatchMode):
             return place(output, cards.pop()) if cards else output
 
 
+def _rows(tensor):
+    """Of a tensor that FSDP has sharded, those that this process holds."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def device_of(tensor):
+    tensor = _rows(tensor)
     if _has_storage(tensor):
         return getattr(tensor.untyped_storage(), "emulated_device", tensor.device)
     return tensor.device
 
 
 def place(values, device):
-    for tensor in filter(_has_storage, tensors_in(values)):
+    for tensor in filter(_has_storage, map(_rows, tensors_in(values))):
         if device.type == "mps" and tensor.dtype in (torch.float64, torch.complex128):
             raise TypeError(f"MPS has no {tensor.dtype}.")
         tensor.untyped_storage().emulated_device = device
