@@ -45,12 +45,17 @@ model:
   d_model: 32
   n_layers: auto
   n_heads: 4
+  stages: null
   mlp_ratio: 2
+  mlp: gelu
   dropout: 0.0
+  drop_path: 0.0
   norm: layer
   patch: auto
+  time_patch: 1
   overlap: 0
   d_cell: 0
+  d_condition: 0
   positions: factorized
   position_scale: 1.0
   other_shape: auto

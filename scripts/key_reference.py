@@ -81,7 +81,7 @@ def lines() -> Iterator[str]:
 
     yield "## model\n"
     yield from choices("model")
-    shared = {key: value for key, value in usual["model"].items() if key not in ("name", "join_time")}
+    shared = {key: value for key, value in usual["model"].items() if key not in ("name", "join_time", "scan")}
     yield from table(
         "model.", shared | {"composition": "flatten", "pretrained": None}, meanings(schema.ModelConfig)
     )

@@ -26,14 +26,14 @@ class Scene(NamedTuple):
     exists: torch.Tensor
 
 
-def scene(shape, time=False, mask="dense", *, batch=2, steps=3, width=WIDTH, share=0.6, seed=0):
+def scene(shape, time=False, mask="dense", *, batch=2, steps=3, width=WIDTH, share=0.6, seed=0, rings=()):
     """A `per_step` mask also narrows a fixed one."""
     torch.manual_seed(seed)
     valid = None
     if mask in ("fixed", "per_step"):
         valid = torch.rand(shape) < share
         valid.view(-1)[0], valid.view(-1)[-1] = False, True
-    lattice = Lattice(shape, valid=valid, time=time)
+    lattice = Lattice(shape, valid=valid, time=time, periodic=[f"axis{axis}" for axis in rings])
     dims = (batch, *[steps] * time, *shape)
     present = None
     if mask == "per_sample":
@@ -83,6 +83,14 @@ def stack_and_reference(composition, mixer, lattice, plan=None, causal=True, **o
         return references.flatten(mixers, lattice, x, exists, causal)
 
     return stack, reference
+
+
+@torch.no_grad()
+def shaken(module):
+    """With gains, offsets and small weights that a reference could not get away with ignoring."""
+    for weight in module.parameters():
+        weight.add_(0.2 * torch.randn_like(weight))
+    return module
 
 
 def gradients(y, leaves):

@@ -4,3 +4,4 @@ model:
   name: flatten
   composition: flatten
   join_time: true
+  scan: raster

@@ -52,7 +52,8 @@ class SampleForm:
     def digests(self, batch: Batch) -> np.ndarray:
         """Further inputs may or may not tell samples apart, so with those a copy has the same target too."""
         digests = array_digests(self._observed(batch))
-        return digests ^ array_digests(batch.y.numpy()) if batch.inputs else digests
+        # Not by XOR, under which all samples whose target is their input would be copies of one another.
+        return digests + 2 * array_digests(batch.y.numpy()) if batch.inputs else digests
 
     def refuse_codes(self, reader: DatasetReader) -> None:
         batch, rules = self.batch(reader.survey), self.entries.rules

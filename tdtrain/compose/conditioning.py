@@ -28,7 +28,9 @@ class Conditioning(nn.Module):
                 f"With d_condition={wanted[1]}, the model needs a `condition` of shape {wanted}, not {given}."
             )
         condition = condition.reshape(wanted).to(self.first.weight)
-        return F.silu(self.second(F.silu(self.first(condition))))
+        embedded = self.second(F.silu(self.first(condition)))
+        # Without the norm, a one-hot label would start far too weak to be learned from soon.
+        return F.silu(F.layer_norm(embedded, embedded.shape[-1:]))
 
 
 def new_modulation(d_model: int) -> Linear:

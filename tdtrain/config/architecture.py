@@ -28,6 +28,7 @@ from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError, note, require_choice
 from tdtrain.lattice.geometry import TIME
 from tdtrain.mixers import MIXERS
+from tdtrain.models.choices import MixerFactory
 from tdtrain.models.fno import FNO
 from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.models.rival import Rival
@@ -41,6 +42,7 @@ NOT_OPTIONS = {
     "d_input",
     "d_output",
     "encoding",
+    "comes_back",
     "strict",
     "trained_shape",
 }
@@ -56,12 +58,12 @@ class Architecture:
     composition: Any = None
     mixer: Any = None
     mixer_options: dict[str, Any] = field(default_factory=dict)
-    mixers: dict[str, Any] = field(default_factory=dict)
-    """The axes that have another mixer than `mixer`."""
+    mixers: dict[str, Any] | list[Any] = field(default_factory=dict)
+    """The axes that have another mixer than `mixer`, or a list by layer in its place."""
     options: dict[str, Any] = field(default_factory=dict)
     """The other arguments of the model."""
     model: Any = None
-    """A rival's name or a user's whole model, in place of a composition and mixers."""
+    """A rival's name or a user's whole model, in place of a composition. The user's may take `mixer`."""
     standardize: bool = True
 
     @classmethod
@@ -75,8 +77,8 @@ class Architecture:
             options["other_shape"] = _other_shape(options, description)
             return cls(options=options, model=model.spec, standardize=config.standardize is not False)
         if not isinstance(model, ModelConfig):
-            return cls(options=model.options, model=model.spec, standardize=config.standardize is True)
-        if TIME in (model.mixers or ()) and not lattice.time:
+            return cls.of_own_model(config, standardize=config.standardize is True)
+        if isinstance(model.mixers, dict) and TIME in model.mixers and not lattice.time:
             raise UsageError(
                 f"model.mixers.time has no time axis to mix: the task gives the model {lattice}."
             )
@@ -84,7 +86,9 @@ class Architecture:
         left_out = ("name", "composition", "mixers", "pretrained", "freeze")
         options = {key: value for key, value in model.values().items() if key not in left_out}
         options["pool"] = model.pool if description.pooled else None
-        if model.n_layers == "auto":
+        if model.stages and (model.n_layers == "auto" or "model.n_layers" not in config._given):
+            options["n_layers"] = sum(model.stages)
+        elif model.n_layers == "auto":
             options["n_layers"] = max(4, 2 * len(model.order or lattice.long_axes))
         options |= {"trained_shape": list(lattice.shape), "other_shape": _other_shape(options, description)}
         if model.patch == "auto":
@@ -97,6 +101,18 @@ class Architecture:
             options["checkpoint"] = (is_known and _recomputes(config, description, options)) or None
         mixer, scaled = config.mixer, config.standardize is not False
         return cls(model.composition, mixer.spec, mixer.options, model.mixers or {}, options, None, scaled)
+
+    @classmethod
+    def of_own_model(cls, config: Config, standardize: bool) -> Self:
+        own = cls(options=config.model.options, model=config.model.spec, standardize=standardize)
+        mixer = config.mixer
+        return replace(own, mixer=mixer.spec, mixer_options=mixer.options) if config.uses("mixer") else own
+
+    def own_arguments(self) -> dict[str, Any]:
+        """What a user's whole model is built with, but for the data's sizes."""
+        if self.mixer is None:
+            return self.options
+        return self.options | {"mixer": MixerFactory(self._mixer(self.mixer), self.options.get("d_model"))}
 
     def recorded_in(self, config: Config) -> Config:
         """With the choices in place of `auto`. Whether to recompute stays open, as it follows the device."""
@@ -111,6 +127,9 @@ class Architecture:
         unmet = {key if key == "mixer" else f"model.{key}": why for key, why in scaled.model.unmet.items()}
         if config.model.pool != "mean" and not scaled.description.pooled:
             unmet["model.pool"] = "the task has a target for each cell"
+        is_usual = self.mixer == "attention" and not self.mixer_options
+        if isinstance(self.mixers, list) and self.mixer not in self.mixers and not is_usual:
+            unmet["mixer"] = "model.mixers gives every layer another one"
         given = {".".join(key.split(".")[:depth]) for key in config._given for depth in (1, 2)}
         for key, reason in unmet.items():
             if key in given and key in ("model.n_heads", "model.scan"):  # they may serve a sweep over mixers
@@ -124,9 +143,13 @@ class Architecture:
         return self.model is None or not is_target(self.model)
 
     @property
+    def all_mixers(self) -> list[Any]:
+        return [self.mixer, *(self.mixers.values() if isinstance(self.mixers, dict) else self.mixers)]
+
+    @property
     def targets(self) -> list[Any]:
         """All the code that building it would run."""
-        parts = (self.model, self.composition, self.mixer, *self.mixers.values())
+        parts = (self.model, self.composition, *self.all_mixers)
         nested = targets_in([self.options, self.mixer_options])
         return [part for part in parts if part is not None and is_target(part)] + nested
 
@@ -139,7 +162,7 @@ class Architecture:
         return replace(self, options=self.options | unused | {"other_shape": other_shape})
 
     def with_parts(self, change: Callable[[Any], Any]) -> Self:
-        mixers = {axis: change(name) for axis, name in self.mixers.items()}
+        mixers = self._each_of_mixers(change)
         parts = {key: change(getattr(self, key)) for key in ("model", "composition", "mixer")}
         return replace(self, mixers=mixers, **parts)
 
@@ -160,13 +183,18 @@ class Architecture:
             nn.init.zeros_(model.head.bias)
         return ScaledModel(model, description, self.standardize, flags)
 
+    def _each_of_mixers(self, change: Callable[[Any], Any]) -> Any:
+        if isinstance(self.mixers, dict):
+            return {axis: change(name) for axis, name in self.mixers.items()}
+        return [change(name) for name in self.mixers]
+
     def _own_model(self, description: Description, d_input: int) -> nn.Module:
         found = locate(self.model, nn.Module)
         if isinstance(found, nn.Module):
             require_keys("model", self.options, ())
             return found
         sizes = {"lattice": description.lattice, "d_input": d_input, "d_output": description.d_output}
-        model = instantiate({TARGET: found} | self.options, "model", **sizes)
+        model = instantiate({TARGET: found} | self.own_arguments(), "model", **sizes)
         if not isinstance(model, nn.Module):
             raise UsageError(f"model must be a torch.nn.Module, not {model!r}.")
         return model
@@ -178,8 +206,9 @@ class Architecture:
         known = {name for kind in (LatticeModel, *composition.mro()[:-2]) for name in parameters_of(kind)}
         require_keys("model", self.options.keys() - {"trained_shape"}, known - NOT_OPTIONS)
         mixer: Any = self._mixer(self.mixer)
-        if self.mixers:
-            by_axis = {axis: self._mixer(name) for axis, name in self.mixers.items()}
+        if isinstance(self.mixers, list):
+            mixer = self._each_of_mixers(self._mixer)
+        elif by_axis := self._each_of_mixers(self._mixer):
             mixer = dict.fromkeys(description.lattice.axis_names, mixer) | by_axis
         return LatticeModel(
             description.lattice,
@@ -212,7 +241,7 @@ def _other_shape(options: dict[str, Any], description: Description) -> str:
 def _recomputes(config: Config, description: Description, options: dict[str, Any]) -> bool:
     lattice, patch = description.lattice, options["patch"]
     cells = config.batch_size * description.steps * description.occupancy * lattice.n_valid
-    cells /= process_count(config.trainer) * config.trainer.num_nodes
+    cells /= process_count(config.trainer) * config.trainer.num_nodes * options["time_patch"]
     tokens = cells / (patch**lattice.rank if isinstance(patch, int) else math.prod(patch))
     blocks = options["n_layers"] * (1 + bool(options["mlp_ratio"]))
     return is_worth_recomputing(

@@ -5,8 +5,8 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from tdtrain.config import presets
-from tdtrain.config.keys import TARGET, is_whole_model, merge, unflatten
-from tdtrain.config.own_module import OwnModule, unused_keys
+from tdtrain.config.keys import TARGET, is_whole_model, merge, plain, unflatten
+from tdtrain.config.own_module import OwnModule, takes_mixer, unused_keys
 from tdtrain.config.request import Request, identity, takes
 from tdtrain.config.schema import Config
 from tdtrain.config.targets import is_target
@@ -97,16 +97,21 @@ def _usual(side: str, given: Keys) -> str:
 
 
 def _varied(given: Keys, choices: Keys, usual: Sequence[str]) -> list[tuple[str | None, Keys]]:
-    if choices["model"] and (choices["mixer"] or is_whole_model(choices["model"])):
+    has_mixer = choices["mixer"] or isinstance(given.get("model", {}).get("mixers"), list)
+    if choices["model"] and (has_mixer or not _has_mixer(given["model"], is_chosen=True)):
         return [(None, {})]
     if choices["model"]:
         return [(None, {"mixer": name}) for name in presets.choices("mixer")]
-    if choices["mixer"]:
+    if has_mixer:
         return _listed(COMPOSITIONS)
     if not OwnModule(given.get("module")).takes_model:
         return [(None, {})]
     trained = f"{_usual('model', given)}/{_usual('mixer', given)}"
     return _listed([trained, *usual] if "/" in usual[0] and trained not in usual else usual)
+
+
+def _has_mixer(model: Keys, is_chosen: bool) -> bool:
+    return not is_whole_model(model) or takes_mixer(model, is_chosen)
 
 
 def _listed(candidates: Any) -> list[tuple[str | None, Keys]]:
@@ -159,11 +164,13 @@ def _named(listed: list[tuple[str | None, Keys]], given: Keys, choices: Keys) ->
         keys = Request(keys).given
         module = keys["module"] if TARGET in keys.get("module", {}) else given.get("module")
         for side in ("model", "mixer") if OwnModule(module).takes_model else ():
-            if not _choice(keys.get(side, {})) and not is_whole_model(keys.get("model", {})):
+            is_open = side == "model" or _has_mixer(keys.get("model", {}), bool(choices["mixer"]))
+            if not _choice(keys.get(side, {})) and is_open:
                 section = (choices[side] or {"name": _usual(side, given)}) | keys.get(side, {})
                 keys |= Request({side: section}).given
                 unwanted.discard(side)
-        name = name or _label(keys if keys.keys() & {*SIDES} else {"module": module})
+        by_layer = keys.get("model", {}).get("mixers", given.get("model", {}).get("mixers"))
+        name = name or _label(keys if keys.keys() & {*SIDES} else {"module": module}, by_layer)
         if own.setdefault(name, keys) != keys:
             raise UsageError(
                 f"Two candidates are called {name}. Name them: candidates={{'small': ..., 'large': ...}}."
@@ -176,13 +183,19 @@ def _named(listed: list[tuple[str | None, Keys]], given: Keys, choices: Keys) ->
     return own
 
 
-def _label(keys: Keys) -> str:
+def _label(keys: Keys, by_layer: Any) -> str:
     """An object goes by the name of its class."""
     parts = {side: identity(side, keys.get(side)) for side in ("module", "model", "mixer")}
     if parts["model"] in COMPOSITIONS:
         parts["model"] = identity("model", {"name": keys["model"].get("composition", parts["model"])})
-    names = (str(part) for part in parts.values() if part)
-    return "/".join(name.removesuffix(">").rpartition(".")[2] if name[0] == "<" else name for name in names)
+    if isinstance(by_layer, list) and parts["mixer"]:
+        parts["mixer"] = "+".join(_short(plain(mixer)) for mixer in by_layer)
+    return "/".join(_short(part) for part in parts.values() if part)
+
+
+def _short(part: Any) -> str:
+    name = str(part)
+    return name.removesuffix(">").rpartition(".")[2] if name.startswith("<") else name
 
 
 def _dealt_rest(keywords: Keys, given: Keys, candidates: dict[str, Keys]) -> dict[str, Keys]:

@@ -18,6 +18,8 @@ def expanded(key: str, value: Any) -> dict[str, Any]:
         return {key: _named_parts(key, value)}
     if key == "debug":
         return presets.preset(key, value)
+    if key == "mixer" and isinstance(value, list | tuple):
+        return {"model": {"mixers": [import_path(mixer) for mixer in value]}}
     if key == "experiment":
         require_choice(key, value, presets.choices(key))
     if key not in (*presets.GROUPS, *presets.OWN_CODE) or key == "experiment" or value is None:

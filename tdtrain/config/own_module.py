@@ -100,6 +100,17 @@ def needs_sizes(config: Config) -> bool:
     return not isinstance(found, nn.Module) and bool(sizes & parameters_of(found).keys())
 
 
+def takes_mixer(model: Mapping[str, Any], is_chosen: bool) -> bool:
+    """Whether a user's whole model is given one. A default of its own stands unless a mixer `is_chosen`."""
+    if TARGET not in model or "mixer" in model:
+        return False
+    from torch import nn
+
+    found = locate(model[TARGET], nn.Module)
+    argument = None if isinstance(found, nn.Module) else parameters_of(found).get("mixer")
+    return argument is not None and (is_chosen or argument.default is argument.empty)
+
+
 def bare_model(target: Any, options: Mapping[str, Any]) -> Any:
     from torch import nn
 
@@ -109,8 +120,10 @@ def bare_model(target: Any, options: Mapping[str, Any]) -> Any:
 def unused_keys(stated: Mapping[str, Any]) -> dict[str, str]:
     """By top-level key, why this run has no use for it."""
     module, reasons = OwnModule(stated.get("module")), dict[str, str]()
-    if is_whole_model(model := stated.get("model") or {}):
-        reasons["mixer"] = f"{'a whole model of your own' if TARGET in model else model['name']} has no mixer"
+    model = stated.get("model") or {}
+    if is_whole_model(model) and not takes_mixer(model, is_chosen=bool(stated.get("mixer"))):
+        why = "your model is not built with a `mixer` argument"
+        reasons["mixer"] = why if TARGET in model else f"{model['name']} has no mixer"
     if not module.takes_model:
         why = "the module is built already" if module.is_built else "the module is not given a `model`"
         reasons |= dict.fromkeys(("model", "mixer", "standardize"), why)

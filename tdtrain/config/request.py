@@ -200,6 +200,9 @@ def _implied(stated: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that follow from stated keys."""
     trainer = stated.get("trainer", {})
     keys = implied_keys(stated)
+    match (stated.get("model") or {}).get("stages"):
+        case [*stages] if stages and all(type(n) is int for n in stages) and TARGET not in stated["model"]:
+            keys["model.n_layers"] = sum(stages)
     if trainer.get("max_epochs") not in (None, -1):
         return keys | {"trainer.max_steps": -1, "trainer.val_check_interval": 1.0}
     if trainer.get("check_val_every_n_epoch"):

@@ -94,16 +94,22 @@ class ModelConfig(_Open):
     """A `LatticeModel`. A rival, or a user's whole model, is a `ComponentConfig`.
 
     Args:
-        composition: `flatten`, `axial`, `kernel`, or your own. `model=vit` takes any of them.
+        composition: `flatten`, `axial`, `kernel`, `window`, or your own. `model=vit` takes any of them.
         d_model: the width of a token.
         n_layers: `auto` is twice the number of axes, and at least 4.
         n_heads: of attention, and of kernels. It must divide `d_model`.
+        stages: the layers at each scale, each half as fine as the last, as in `[2,2,2]`. A model with an
+            output for each cell comes back up through as many.
         mlp_ratio: the width of each layer's MLP over `d_model`. 0 leaves the MLP out.
+        mlp: `gelu`, or `swiglu`, which is narrowed to as many weights.
         dropout: of each block's output.
+        drop_path: stochastic depth: the chance that a block of the last layer skips a sample.
         norm: before each block: `layer` or `true` for LayerNorm, `rms` for RMSNorm, or `false`.
         patch: cells in a token along each axis. `auto` follows the data, and leaves a ViT at most 256 tokens.
+        time_patch: time steps in a token, for tubelets.
         overlap: cells that a token also reads and writes beyond each side of its patch.
         d_cell: above 0, the width of a convolution on the cells before the patches, and of one after them.
+        d_condition: above 0, the width of each sample's `condition`, which modulates every block.
         positions: `factorized`, `full`, `sincos`, `rotary`, `relative` or `none`.
         position_scale: the starting size of added positions, beside inputs of size 1.
         other_shape: what another size of lattice means: `larger`, more cells of the same size, or `finer`,
@@ -114,7 +120,8 @@ class ModelConfig(_Open):
         causal: whether time is one-way.
         order: the axes that the layers of an axial model take in turn.
         directions: of an axial model: `both`, `forward`, `backward` or `alternate`, for all axes or by axis.
-        mixers: another mixer for one axis of an axial model, as in `model.mixers.time=mamba`.
+        mixers: a list by layer, which repeats, as in `[mamba,attention]`; or another mixer for one axis of an
+            axial model, as in `model.mixers.time=mamba`.
         checkpoint: recompute activations in the backward pass; `auto` does if they are large.
         chunk: the most rows in one call of a mixer. The result is the same.
         pretrained: for `model=vit`, a Hugging Face checkpoint to fine-tune, by id or folder.
@@ -126,12 +133,17 @@ class ModelConfig(_Open):
     d_model: PositiveInt
     n_layers: Annotated[PositiveInt | Literal["auto"], NullIsAuto]
     n_heads: PositiveInt
+    stages: Annotated[list[PositiveInt], Field(min_length=1)] | None
     mlp_ratio: Rate
+    mlp: Literal["gelu", "swiglu"]
     dropout: Decay
+    drop_path: Decay
     norm: StrictBool | Literal["layer", "rms"]
     patch: Literal["auto"] | PositiveInt | list[PositiveInt]
+    time_patch: PositiveInt
     overlap: NonNegativeInt
     d_cell: NonNegativeInt
+    d_condition: NonNegativeInt
     positions: str
     position_scale: Rate
     other_shape: Literal["auto", "larger", "finer"]
@@ -140,7 +152,7 @@ class ModelConfig(_Open):
     causal: bool
     order: list[str] | None
     directions: str | dict[str, str] | None
-    mixers: dict[str, Any] | None
+    mixers: dict[str, Any] | Annotated[list[Any], Field(min_length=1)] | None
     checkpoint: Annotated[bool | Literal["auto"], NullIsAuto]
     chunk: PositiveInt | None
     pretrained: str | None = None

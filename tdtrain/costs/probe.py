@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tdtrain.config.architecture import Architecture
 from tdtrain.costs.meter import FlopMeter, MemoryMeter
+from tdtrain.data.calling import stand_in_inputs
 from tdtrain.data.description import Description
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError
@@ -66,7 +67,8 @@ class Probe:
         else:
             places = (lattice.mask.nonzero() // torch.tensor(self._patch)).T.numpy()
             kinds = list(enumerate(np.bincount(np.bincount(np.ravel_multi_index(places, lattice.shape)))))
-        return round(float(self.description.steps * sum(n * (1 - absent**cells) for cells, n in kinds)))
+        steps = -(-self.description.steps // self._time_patch)
+        return round(float(steps * sum(n * (1 - absent**cells) for cells, n in kinds)))
 
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.skeleton().parameters())
@@ -89,7 +91,7 @@ class Probe:
         if not self.architecture.is_built_in:  # a user's whole model may need the true shape
             return [self]
         lattice, steps = self.description.lattice, self.description.steps
-        patches = [1, *self._patch]
+        patches = [self._time_patch, *self._patch]
         grid = [-(-length // patch) for length, patch in zip([steps, *lattice.shape], patches, strict=True)]
         rungs, previous, scale = [self], grid, 1.0
         while math.prod(previous) > SMALLEST_GRID and max(previous) > 2:
@@ -139,7 +141,7 @@ class Probe:
         half = HALF_TYPES.get(self.precision)
         # Kept casts of the weights would hide how memory grows with the lattice.
         with torch.autocast(self.device.type, half, enabled=half is not None, cache_enabled=False):
-            return model(x, present).square().mean()
+            return model(x, present, **stand_in_inputs(model.model, len(x))).square().mean()
 
     def _build(self, description: Description) -> ScaledModel:
         """From a copy, since a part may be the user's own object."""
@@ -154,6 +156,11 @@ class Probe:
         limit = noise.kthvalue(math.ceil(description.occupancy * lattice.n_cells), keepdim=True).values
         present = (noise <= limit).view(size, *[1] * lattice.time, *lattice.shape)
         return x, present.expand(size, *[description.steps] * lattice.time, *lattice.shape)
+
+    @property
+    def _time_patch(self) -> int:
+        is_used = self.architecture.model is None and self.description.lattice.time
+        return self.architecture.options.get("time_patch", 1) if is_used else 1
 
     @property
     def _patch(self) -> list[int]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tdtrain.errors import UsageError
+from tdtrain.models.lattice_model import LatticeModel
 
 
 class Caller:
@@ -21,6 +22,8 @@ class Caller:
             for name, parameter in list(parameters.items())[1:]
             if parameter.kind != parameter.VAR_KEYWORD
         }
+        if type(network).forward is LatticeModel.forward and not stand_in_inputs(network, 0):
+            self.names.discard("condition")  # so that data with one also serves a model without
         self.takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
         mask = parameters.get("present")
         self.needs_mask = mask is not None and mask.default is mask.empty
@@ -32,6 +35,13 @@ class Caller:
         if present is not None and "present" in self.names:
             taken["present"] = present
         return network(x, **taken)
+
+
+def stand_in_inputs(network: nn.Module, n_samples: int) -> dict[str, Tensor]:
+    """Zeros for the further inputs that a built-in model needs, where there is no data to give it."""
+    if not isinstance(network, LatticeModel) or not network.stack.d_condition:
+        return {}
+    return {"condition": weight_of(network).new_zeros(n_samples, network.stack.d_condition)}
 
 
 def output_and_loss(returned: Any) -> tuple[Tensor, Tensor | None]:

@@ -1,5 +1,6 @@
 """From a model's `mixer`, `order` and `directions` to the factories and the plan of its composition."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -33,6 +34,10 @@ def mixer_factories(mixer: Mixers, lattice: Lattice, d_model: int, n_heads: int)
             axis: mixer_factories(mixer.get(axis, "attention"), lattice, d_model, n_heads)
             for axis in lattice.axis_names
         }
+    return _factory(mixer, d_model, n_heads)
+
+
+def _factory(mixer: MixerChoice, d_model: int, n_heads: int) -> Any:
     if isinstance(mixer, str):
         require_choice("mixer", mixer, MIXERS)
         mixer = MIXERS[mixer]
@@ -44,6 +49,22 @@ def mixer_factories(mixer: Mixers, lattice: Lattice, d_model: int, n_heads: int)
     if "n_heads" in takes and "n_heads" not in getattr(mixer, "keywords", ()):
         return partial(mixer, d_model, n_heads=n_heads)
     return partial(mixer, d_model)
+
+
+class MixerFactory:
+    """What a user's whole model is given as `mixer`. Each call makes a new one, `(M, L, D) -> (M, L, D)`.
+
+    `d_model` may be left out if the model has that key. `n_heads` goes to a mixer that takes it.
+    """
+
+    def __init__(self, choice: MixerChoice, d_model: int | None) -> None:
+        self.choice, self.d_model = choice, d_model
+
+    def __call__(self, d_model: int | None = None, n_heads: int = 4) -> nn.Module:
+        if (width := d_model or self.d_model) is None:
+            raise UsageError("The model has no d_model key, so it must give the width: mixer(64).")
+        factory = _factory(self.choice, width, n_heads)
+        return copy.deepcopy(factory) if isinstance(factory, nn.Module) else factory()
 
 
 def alternating_plain_modules(plan: ScanPlan, factories: Any, axes: Sequence[str]) -> ScanPlan:

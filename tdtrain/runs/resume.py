@@ -37,7 +37,7 @@ FREE = (
 )
 """What may change between attempts, because it does not alter the steps."""
 LENGTHS = ("trainer.max_steps", "trainer.max_epochs")
-CODE = ("model.name", "model.composition", "model.mixers.", "mixer.name", "task.name")
+CODE = ("model.name", "model.composition", "model.mixers", "mixer.name", "task.name")
 
 
 def continued(request: Request, stored: dict[str, Any]) -> Config:
@@ -78,9 +78,13 @@ def continued(request: Request, stored: dict[str, Any]) -> Config:
                 raise UsageError(
                     f"{key.removesuffix(f'.{TARGET}')} was an object in Python, {value}. Give it again."
                 )
-            names_code = (key.endswith(TARGET) or key.startswith(CODE)) and is_target(value)
-            require_trust([value] if names_code else targets_in(value), config.trust_code)
+            names = (value if isinstance(value, list) else [value]) if _names_code(key) else []
+            require_trust([*filter(is_target, names), *targets_in(value)], config.trust_code)
     return config
+
+
+def _names_code(key: str) -> bool:
+    return key.endswith(TARGET) or key.startswith(CODE)
 
 
 def say_kept_settings(request: Request, config: Config) -> None:

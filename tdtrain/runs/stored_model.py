@@ -60,7 +60,7 @@ class StoredModel:
             return self._scaled()
         architecture = self._architecture()
         with torch.random.fork_rng(devices=[]):
-            network = bare_model(architecture.model, architecture.options)
+            network = bare_model(architecture.model, architecture.own_arguments())
         return self._loaded(network, self.folder.read_weights())
 
     def module(self) -> Any:
@@ -132,14 +132,11 @@ class StoredModel:
         stored, model = Architecture(**self.record["architecture"]), config.model.values()
         objects = {key: model[key] for key in stored.options.keys() & model.keys() if is_object(model[key])}
         stored = replace(stored, options=stored.options | objects)
+        if stored.mixer is not None:
+            stored = replace(stored, mixer=config.mixer.spec, mixer_options=config.mixer.options)
         if stored.model is not None:
             return replace(stored, model=config.model.spec)
-        mixers = {
-            "mixer": config.mixer.spec,
-            "mixer_options": config.mixer.options,
-            "mixers": model["mixers"] or {},
-        }
-        return replace(stored, composition=model["composition"], **mixers)
+        return replace(stored, composition=model["composition"], mixers=model["mixers"] or {})
 
 
 def _build_late_weights(module: Any) -> None:

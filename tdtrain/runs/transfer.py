@@ -119,6 +119,7 @@ def _from_run(request: Request, source: RunFolder, config: Config) -> tuple[dict
             inherited["model"] = stored["model"]
         elif built.model is not None:
             inherited["model"] = {TARGET: built.model} | built.options
+            inherited |= {"mixer": _chosen(built.mixer) | built.mixer_options} if built.mixer else {}
         else:
             name = "vit" if stored["model"]["name"] == "vit" else built.composition
             as_built = {key: built.options[key] for key in ("patch", "n_layers", "directions")}
@@ -134,6 +135,9 @@ def _from_run(request: Request, source: RunFolder, config: Config) -> tuple[dict
             inherited["model"] = inherited["model"] | {"other_shape": AUTO}  # it was the task's choice
     elif identity("model", request.given["model"]) == identity("model", stored["model"]):
         inherited["model"] = stored["model"]
+        if stored["mixer"] and identity("mixer", request.given.get("mixer")) is None:
+            require_trust(filter(is_target, [identity("mixer", stored["mixer"])]), trust_code)
+            inherited["mixer"] = stored["mixer"]
     if config.uses("task") and stored["task"] and identity("task", request.given.get("task")) is None:
         inherited["task"] = _inherited_task(
             source.task(trust_code), stored["task"], request.given.get("task", {})

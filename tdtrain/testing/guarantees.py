@@ -13,6 +13,7 @@ class Case(NamedTuple):
     stack: Composition
     x: Tensor
     present: Tensor | None
+    condition: Tensor | None = None
 
     @property
     def exists(self) -> Tensor:
@@ -23,7 +24,8 @@ class Case(NamedTuple):
     def output(self, *, training: bool = True) -> Tensor:
         """In training mode, which is where batch statistics leak; the seed makes dropout repeat itself."""
         with seeded(1):
-            return self.stack.train(training)(self.x, self.present)
+            further = () if self.condition is None else (self.condition,)
+            return self.stack.train(training)(self.x, self.present, *further)
 
     def output_and_gradients(self) -> tuple[Tensor, dict[str, Tensor | None]]:
         x = self.x.clone().requires_grad_()
@@ -132,4 +134,6 @@ def _some(names: list[str]) -> str:
 
 
 def _part(case: Case, index: tuple[slice, ...]) -> Case:
-    return Case(case.stack, case.x[index], None if case.present is None else case.present[index])
+    present = None if case.present is None else case.present[index]
+    condition = None if case.condition is None else case.condition[index[0]]
+    return Case(case.stack, case.x[index], present, condition)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tdtrain.compose import Composition
+from tdtrain.data.calling import stand_in_inputs
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.mixers import Mixer, Rows
 from tdtrain.models.choices import MixerChoice, mixer_factories
@@ -66,10 +67,12 @@ def _model(lattice: Lattice, **options: Any) -> LatticeModel:
         "n_heads": N_HEADS,
         "mlp_ratio": 0,
     } | options
+    if settings.get("stages"):
+        del settings["n_layers"]
     # It may be a built module, and the checks change weights.
     settings["mixer"] = copy.deepcopy(settings["mixer"])
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(n_heads|mixer) has no effect")  # the checks chose them
+        warnings.filterwarnings("ignore", "(n_heads|mixer|scan) has no effect")  # the checks chose them
         return LatticeModel(lattice, 1, 1, **settings)
 
 
@@ -111,7 +114,8 @@ def _cases(builds: Sequence[Build]) -> Iterator[Case]:
             present[0].view(-1)[1] = False
         for build in builds:
             stack = _shaken(build(lattice).stack)
-            yield Case(stack, torch.randn(*dims, stack.d_model), present)
+            condition = torch.randn(BATCH, stack.d_condition) if stack.d_condition else None
+            yield Case(stack, torch.randn(*dims, stack.d_model), present, condition)
 
 
 @torch.no_grad()
@@ -144,7 +148,7 @@ def _trainability(build: Build) -> None:
     without_mixing = values.square().mean() / 2
     optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.005)
     for _ in range(TRAINING_STEPS):
-        loss = (model(x) - values).square().mean()
+        loss = (model(x, **stand_in_inputs(model, len(x))) - values).square().mean()
         if loss < 0.6 * without_mixing:
             return
         optimiser.zero_grad()

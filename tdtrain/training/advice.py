@@ -12,7 +12,7 @@ from tdtrain.config.architecture import Architecture
 from tdtrain.config.keys import flatten, is_auto, plain, simplified
 from tdtrain.config.overrides import as_argument
 from tdtrain.config.schema import Config, ModelConfig
-from tdtrain.data.calling import evaluating
+from tdtrain.data.calling import evaluating, stand_in_inputs
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError
@@ -31,14 +31,16 @@ def advise(config: Config, architecture: Architecture, scaled: ScaledModel) -> N
     size = f"{sum(weight.numel() for weight in model.parameters()):,} parameters"
     _refuse_idle_keys(config, model)
     if not isinstance(config.model, ModelConfig) or not isinstance(model, LatticeModel):
-        say(f"{plain(config.model.spec)}: {size}")
+        mixer = "" if architecture.mixer is None else f" with {plain(architecture.mixer)}"
+        say(f"{plain(config.model.spec)}{mixer}: {size}")
         scalings = filter(None, (description.input_scaling, description.output_scaling))
         pairs = (pair for scaling in scalings for pair in zip(*scaling, strict=True))
         is_far = any(max(abs(mean), std, 1 / std) > FAR_FROM_STANDARD for mean, std in pairs)
         if is_far and config.standardize == "auto" and not scaled.standardize:
             warn("Note: your model gets data far from mean 0 and spread 1. standardize=true scales it.")
         return
-    mixers = sorted({plain(mixer) for mixer in (architecture.mixer, *architecture.mixers.values())})
+    used = architecture.mixers if isinstance(architecture.mixers, list) else architecture.all_mixers
+    mixers = sorted({str(plain(mixer)) for mixer in used})
     is_mixed = bool(model.stack.mixed_axes)  # a kernel has a mixer only for time
     say(f"{plain(config.model.name)}{' with ' + ' and '.join(mixers) if is_mixed else ''}: {size}")
     if config.model.positions == "none" and ("attention" in mixers or isinstance(model.stack, AxialKernel)):
@@ -104,8 +106,9 @@ def _require_causal(model: LatticeModel) -> None:
     stack = model.stack
     x = torch.randn(1, 3, *stack.lattice.shape, stack.d_model, dtype=model.head.weight.dtype)
     later = torch.cat([x[:, :2], -x[:, 2:]], 1)
+    inputs = stand_in_inputs(model, 1)
     with torch.no_grad(), evaluating(stack):
-        leaks = not torch.allclose(stack(x)[:, :2], stack(later)[:, :2], atol=1e-4)
+        leaks = not torch.allclose(stack(x, **inputs)[:, :2], stack(later, **inputs)[:, :2], atol=1e-4)
     if leaks:
         raise UsageError(
             "With your own part, earlier steps see later ones, which leaks the future. Make it causal, "

@@ -70,9 +70,9 @@ def model(config: Config, data: Any, folder: RunFolder) -> tuple[Architecture | 
         return None, None
     if not isinstance(data, Task) and not needs_sizes(config):
         seed_all("weights", config.seed)
-        architecture = Architecture(model=config.model.spec, options=config.model.options, standardize=False)
+        architecture = Architecture.of_own_model(config, standardize=False)
         return architecture, _from_source(
-            config, bare_model(architecture.model, architecture.options), folder
+            config, bare_model(architecture.model, architecture.own_arguments()), folder
         )
     if folder.has_work:
         description = folder.description()

@@ -36,6 +36,11 @@ OTHER = {
         "model.mlp_ratio": 1,
         "model.dropout": 0.5,
         "model.norm": "rms",
+        "model.mlp": "swiglu",
+        "model.drop_path": 0.5,
+        "model.stages": [2, 1],
+        "model.time_patch": 2,
+        "model.d_condition": 2,
     },
     **{"model.patch": 2, "model.positions": "sincos", "model.pool": "cls", "model.causal": False},
     **{

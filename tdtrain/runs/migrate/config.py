@@ -28,7 +28,15 @@ ADDED_TO_MODEL: dict[int, dict[str, Any]] = {
         "pretrained": None,
         "freeze": False,
     },
-    3: {"norm": "layer", "other_shape": OTHER_SHAPE[None]},
+    3: {
+        "norm": "layer",
+        "other_shape": OTHER_SHAPE[None],
+        "stages": None,
+        "mlp": "gelu",
+        "drop_path": 0.0,
+        "time_patch": 1,
+        "d_condition": 0,
+    },
 }
 """The same for a `LatticeModel`."""
 
@@ -40,6 +48,8 @@ def upgraded(config: dict[str, Any], format: int) -> dict[str, Any]:
         config = merge({"logger": {"job_type": "train", "config": {}}}, config)
     if not is_whole_model(config["model"]):
         config = merge(config, {"model": as_flags(config["model"])})
+        if config["model"]["name"] == config["model"]["composition"] == "flatten":
+            config = merge({"model": {"scan": "raster"}}, config)
     elif (rival := config["model"].get("name")) in RIVALS and TARGET not in config["model"]:
         config = merge({"model": {"other_shape": OTHER_SHAPE[rival]}}, config)
     for newer, keys in ADDED.items():

@@ -19,7 +19,7 @@ MOVED = {
     ("tdtrain.compose.stack", "MLP"): ("tdtrain.compose.blocks", "MLP"),
     ("tdtrain.compose.stack", "ResidualBlock"): ("tdtrain.compose.blocks", "ResidualBlock"),
 }
-ONE_PLAIN_SCALE = {"coarser": (), "coarse_layouts": (), "comes_back": True, "drop_path": 0.0}
+ONE_PLAIN_SCALE = {"coarser": (), "comes_back": True, "drop_path": 0.0}
 
 
 def loads(data: bytes) -> Any:
@@ -48,7 +48,8 @@ def _gained(part: Any) -> dict[str, Any]:
             return {"other_shape": "finer", "tubelets": None, "to_steps": None, "_geometry": None}
         case Composition():
             scan = {"scan": "raster"} if isinstance(part, Flatten) else {}
-            return ONE_PLAIN_SCALE | {"d_condition": 0, "conditioning": None} | scan
+            tables = {"tables": [getattr(part, "layout", None)]}
+            return ONE_PLAIN_SCALE | {"d_condition": 0, "conditioning": None} | scan | tables
         case ResidualBlock():
             return {"modulation": None}
         case Encoding():
