@@ -114,8 +114,10 @@ def order_of(shape, scan, n_layers=1):
 
 @pytest.mark.parametrize(
     ("scan", "shape"),
-    [*(("snake", shape) for shape in [(3, 5), (2, 3, 3), (3, 2, 1, 3)])]
-    + [*(("hilbert", shape) for shape in [(8, 8), (8, 4), (4, 4, 4), (4, 1, 4), (4, 4, 4, 4)])],
+    [
+        *(("snake", shape) for shape in [(3, 5), (2, 3, 3), (3, 2, 1, 3)]),
+        *(("hilbert", shape) for shape in [(8, 8), (8, 4), (4, 4, 4), (4, 1, 4), (4, 4, 4, 4)]),
+    ],
     ids=str,
 )
 def test_a_curve_visits_each_cell_once_and_steps_to_a_neighbour(scan, shape):

@@ -156,7 +156,7 @@ def test_a_constructor_has_its_presets_defaults(group, name, kind):
         parameters = inspect.signature(vars(base).get("__init__", lambda: 0)).parameters
         defaults |= {key: each.default for key, each in parameters.items() if each.default is not each.empty}
     for key, value in presets.preset(group, name)[group].items():
-        if key in defaults and value != "???":
+        if key in defaults and value != "???" and key != "other_shape":  # only a task can decide that one
             own = list(defaults[key]) if isinstance(defaults[key], tuple) else defaults[key]
             assert own == value or (own, value) == (None, "auto"), key
 

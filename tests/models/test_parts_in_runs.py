@@ -72,7 +72,7 @@ def test_a_run_with_every_part_resumes_exactly_and_reloads(stop_at):
     assert mixers_of(tdtrain.load("whole")) == [GRU, Attention, GRU]
     assert whole.config["model"]["n_layers"] == 2
     assert whole.evaluate()["test"] == pytest.approx(whole.result["test"])
-    with pytest.raises(UsageError, match="model.mixers was"):
+    with pytest.raises(UsageError, match="mixers was"):
         tdtrain.train(out="whole", model={"mixers": ["lstm", "attention"]})
 
 
@@ -96,7 +96,7 @@ def test_a_condition_that_the_task_lacks_is_refused():
 
 def test_stages_give_the_depth_over_a_tasks_own():
     assert config_of("task=impute", "task.path=x.csv", "model.stages=[1,2]").shown()["model"]["n_layers"] == 3
-    with pytest.raises(UsageError, match="model.n_layers cannot be obeyed"):
+    with pytest.raises(UsageError, match="n_layers cannot be obeyed"):
         train(model={"stages": [1, 2], "n_layers": 2})
 
 

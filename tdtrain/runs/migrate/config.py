@@ -52,6 +52,8 @@ def upgraded(config: dict[str, Any], format: int) -> dict[str, Any]:
             config = merge({"model": {"scan": "raster"}}, config)
     elif (rival := config["model"].get("name")) in RIVALS and TARGET not in config["model"]:
         config = merge({"model": {"other_shape": OTHER_SHAPE[rival]}}, config)
+    if TARGET in config["model"]:  # it was never given one
+        config = config | {"mixer": None}
     for newer, keys in ADDED.items():
         if format < newer:
             model = {} if is_whole_model(config["model"]) else ADDED_TO_MODEL[newer]

@@ -12,7 +12,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from tdtrain.compose import Composition
 from tdtrain.config.keys import flatten, is_object, is_placeholder, plain
+from tdtrain.lattice.layout import Layout, RaggedIndex
+from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.runs.file_digests import files_digest
 
 HASHED_BYTES, HASHED_SAMPLES = 2**30, 64
@@ -77,7 +80,7 @@ def _hashed(pieces: Iterable[Any]) -> str:
 def _contents(value: Any, is_sample: bool = False) -> Iterator[Any]:
     package = type(value).__module__.partition(".")[0]
     if isinstance(value, nn.Module):  # not its weights, which training changes
-        for name, part in value.named_modules():
+        for name, part in _named_modules(value, "", set()):
             constants = [getattr(part, key, None) for key in getattr(part, "__constants__", ())]
             if not isinstance(part, nn.modules.lazy.LazyModuleMixin):
                 shapes = [tuple(entry.shape) for entry in part.parameters(recurse=False)]
@@ -106,6 +109,20 @@ def _contents(value: Any, is_sample: bool = False) -> Iterator[Any]:
         yield len(value)
         for index in sorted({i * len(value) // HASHED_SAMPLES for i in range(HASHED_SAMPLES)})[: len(value)]:
             yield from _contents(_seeded_item(value, index), True)
+
+
+def _named_modules(module: nn.Module, name: str, seen: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """With the layouts of a fixed mask where those releases kept them."""
+    seen.add(module)
+    yield name, module
+    children: dict[str, Any] = dict(module.named_children())
+    if isinstance(module, Composition):
+        children = {"layout": module.layouts[0]} | children | {"tables": None}
+    if isinstance(module, LatticeModel) and not module.tokens.is_dense:
+        children = {"patches": None, "layout": Layout(module.tokens.mask)} | children
+    for key, child in children.items():
+        if child is not None and child not in seen and not isinstance(child, RaggedIndex):
+            yield from _named_modules(child, f"{name}.{key}" if name else key, seen)
 
 
 def _pieces(array: Any) -> Iterator[Any]:
