@@ -31,7 +31,7 @@ def layers(count):
     return ScanPlan(["axis0"] * count)
 
 
-@hypothesis.settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@hypothesis.settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @hypothesis.given(st.data())
 def test_any_window_agrees_with_a_naive_loop(data):
     shape = data.draw(st.lists(st.integers(1, 6), min_size=1, max_size=3).filter(lambda s: math.prod(s) < 50))

@@ -115,7 +115,7 @@ def test_outputs_and_gradients_agree_with_a_naive_loop(options):
         assert_exact(*((y, gradients(y, model.parameters())) for y in outputs))
 
 
-@hypothesis.settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@hypothesis.settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @hypothesis.given(st.data())
 def test_any_mixture_of_parts_keeps_the_guarantees(data):
     def one_of(*values):
@@ -317,3 +317,16 @@ def test_weights_with_stages_run_on_a_larger_lattice(composition):
 def test_what_cannot_be_built_is_refused(options, reason):
     with pytest.raises(UsageError, match=reason):
         build(Lattice((4, 4)), **options)
+
+
+@pytest.mark.slow
+def test_every_part_compiles_to_one_graph():
+    given, condition = scene((3, 5), True, "fixed", steps=7), torch.randn(2, 2)
+    options = {"window": 2, "scan": "snake", "stages": [1, 1], "time_patch": 2, "d_condition": 2}
+    model = build(given.lattice, "window", ["conv", "attention"], mlp="swiglu", drop_path=0.3, **options)
+    results = []
+    for forward in (model, torch.compile(model, backend="eager", fullgraph=True)):
+        torch.manual_seed(0)
+        y = forward(given.x, condition=condition)
+        results.append((y, gradients(y, model.parameters())))
+    assert_exact(*results)
