@@ -1,6 +1,6 @@
 """The peak memory that `tdtrain cost` expects, beside the peak resident size of real CPU runs.
 
-python scripts/check_cost.py    # Linux; exits 1 if any estimate is more than 30% out
+python scripts/check_cost.py [TEXT]    # Linux; the cases with TEXT in their keys. Exits 1 if one is 30% out
 """
 
 import json
@@ -18,12 +18,17 @@ CASES = {
     "task.shape=[32,32,32] batch_size=2": [*ATTENTION[1:], "axial/lstm"],
     "task.shape=[32,32,32] batch_size=8 model.n_layers=3": ["kernel/attention"],
     "task.shape=[32,32,32] batch_size=2 task.occupancy=0.2": ATTENTION[:2],
+    **{
+        f"task.shape=[48,48,48] batch_size=1 trainer.devices={count} {way}": ["axial/attention", "axial/lstm"]
+        for count in (2, 4)
+        for way in (f"trainer.lattice_parallel={count}", "trainer.lattice_parallel=2 trainer.strategy=fsdp")
+    },
 }
 SHORT_RUN = ["task=cumsum", "trainer=cpu", "trainer.max_steps=4", "task.n_val=1", "task.n_test=1"]
 
 
 def peak_of(*arguments: str) -> int:
-    """Run a tdtrain command, and return its peak resident bytes."""
+    """Run a tdtrain command, and return the peak resident bytes of its fullest process."""
     process = subprocess.Popen([sys.executable, "-m", "tdtrain", *arguments], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -50,7 +55,7 @@ def main() -> int:
     errors = []
     for keys, names in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
-            errors += errors_of(keys, names, Path(folder))
+            errors += errors_of(keys, names, Path(folder)) if "".join(sys.argv[1:]) in keys else []
     return int(max(map(abs, errors)) > LIMIT)
 
 

@@ -56,8 +56,9 @@ class Outcome(NamedTuple):
     output: str = ""
 
 
-def checks(small: bool, has_gpu: bool) -> list[Check]:
-    size, preset = "--small" if small else "", "gpu" if has_gpu else "cpu"
+def checks(small: bool, gpus: int) -> list[Check]:
+    size, preset = "--small" if small else "", "gpu" if gpus else "cpu"
+    split = f"--trainer {preset if gpus > 1 else 'cpu'} --split 2"
     tests = "gpu and not slow" if small else "gpu"
     workers = "--numprocesses auto --maxprocesses 6" if version("pytest-xdist") and not small else ""
     exact = f"trainer={preset} trainer.deterministic=true trainer.max_steps={100 if small else 250}"
@@ -68,6 +69,7 @@ def checks(small: bool, has_gpu: bool) -> list[Check]:
             Check(f"{name} on cumsum", 35, f"scripts/learn_cumsum.py {name} --trainer {preset} {size}")
             for name in ("flatten", "axial", "kernel")
         ),
+        Check("axial on cumsum, split", 40, f"scripts/learn_cumsum.py axial --small {split}"),
         Check("kill and resume", 65, f"scripts/kill_and_resume.py --kills 1 {exact}"),
         Check("a step beside plain PyTorch", 120, f"scripts/benchmarks/beside_plain.py {size}"),
     ]
@@ -150,7 +152,7 @@ def main() -> int:
     deadline = time.monotonic() + arguments.seconds
     gpus = subprocess.run([sys.executable, "-c", NAME_GPUS], capture_output=True, text=True).stdout.strip()
     title = f"tdtrain on {gpus or 'the CPU, since torch finds no GPU'}"
-    planned = checks(small=arguments.small or not gpus, has_gpu=bool(gpus))
+    planned = checks(small=arguments.small or not gpus, gpus=len(gpus.split(", ")) if gpus else 0)
     return int(not run_all(planned, title, arguments.report, deadline))
 
 

@@ -15,8 +15,11 @@ def main() -> int:
     parser.add_argument("composition")
     parser.add_argument("--trainer", default="default", help="a preset, such as gpu")
     parser.add_argument("--small", action="store_true", help="a few cells and a few steps")
+    parser.add_argument("--split", type=int, default=1, help="the processes that share each sample")
     arguments = parser.parse_args()
     task, trainer, least = {"name": "cumsum"}, {"name": arguments.trainer}, LEAST_R2
+    if arguments.split > 1:
+        trainer |= {"devices": arguments.split, "lattice_parallel": arguments.split}
     if arguments.small:
         task, trainer, least = task | SMALL_TASK, trainer | {"max_steps": 100}, LEAST_SMALL_R2
     with tempfile.TemporaryDirectory() as out:

@@ -1,4 +1,4 @@
-"""Short runs: with each trainer preset, and on two processes that are killed and resumed."""
+"""Short runs: with each trainer preset, and on two processes that are killed, split or sharded."""
 
 import os
 import signal
@@ -52,10 +52,10 @@ def check_resume(scratch: Path) -> Iterator[Finding]:
         "enable_progress_bar": False,
     }
 
-    def run(name: str, devices: int, **keys: Any) -> dict[str, torch.Tensor]:
+    def run(name: str, devices: int, way: Any = (), **keys: Any) -> dict[str, torch.Tensor]:
         task = {"name": "cumsum", "shape": [3, 4], "occupancy": 0.7, "n_val": 8, "n_test": 8}
-        keys |= {"trainer": trainer | {"devices": devices}, "checkpoint": {"every_n_steps": 5}}
-        return load_file(train(task, out=scratch / name, **keys).path / "model.safetensors")
+        keys |= {"trainer": trainer | dict(way, devices=devices), "checkpoint": {"every_n_steps": 5}}
+        return load_file(train(task, model="axial", out=scratch / name, **keys).path / "model.safetensors")
 
     with suppress(Killed):
         run("two", 2, callbacks={"kill": KillMidway()})
@@ -63,8 +63,12 @@ def check_resume(scratch: Path) -> Iterator[Finding]:
         yield Finding("kill and resume", "FAILED", "the first attempt did not get as far as its kill")
         return
     resumed, unbroken = run("two", 2, callbacks={"kill": None}), run("one", 1)
-    gap = max(float((resumed[name] - weight).abs().max()) for name, weight in unbroken.items())
-    detail = (
-        f"two processes on {accelerator}, killed at step {KILLED_AT}; weights {gap:.0e} from one unbroken"
-    )
-    yield Finding("kill and resume", "ok" if gap < 1e-6 else "FAILED", detail)
+
+    def compared(check: str, how: str, weights: dict[str, torch.Tensor]) -> Finding:
+        gap = max(float((weights[name] - weight).abs().max()) for name, weight in unbroken.items())
+        detail = f"two processes on {accelerator}, {how}; weights {gap:.0e} from one unbroken"
+        return Finding(check, "ok" if gap < 1e-6 else "FAILED", detail)
+
+    yield compared("kill and resume", f"killed at step {KILLED_AT}", resumed)
+    check, way = "split and sharded", {"lattice_parallel": 2, "strategy": "fsdp"}
+    yield attempt(check, lambda: compared(check, "with a slab each and FSDP", run("split", 2, way)))

@@ -18,6 +18,7 @@ def test_this_machine_passes_and_is_left_as_it_was(tmp_path, capsys):
     rows = [line.split("|")[1:3] for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     passed = {check.strip() for check, result in rows if result.strip() == "ok"}
     assert {"locking", "renaming", "W&B", "kill and resume", "trainer=cpu", "trainer=ddp"} <= passed
+    assert "split and sharded" in passed
     assert {f"{mixer}, cpu, {kind}" for mixer in MIXERS for kind in ("float64", "float32", "bf16")} <= passed
     assert not any(tmp_path.iterdir())
 
