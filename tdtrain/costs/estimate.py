@@ -102,12 +102,11 @@ def check_memory(probe: Probe, batch_size: int, processes: Processes = ALONE, sh
     try:
         weights = weights_of(with_parts(probe, 1), processes).memory
         activations = _activations_if_over(probe, batch_size, free - weights) if weights <= free else 0
-        split = None if activations is None else least_split(probe, weights, activations, free)
     except Exception:  # a faulty part is reported by the run itself, and a sound one may need the true shape
         return
     if activations is not None:
         mends = [
-            *([split] if split else []),
+            *filter(None, [least_split(probe, weights, activations, free)]),
             "fewer tokens, with patches: model.patch=4",
             "a smaller batch_size, with trainer.accumulate_grad_batches to make up for it",
             "model.checkpoint=true, which recomputes activations, or a smaller model.d_model",
@@ -129,7 +128,7 @@ def least_split(probe: Probe, weights: float, activations: float, free: float) -
     are_sharded = weights > free / 2
     for count in range(2, MOST_DEVICES + 1):
         held = weights_of(whole, Processes(count, True), model).memory if are_sharded else weights
-        keys = ["trainer.strategy=fsdp"] * are_sharded
+        keys = ["trainer.strategy=fsdp"] if are_sharded else []
         if held + per_cell * whole.cells > free:
             if held + per_cell * whole.cells / count * SPLIT_MARGIN > free:
                 continue

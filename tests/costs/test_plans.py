@@ -89,7 +89,7 @@ def test_a_refusal_names_the_least_split_that_would_fit(monkeypatch):
     room = plan({"name": "cpu"}).tensor_memory[0] / 2.5
     monkeypatch.setattr(estimate, "free_memory", lambda device: room)
     with pytest.raises(tdtrain.UsageError, match=r"lattice_parallel=(\d+)") as refusal:
-        tdtrain.train(**KEYS)
+        tdtrain.train(**KEYS, trainer={"max_steps": 1})
     least = int(str(refusal.value).split("lattice_parallel=")[1].split()[0])
     needs = [
         plan({"name": "cpu", "lattice_parallel": count}).tensor_memory[0] for count in (least - 1, least)
