@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from tdtrain.data.share import Share
 from tdtrain.errors import UsageError, note
 
 from ..values import ValueRules, as_array
@@ -45,6 +46,14 @@ class Samples(NamedTuple):
                 "task.channels_first=true. If the axes are miscounted, set task.rank."
             )
         return False
+
+    def within(self, share: Share, time: bool) -> "Samples":
+        """Views of that share of each sample. They read nothing."""
+        if not share.slab:
+            return self
+        y = share.cut(self.y, 1 + time) if self.is_per_cell() else self.y
+        mask = None if self.mask is None else share.cut(self.present, 1 + time)
+        return self._replace(x=share.cut(self.x, 1 + time), y=y, mask=mask)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Samples, tuple(map(portable, self))

@@ -191,13 +191,20 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         keys = replace(self.keys, **{key: portable(value) for key, value in vars(self.keys).items()})
         return vars(self) | {"given": given, "keys": keys}
 
+    @property
+    def makes_slabs(self) -> bool:
+        return type(self) is Arrays
+
     def batch(self, split: Split, samples: Tensor) -> Batch:
-        source, rows = self.pools[split], self.rows[split][samples.numpy()]
-        x, present = inputs_at(source, rows, self.description.lattice)
-        y = classes_at(source, rows, self._labels) if self.classes else numbers_at(source, rows)
-        return Batch(x, torch.from_numpy(y), present)
+        source, rows, lattice = self.pools[split], self.rows[split][samples.numpy()], self.description.lattice
+        x, present = inputs_at(source, rows, lattice, self.share)
+        own = source.within(self.share, lattice.time)
+        y = classes_at(own, rows, self._labels) if self.classes else numbers_at(own, rows)
+        return self.in_share(Batch(x, torch.from_numpy(y), present))
 
     def train_batch(self, draw: Draw) -> Batch:
+        if self.share.slab and (self.flip or self.crop or self.symmetries.moves):  # they cross the slabs
+            return self.own_part(self.unshared().train_batch(draw))
         batch = super().train_batch(draw)
         if self.flip or self.crop:
             batch = batch._replace(x=augmented(batch.x, draw, self.flip, self.crop, self._background))
@@ -224,7 +231,9 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         }
         field = described.arrays.get("mean_field")
         if field is not None and field.shape[:-1] == self.pools["test"].x.shape[1:-1]:
-            baselines["mean_field"] = constant_baseline(torch.tensor(field))
+            baselines["mean_field"] = constant_baseline(
+                torch.tensor(self.share.cut(field, described.lattice.time))
+            )
         return baselines | fitted
 
     def summary(self) -> dict[str, str]:

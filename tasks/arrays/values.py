@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdtrain.data.share import WHOLE, Share
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
@@ -24,9 +25,11 @@ def chunks(
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def inputs_at(source: Samples, rows: np.ndarray, lattice: Lattice) -> tuple[Tensor, Tensor | None]:
+def inputs_at(
+    source: Samples, rows: np.ndarray, lattice: Lattice, share: Share = WHOLE
+) -> tuple[Tensor, Tensor | None]:
     """`x` and `present`, as a model takes them."""
-    x = torch.from_numpy(_floats(source.x[rows], source))
+    x = torch.from_numpy(_floats(share.cut(source.x, 1 + lattice.time)[rows], source))
     if source.present is None:
         return x, None
     present = source.present[rows].astype(bool)

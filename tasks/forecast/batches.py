@@ -107,7 +107,7 @@ class Batcher(ABC):
         return Batch(
             self._on_lattice(features[:, :, self._members]),
             by_series(windows.targets(source, picks.origins, stop)),
-            self._present(windows),
+            self._present(windows, picks),
             {name: by_series(array) for name, array in extra.items()},
         )
 
@@ -136,7 +136,7 @@ class Batcher(ABC):
         """Those of a window's series that the model is shown."""
         return slice(None)
 
-    def _present(self, windows: Windows) -> torch.Tensor | None:
+    def _present(self, windows: Windows, picks: Picks) -> torch.Tensor | None:
         return None
 
     def _on_lattice(self, series: np.ndarray) -> torch.Tensor:
@@ -236,10 +236,13 @@ class JointBatcher(Batcher):
     def _members(self) -> Any:
         return self.known if len(self.known) < self.index.exists.size else slice(None)
 
-    def _present(self, windows: Windows) -> torch.Tensor | None:
-        """The series that have a value in their window. None if those are the run's own in every window."""
-        spec = self.fitted.spec
-        active = ~np.isnan(windows.observed).all(-1).reshape(len(windows.observed), 1, -1)[..., self._members]
+    def _present(self, windows: Windows, picks: Picks) -> torch.Tensor | None:
+        """The series that have a value in their window."""
+        return self.mask_of(~np.isnan(windows.observed).all(-1).reshape(len(windows.observed), -1))
+
+    def mask_of(self, active: np.ndarray) -> torch.Tensor | None:
+        """`(windows, series)` on the lattice. None if those are the run's own series in every window."""
+        spec, active = self.fitted.spec, active[:, None, self._members]
         if (active == self.fitted.index.exists.ravel()).all():
             return None
         active = active.repeat(spec.time_tokens, 1)

@@ -10,6 +10,7 @@ import numpy as np
 from tdtrain.data.description import Description
 from tdtrain.data.task import Forward, Predict
 from tdtrain.errors import UsageError
+from tdtrain.lattice.slab import Slab
 
 from ..panels.grids.task import GridReading, GridTask, Selection
 from ..panels.writers import grid_writer, table_writer
@@ -28,6 +29,12 @@ class Grid(GridTask, Forecasting):
     """
 
     mix: bool | Literal["auto"] = True
+
+    @property
+    def makes_slabs(self) -> bool:
+        """Unless the longest axis is that of the targets or of the leads."""
+        axis = Slab(self.description.lattice.shape).axis
+        return type(self) is Grid and self.mixes and axis < len(self.panel.index.axes)
 
     @classmethod
     def predict_file(

@@ -13,6 +13,7 @@ from ..panels.bands import pinball, stretched
 from ..panels.scores import IN_UNITS, Scores, has_strayed
 from .batches import Batcher
 from .preprocessor import Choice
+from .slabs import CELL
 
 Error = Literal["mae", "mse", "z_mae", "z_mse"]
 SCALED = ("mase", "z_mse", "z_mae")
@@ -47,6 +48,10 @@ class ForecastObjective(Objective):
         )
         self.on_device: dict[tuple[torch.device, torch.dtype], LossConstants] = {}
 
+    @property
+    def takes_slabs(self) -> bool:
+        return type(self) is ForecastObjective
+
     def predict(self, output: Tensor, batch: Batch) -> Tensor:
         assert batch.extra
         forecast = self.of_model(output, batch)
@@ -79,7 +84,7 @@ class ForecastObjective(Objective):
         losses = error_size(error[..., :1], self.error)
         if self.quantiles:
             losses = losses + 2 * pinball(error[..., 1:], constants.levels)
-        return Tally.per_sample(losses.float(), scored)
+        return Tally.per_sample(losses.to(torch.promote_types(output.dtype, torch.float32)), scored)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
         assert batch.extra
@@ -127,7 +132,8 @@ class ForecastObjective(Objective):
         assert batch.extra
         constants, spec = self._constants(batch), self.fitted.spec
         last = output[:, -1] if spec.time_tokens > 1 else output
-        steps = last.reshape(len(last), -1, spec.horizon, 1 + len(self.quantiles))[:, constants.cells]
+        cells = batch.extra[CELL][0] if CELL in batch.extra else constants.cells
+        steps = last.reshape(len(last), -1, spec.horizon, 1 + len(self.quantiles))[:, cells]
         scale = batch.extra["scale"]
         point = batch.extra[self.fitted.anchor] + scale * steps[..., :1]
         return torch.cat([point, point.detach() + scale * (constants.band + steps[..., 1:])], -1)

@@ -12,6 +12,7 @@ from torch import Tensor
 from tdtrain.data.batch import Batch
 from tdtrain.data.description import Description
 from tdtrain.data.draws import Draw
+from tdtrain.data.share import Share
 from tdtrain.data.task import Findings, Forward, Predict, Split
 from tdtrain.errors import UsageError, note
 
@@ -19,7 +20,7 @@ from ..panels.panel import Panel, Schema
 from ..panels.periods import Period, restore_periods
 from ..panels.time.cycles import cycle_lengths, has_weekday_effects
 from .ahead import BatchesAhead
-from .batches import Batcher, batcher_for
+from .batches import Batcher, JointBatcher, batcher_for
 from .calibration import calibrate
 from .features import Inputs
 from .fitting import best_anchor, fit_statistics, with_anchor, with_ridges
@@ -29,6 +30,7 @@ from .objective import ForecastObjective
 from .preprocessor import Preprocessor
 from .sampling import TrainingOrigins, TrainingWindows, scorable_picks, series_weights, some_of, thinned
 from .settings import ForecastSettings
+from .slabs import SlabBatcher
 from .splits import scorable_steps, split_origins
 from .windows import Picks
 
@@ -91,11 +93,20 @@ class Forecasting(ForecastSettings):
     def batch(self, split: Split, samples: Tensor) -> Batch:
         windows = self._training if split == "train" else self.picks(split)
         picks = windows.take(samples.numpy())
-        return self.batcher.batch(picks, self.steps[split].stop, self.preprocessor.baselines)
+        return self.in_share(
+            self._own_batcher.batch(picks, self.steps[split].stop, self.preprocessor.baselines)
+        )
 
     def train_batch(self, draw: Draw) -> Batch:
-        make = partial(self.batcher.batch, stop=self.steps["train"].stop)
-        return self._ahead.batch(draw, self._training.draw, make)
+        make = partial(self._own_batcher.batch, stop=self.steps["train"].stop)
+        return self.in_share(self._ahead.batch(draw, self._training.draw, make))
+
+    def shared(self, share: Share) -> Self:
+        task = super().shared(share)
+        assert isinstance(self.batcher, JointBatcher) and share.slab
+        task._own_batcher = SlabBatcher(self.batcher, share.slab)
+        vars(task).pop("_ahead", None)
+        return task
 
     def defaults(self) -> dict[str, Any]:
         """The presets' sizes suit samples that hold every series."""
@@ -155,7 +166,7 @@ class Forecasting(ForecastSettings):
     def findings(self, predict: Predict, batch_size: int) -> Findings:
         from .findings import forecast_findings
 
-        batches = self.batches("test", self.scoring_batch_size(batch_size))
+        batches = self.unshared().batches("test", self.scoring_batch_size(batch_size))
         return forecast_findings(self.panel, self.objective, self._cutoffs, batches, predict)
 
     def calibrated(self, forward: Forward, batch_size: int) -> Self:
@@ -291,6 +302,10 @@ class Forecasting(ForecastSettings):
         sizes = (objective.naive_error / objective.usual_std).numpy()
         weights = series_weights(sizes, self.loss, objective.metric)
         return TrainingWindows(self.panel, stop, self.spec.context, weights, self.chosen_recency)
+
+    @cached_property
+    def _own_batcher(self) -> Batcher:
+        return self.batcher
 
     @cached_property
     def _ahead(self) -> BatchesAhead:

@@ -57,6 +57,9 @@ class Observations:
         """The windows as observed, and with each gap filled by the last value before it, however old."""
         return self.observed(starts, length), _windows(self.filled, starts, length)
 
+    def of_keys(self, keys: np.ndarray) -> "Observations":
+        return Observations(self.values[:][:, keys])
+
     def _filled_chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
         before = np.full(self.values.shape[1:], np.nan)
         for steps in chunks(self.values, 0, self.values.shape[0]):
@@ -97,6 +100,9 @@ class LazyObservations(Observations):
             for start, window in zip(starts, np.moveaxis(observed, -1, 1), strict=True)
         ]
         return observed, np.moveaxis(np.stack(filled), 1, -1)
+
+    def of_keys(self, keys: np.ndarray) -> Observations:
+        return LazyObservations(self.values.of_keys(keys))  # type: ignore[attr-defined]
 
     def _last_before(self, step: int) -> np.ndarray:
         stride, kept = self._checkpoints

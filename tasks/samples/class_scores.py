@@ -23,7 +23,7 @@ def class_scores(task: Task, predict: Predict, batch_size: int, classes: Sequenc
     for batch in task.batches("test", batch_size):
         true, guessed = batch.y[batch.y >= 0], predict(batch).argmax(-1)[batch.y >= 0]
         for row, labels in zip(counts, (true, guessed, true[true == guessed]), strict=True):
-            row += labels.bincount(minlength=len(classes))[: len(classes)]
+            row += batch.slabs.summed(labels.bincount(minlength=len(classes))[: len(classes)])
     targets, predicted, found = counts.numpy()
     table = pd.DataFrame({"class": classes, "targets": targets, "predicted": predicted, "found": found})
     table = table.assign(recall=table.found / table.targets, precision=table.found / table.predicted)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from tdtrain.data import Batch, Task
 from tdtrain.data.draws import generator
+from tdtrain.data.share import Share
 from tdtrain.data.task import Predict
 
 MAX_SAMPLES, MIN_SAMPLES = 5000, 8
@@ -22,12 +23,16 @@ QUERIES = 500  # training samples, each predicted from the others, to choose amo
 
 
 class Examples:
-    """A capped sample of a task's training split, with inputs and targets as flat vectors."""
+    """A capped sample of a task's training split, with inputs and targets as flat vectors.
+
+    Where processes share the samples, each has all the features, and the targets of its own slab.
+    """
 
     def __init__(self, task: Task, rows: Tensor) -> None:
         self.description, first = task.description, task.batch("train", rows[:1])
         self.n_classes = 0 if first.y.is_floating_point() else self.description.d_output
-        self.task, self.rows, self.at_once = task, rows, max(READ_AT_ONCE // first.x.numel(), 1)
+        self.task, self.rows, self.slabs = task, rows, first.slabs
+        self.at_once = max(READ_AT_ONCE // _values(first.x, task.share), 1)
         pairs = [(self.features(batch), batch.y) for batch in self._batches(len(rows))]
         self.x, self.y = (torch.cat(field) for field in zip(*pairs, strict=True))
         targets = self.y.double()
@@ -40,8 +45,8 @@ class Examples:
     def of(cls, task: Task) -> "Examples | None":
         """None if too few fit, or if a whole sample would show a step its future."""
         described, first = task.description, task.batch("train", torch.arange(1))
-        width = first.y.numel() * (1 if first.y.is_floating_point() else described.d_output)
-        n = min(task.size("train"), MAX_SAMPLES, MAX_READ // first.x.numel(), MAX_KEPT // width)
+        width = _values(first.y, first.slabs) * (1 if first.y.is_floating_point() else described.d_output)
+        n = min(task.size("train"), MAX_SAMPLES, MAX_READ // _values(first.x, task.share), MAX_KEPT // width)
         if n < MIN_SAMPLES or (described.lattice.time and not described.pooled):
             return None
         return cls(task, torch.randperm(task.size("train"), generator=generator("examples"))[:n])
@@ -51,20 +56,14 @@ class Examples:
         x, scaling = batch.x.double(), self.description.input_scaling
         if scaling and len(scaling.mean) in (1, x.shape[-1]):
             x = (x - torch.tensor(scaling.mean, dtype=x.dtype)) / torch.tensor(scaling.std, dtype=x.dtype)
+        share, lead = self.task.share, 1 + self.description.lattice.time
         if batch.present is not None:
-            x = torch.where(
-                batch.present.view(*batch.present.shape, *[1] * (x.ndim - batch.present.ndim)), x, 0
-            )
-        x = x.float().nan_to_num().unsqueeze(-1)
-        while x[0].numel() > MAX_FEATURES:
-            axis = max(range(1, x.ndim), key=x.size)
-            lines = x.movedim(axis, -1)
-            halved = F.avg_pool1d(lines.reshape(len(x), -1, lines.shape[-1]), 2, ceil_mode=True)
-            x = halved.view(*lines.shape[:-1], -1).movedim(-1, axis)
-        return x.flatten(1)
+            present = share.cut(batch.present, lead)
+            x = torch.where(present.view(*present.shape, *[1] * (x.ndim - present.ndim)), x, 0)
+        return _averaged_down(x.float().nan_to_num(), share, lead).flatten(1)
 
     def linear(self, batch: Batch) -> Tensor:
-        return self._shaped((self.features(batch) - self.x.mean(0)) @ self._ridge)
+        return self._shaped(reduce(torch.matmul, self._ridge, self.features(batch) - self.x.mean(0)))
 
     def nearest_neighbours(self, batch: Batch) -> Tensor:
         return self._shaped(self._vote(self._nearest(self.features(batch), self._k)))
@@ -81,17 +80,23 @@ class Examples:
         return (self.task.batch("train", part) for part in self.rows[:n].split(self.at_once))
 
     @cached_property
-    def _ridge(self) -> Tensor:
-        """The penalty is chosen by generalised cross-validation."""
+    def _ridge(self) -> list[Tensor]:
+        """Its factors. The penalty is chosen by generalised cross-validation."""
         x = (self.x - self.x.mean(0)).double()
         spread, axes = torch.linalg.eigh(x.T @ x)
-        spread, along = spread.clamp(min=0), axes.T @ (x.float().T @ self.targets).double()
+        if is_wide := len(x) < min(x.shape[1], self.targets.shape[1]):  # their product would be far larger
+            along = axes.T @ x.T
+            squares = (along @ (self.targets.double() @ self.targets.double().T) * along).sum(1)
+        else:
+            along = axes.T @ (x.float().T @ self.targets).double()
+            squares = along.square().sum(1)
+        spread, total = spread.clamp(min=0), self.slabs.summed(self.targets.double().square().sum())
         inverses = 1 / (spread + PENALTIES[:, None] * spread.mean().clamp(min=1e-12))
-        explained = (2 * inverses - spread * inverses**2) @ along.square().sum(1)
+        explained = (2 * inverses - spread * inverses**2) @ self.slabs.summed(squares)
         freedom = (len(x) - 1 - inverses @ spread).clamp(min=0)
-        errors = (self.targets.double().square().sum() - explained).clamp(min=0) / freedom**2
+        errors = (total - explained).clamp(min=0) / freedom**2
         best = torch.where(freedom >= 1, errors, math.inf).argmin()
-        return (axes @ (inverses[best, :, None] * along)).float()
+        return [(axes @ (inverses[best, :, None] * along)).float(), *([self.targets] if is_wide else [])]
 
     @cached_property
     def _k(self) -> int:
@@ -118,11 +123,43 @@ class Examples:
     def _error(self, nearest: Tensor) -> float:
         guess = self._vote(nearest)
         if self.n_classes:
-            return -float((self._shaped(guess).argmax(-1) == self.y[: len(guess)]).float().mean())
-        return float((guess - self.targets[: len(guess)]).square().mean())
+            return -float(self.slabs.summed((self._shaped(guess).argmax(-1) == self.y[: len(guess)]).sum()))
+        return float(
+            self.slabs.summed((guess - self.targets[: len(guess)]).square().sum(dtype=torch.float64))
+        )
 
     def _shaped(self, centred: Tensor) -> Tensor:
         return (centred + self.mean).view(-1, *self.shape)
+
+
+def _values(own: Tensor, share: Share) -> int:
+    """In the whole samples of which this is the share."""
+    slab = share.slab
+    return own.numel() // (slab.stop - slab.start) * slab.edges[-1] if slab else own.numel()
+
+
+def _averaged_down(x: Tensor, share: Share, lead: int) -> Tensor:
+    """The longest axis is halved, again and again. In double precision, no order of the sums shows."""
+    lengths, cut = list(x.shape), None
+    if slab := share.slab:
+        lengths[cut := lead + slab.axis] = slab.edges[-1]
+    # For each cell along each axis: the place that it ends up in, and its weight there.
+    places, weights = (
+        [torch.arange(n) for n in lengths],
+        [torch.ones(n, dtype=torch.float64) for n in lengths],
+    )
+    halved = set() if cut is None else {cut}
+    while math.prod(lengths[1:]) > MAX_FEATURES:
+        halved.add(axis := max(range(1, x.ndim), key=lengths.__getitem__))
+        weights[axis][(places[axis] ^ 1) < lengths[axis]] /= 2  # the last of an odd number stands alone
+        places[axis], lengths[axis] = places[axis] // 2, -(-lengths[axis] // 2)
+    for axis in sorted(halved):
+        own = share.span(len(places[axis])) if axis == cut else slice(None)
+        lines = x.movedim(axis, 0)
+        weighted = lines * weights[axis][own].view(-1, *[1] * (x.ndim - 1))
+        totals = weighted.new_zeros(lengths[axis], *lines.shape[1:])
+        x = totals.index_add_(0, places[axis][own], weighted).movedim(0, axis)
+    return share.summed(x).float()
 
 
 def simple_models(task: Task) -> dict[str, Predict]:

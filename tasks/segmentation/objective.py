@@ -28,6 +28,11 @@ class Overlap(Objective):
         self.windows, self.labels = windows, labels
         self.names = ("dice", "iou", *(f"{kind}_{label}" for kind in ("dice", "iou") for label in labels[1:]))
 
+    @property
+    def takes_slabs(self) -> bool:
+        """Of crops. The samples that are scored come whole."""
+        return type(self) is Overlap
+
     def output(self, forward: Forward, batch: Batch) -> Tensor:
         if WHOLE not in (batch.extra or {}):
             return forward(batch.x, None)
@@ -40,7 +45,7 @@ class Overlap(Objective):
         """Each sample has its own Dice, so that the loss does not depend on how a batch is shared out."""
         require_shape(output, (*batch.y.shape, len(self.labels)))
         pieces = (values.split(CELLS_AT_ONCE, 1) for values in (output.flatten(1, -2), batch.y.flatten(1)))
-        surprise, both, predicted, true = sum(map(_soft_counts, *pieces))  # type: ignore[misc]
+        surprise, both, predicted, true = batch.slabs.summed(sum(map(_soft_counts, *pieces)))  # type: ignore[arg-type]
         cells = true.sum(1)
         dice = (2 * both + SMOOTHING) / (predicted + true + SMOOTHING)
         return Tally.per_sample(surprise.sum(1) / cells.clamp(min=1) + 1 - dice[:, 1:].mean(1), cells > 0)

@@ -202,9 +202,16 @@ class Segmentation(SampleTask[Sequence[Item]], keys=SegmentationKeys):
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
         return super().batches(split, 1)
 
+    @property
+    def makes_slabs(self) -> bool:
+        return type(self) is Segmentation and "train" in self.samples
+
+    def in_share(self, batch: Batch) -> Batch:
+        return batch if WHOLE in (batch.extra or {}) else super().in_share(batch)
+
     def train_batch(self, draw: Draw) -> Batch:
         if "train" in self.samples:
-            return self.cropper.batch(self.samples["train"], draw)
+            return self.own_part(self.cropper.batch(self.samples["train"], draw))
         first = self.samples["test"][0]  # a task that only evaluates is asked for crops to show its model
         return self.cropper.batch([first._replace(y=np.zeros(first.x.shape[:-1], np.int8))], draw)
 

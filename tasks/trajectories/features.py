@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tdtrain.data import Description, Scaling
+from tdtrain.data.share import WHOLE, Share
 from tdtrain.errors import UsageError, note
 from tdtrain.lattice.geometry import Lattice
 
@@ -113,22 +114,26 @@ class Features(NamedTuple):
                 raise UsageError(f"The parameter {name} of {trajectory} is {value}. It must be {kind}.")
         return [math.log(value) if name in self.logarithms else value for name, value in values.items()]
 
-    def read(self, trajectory: Trajectory, start: int, ahead: int, lattice: Lattice) -> tuple[Tensor, Tensor]:
+    def read(
+        self, trajectory: Trajectory, start: int, ahead: int, lattice: Lattice, share: Share = WHOLE
+    ) -> tuple[Tensor, Tensor]:
         """The input for predicting frame `start`, and that frame with the next, `(*shape, ahead · C)`."""
-        frames, constants = trajectory.source.read(trajectory.number, start - self.context, start + ahead)
+        source, number = trajectory
+        frames, constants = source.read(number, start - self.context, start + ahead, share.slab)
         parameters = np.array(self.parameter_values(trajectory), self.precision)
-        everywhere = np.broadcast_to(parameters, (*lattice.shape, len(parameters)))
+        everywhere = np.broadcast_to(parameters, (*constants.shape[:-1], len(parameters)))
         x = np.concatenate([*frames[: self.context], constants, everywhere], -1)
         y = np.concatenate([x[..., :0], *frames[self.context :]], -1)
         if not lattice.is_dense:
-            x[~lattice.mask.numpy()] = y[~lattice.mask.numpy()] = 0
+            absent = ~share.cut(lattice.mask.numpy(), 0)
+            x[absent] = y[absent] = 0
         if not (np.isfinite(x).all() and np.isfinite(y).all()):
             raise UsageError(
                 f"Frames {start - self.context} to {start + ahead - 1} of {trajectory} hold NaN or infinity, "
                 "or a missing code. Only cells that are missing in all the data can be left out."
             )
         if not lattice.is_dense:
-            y[~lattice.mask.numpy()] = np.nan
+            y[absent] = np.nan
         return torch.from_numpy(x), torch.from_numpy(y)
 
     def last_frame(self, x: Tensor) -> Tensor:

@@ -11,9 +11,11 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 from torch import Tensor
 
+from tdtrain.data.share import WHOLE, Share
 from tdtrain.figures.fields import draw_plane
 from tdtrain.figures.style import literal, new_figure
 from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.slab import Slab
 
 MOST_PANELS, MOST_LINES, MOST_FRAMES, MOST_PIXELS = 4, 30, 48, 512
 FRAME_MILLISECONDS = 250
@@ -36,21 +38,29 @@ def lead_time_figure(model: np.ndarray, persistence: np.ndarray, blown_up: int) 
     return figure
 
 
-def energy_spectrum(frames: Tensor, lattice: Lattice) -> Tensor:
+def energy_spectrum(frames: Tensor, lattice: Lattice, share: Share = WHOLE) -> Tensor:
     """`(B, wavenumbers, C)`: half the mean square in each shell, in turns over the longest axis."""
-    values = torch.where(lattice.mask.unsqueeze(-1), frames.double(), 0)
-    longest, axes = max(lattice.shape), list(range(1, 1 + lattice.rank))
-    for axis, length, wraps in zip(axes, lattice.shape, lattice.wraps, strict=True):
-        if not wraps and length > 2:  # or the jump between its ends would leak into every wavenumber
-            taper = torch.hann_window(length, dtype=values.dtype)
-            values = (values.movedim(axis, -1) * taper / taper.square().mean().sqrt()).movedim(-1, axis)
-    energy = torch.fft.fftn(values, dim=axes, norm="forward").abs().square().flatten(1, -2) / 2
-    waves = torch.meshgrid(*(torch.fft.fftfreq(length) * longest for length in lattice.shape), indexing="ij")
-    shells = torch.stack(waves).norm(dim=0).round().long().flatten()
-    total = energy.new_zeros(len(energy), int(shells.max()) + 1, energy.shape[-1]).index_add(
-        1, shells, energy
-    )
-    return total[:, : longest // 2 + 1]
+    values = torch.where(share.cut(lattice.mask, 0).unsqueeze(-1), frames.double(), 0).movedim(0, -2) + 0j
+    longest, cut, across = max(lattice.shape), Slab(lattice.shape).axis, torch.zeros(1)
+    for axis, (length, wraps) in enumerate(zip(lattice.shape, lattice.wraps, strict=True)):
+        if axis != cut:
+            values = _transformed(values, axis, wraps)
+            across = (across[:, None] + (torch.fft.fftfreq(length) * longest).square()).flatten()
+    lines = values.movedim(cut, -3).reshape(len(across), -1, *values.shape[-2:])
+    lines = torch.view_as_complex(share.whole_lines(torch.view_as_real(lines)))
+    total = torch.zeros(2 * longest, *values.shape[-2:], dtype=torch.float64)
+    if len(lines):
+        energy = _transformed(lines, 1, lattice.wraps[cut]).abs().square().flatten(0, 1) / 2
+        waves = across[share.span(len(across)), None] + (torch.fft.fftfreq(longest) * longest).square()
+        total.index_add_(0, waves.sqrt().round().long().flatten(), energy)
+    return share.summed(total[: longest // 2 + 1]).movedim(0, 1)
+
+
+def _transformed(values: Tensor, dim: int, wraps: bool) -> Tensor:
+    if not wraps and values.shape[dim] > 2:  # or the jump between its ends would leak into every wavenumber
+        taper = torch.hann_window(values.shape[dim], dtype=torch.float64)
+        values = (values.movedim(dim, -1) * taper / taper.square().mean().sqrt()).movedim(-1, dim)
+    return torch.fft.fft(values, dim=dim, norm="forward")
 
 
 def spectrum_figure(spectra: np.ndarray, channels: Sequence[str], step: int) -> Figure:
@@ -68,13 +78,12 @@ def spectrum_figure(spectra: np.ndarray, channels: Sequence[str], step: int) -> 
     return figure
 
 
-def middle_plane(y: Tensor, prediction: Tensor) -> np.ndarray:
+def middle_plane(y: Tensor, prediction: Tensor, lattice: Lattice, share: Share) -> np.ndarray:
     """The first channel of both, `(2, *shape[:2])`, thinned to what a screen shows."""
     both = torch.stack([y[..., 0], torch.where(y[..., 0].isnan(), torch.nan, prediction[..., 0])])
-    both = both[..., both.shape[-1] // 2] if both.ndim == 4 else both
-    return (
-        both[(slice(None), *(slice(None, None, -(-n // MOST_PIXELS)) for n in both.shape[1:]))].numpy().copy()
-    )
+    thinned = [slice(None, None, -(-n // MOST_PIXELS)) for n in lattice.shape[:2]]
+    plane = share.planes(both, 1, *thinned, *(slice(n // 2, n // 2 + 1) for n in lattice.shape[2:]))
+    return plane.reshape(plane.shape[:3]).numpy().copy()
 
 
 def animation(planes: Sequence[np.ndarray], axis_names: Sequence[str], channel: str) -> bytes:

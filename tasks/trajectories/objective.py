@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tdtrain.data import Batch, Description
 from tdtrain.data.objectives import MOST_TARGETS, Objective, Tally, have_same_units, require_shape
+from tdtrain.data.share import WHOLE, Share
 from tdtrain.data.task import Forward
 
 from .features import Features
@@ -13,19 +14,20 @@ EPSILON = 1e-7  # The Well's, added to the variance
 FLAT = 1e-3  # in the loss, a frame counts as having at least this share of the data's variance
 
 
-def vrmse(prediction: Tensor, y: Tensor, floor: float | Tensor = EPSILON) -> Tensor:
+def vrmse(prediction: Tensor, y: Tensor, floor: float | Tensor = EPSILON, slabs: Share = WHOLE) -> Tensor:
     """`(B, C)`: the root of the squared error over the true frame's variance. NaN in `y` is left out."""
     scored = ~y.isnan()
 
     def total(values: Tensor) -> Tensor:
-        return torch.where(scored, values, 0).flatten(1, -2).sum(1)
+        return slabs.summed(torch.where(scored, values, 0).flatten(1, -2).sum(1))
 
-    count = scored.flatten(1, -2).sum(1).clamp(min=1)
+    count = _scored_cells(y, slabs).clamp(min=1)
     mean = (total(y) / count).view(len(y), *[1] * (y.ndim - 2), -1)
     variance = total((y - mean).square()) / (count - 1).clamp(min=1)
     error = torch.where(scored, prediction - y, 0)  # before squaring, or NaN reaches the gradient
     # A norm, since the gradient of a square root is infinite at 0.
-    return torch.linalg.vector_norm(error.flatten(1, -2), dim=1) / (count * (variance + floor)).sqrt()
+    distance = slabs.norm(torch.linalg.vector_norm(error.flatten(1, -2), dim=1))
+    return distance / (count * (variance + floor)).sqrt()
 
 
 class NextFrames(Objective):
@@ -46,6 +48,10 @@ class NextFrames(Objective):
         pooled = ("vrmse", "mse") if have_same_units(std) else ("vrmse",)
         self.names = (*pooled, *(f"{kind}_{target}" for kind in ("vrmse", "mse") for target in self.targets))
 
+    @property
+    def takes_slabs(self) -> bool:
+        return type(self) is NextFrames
+
     def output(self, forward: Forward, batch: Batch) -> Tensor:
         x, changes = batch.x, [forward(batch.x, None)]
         require_shape(changes[0], self.features.last_frame(x).shape)
@@ -62,13 +68,14 @@ class NextFrames(Objective):
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
         self.floor = self.floor.to(output.device)
-        errors = vrmse(self.predict(output, batch), batch.y, self.floor.repeat(self._steps(batch)))
-        return Tally.per_sample(errors, _scored_channels(batch.y))
+        floor = self.floor.repeat(self._steps(batch))
+        errors = vrmse(self.predict(output, batch), batch.y, floor, batch.slabs)
+        return Tally.per_sample(errors, _scored_cells(batch.y, batch.slabs) > 0)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
-        prediction, y = prediction.double(), batch.y.double()
-        errors = {
-            "vrmse": (vrmse(prediction, y), _scored_channels(y)),
+        prediction, y, slabs = prediction.double(), batch.y.double(), batch.slabs
+        errors = {  # each process has the whole samples' VRMSE, and only the first counts it
+            "vrmse": (vrmse(prediction, y, slabs=slabs), (_scored_cells(y, slabs) > 0) & slabs.is_first),
             "mse": ((prediction - y).square(), ~y.isnan()),
         }
         tallies = {kind: Tally.per_sample(*parts) for kind, parts in errors.items()}
@@ -81,5 +88,5 @@ class NextFrames(Objective):
         return batch.y.shape[-1] // self.features.n_channels
 
 
-def _scored_channels(y: Tensor) -> Tensor:
-    return (~y.isnan()).flatten(1, -2).any(1)
+def _scored_cells(y: Tensor, slabs: Share) -> Tensor:
+    return slabs.summed((~y.isnan()).flatten(1, -2).sum(1))

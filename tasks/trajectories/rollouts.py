@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tdtrain.data import Batch
+from tdtrain.data.share import Share
 from tdtrain.data.task import Findings, Predict
 from tdtrain.errors import note
 from tdtrain.lattice.geometry import Lattice
@@ -37,6 +38,7 @@ def rollout_findings(
     start: int,
     steps: int,
     batch_size: int,
+    share: Share,
 ) -> Findings:
     """Each trajectory is rolled out from frame `start`. Only one frame of each is in memory at a time."""
     channels = features.channel_names(lattice.names)
@@ -49,19 +51,19 @@ def rollout_findings(
 
     for first in range(0, len(trajectories), batch_size):
         own = trajectories[first : first + batch_size]
-        x = torch.stack([features.read(trajectory, start, 0, lattice)[0] for trajectory in own])
+        x = torch.stack([features.read(trajectory, start, 0, lattice, share)[0] for trajectory in own])
         for lead, frame in enumerate(rolled_out(step, features, x, steps)):
             y = torch.stack(
                 [
-                    features._replace(context=1).read(trajectory, start + lead, 1, lattice)[1]
+                    features._replace(context=1).read(trajectory, start + lead, 1, lattice, share)[1]
                     for trajectory in own
                 ]
             )
             for row, prediction in zip(errors, (frame, features.last_frame(x)), strict=True):
-                row[first : first + len(own), lead] = vrmse(prediction.double(), y.double())
+                row[first : first + len(own), lead] = vrmse(prediction.double(), y.double(), slabs=share)
             if not first:
-                planes.append(middle_plane(y[0], frame[0]))
-        spectra.append(torch.stack([energy_spectrum(field, lattice) for field in (y, frame)]))
+                planes.append(middle_plane(y[0], frame[0], lattice, share))
+        spectra.append(torch.stack([energy_spectrum(field, lattice, share) for field in (y, frame)]))
 
     model, persistence = errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
     blown = (model > BLOWN_UP * persistence.clamp(min=1)).any(2)  # (trajectories, steps)

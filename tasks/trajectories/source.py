@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tdtrain.errors import UsageError
+from tdtrain.lattice.slab import Slab
 
 from ..arrays.files import open_hdf5
 from ..values import CODE_TAGS, SCALE_TAGS, ValueRules, needs_double
@@ -84,13 +85,14 @@ class Source:
     def __str__(self) -> str:
         return str(self.path or "the array")
 
-    def read(self, trajectory: int, start: int, stop: int) -> Window:
+    def read(self, trajectory: int, start: int, stop: int, slab: Slab | None = None) -> Window:
+        slab, span = slab or Slab(self.shape), slice(start, stop)
         with self.opened() as store:
-            frames = [
-                self._values(store, variable, trajectory, slice(start, stop)) for variable in self.fields
+            frames = [self._values(store, variable, trajectory, span, slab) for variable in self.fields]
+            constants = [
+                self._values(store, variable, trajectory, None, slab)[0] for variable in self.constants
             ]
-            constants = [self._values(store, variable, trajectory, None)[0] for variable in self.constants]
-        nothing = np.empty((*self.shape, 0), self.precision)
+        nothing = np.empty((*slab.own_shape, 0), self.precision)
         return Window(np.concatenate(frames, -1), np.concatenate([nothing, *constants], -1))
 
     def survey(self, most_values: int) -> None:
@@ -128,29 +130,51 @@ class Source:
             with open_hdf5(self.path) as file:
                 yield file
 
-    def _values(self, store: Any, variable: Variable, trajectory: int, frames: slice | None) -> np.ndarray:
-        index = (*[trajectory] * variable.by_trajectory, *([frames] if frames else []), ...)
-        count = frames.stop - frames.start if frames else 1
-        stored = (count, *self.stored_shape(variable), variable.channels // len(variable.keys))
-        parts = [self._part(store, self.key(key, trajectory), index, variable.name) for key in variable.keys]
-        if any(part.size != math.prod(stored) for part in parts):
+    def _values(
+        self, store: Any, variable: Variable, trajectory: int, frames: slice | None, slab: Slab
+    ) -> np.ndarray:
+        parts = [self._part(store, variable, key, trajectory, frames, slab) for key in variable.keys]
+        values = np.concatenate(parts, -1, dtype=self.precision)
+        return np.broadcast_to(values, (len(values), *slab.own_shape, variable.channels))
+
+    def _part(
+        self, store: Any, variable: Variable, pattern: str, trajectory: int, frames: slice | None, slab: Slab
+    ) -> np.ndarray:
+        """`(frames, *shape, channels)` of one dataset, with length 1 along an axis that it lacks."""
+        dataset = store[key := self.key(pattern, trajectory)]
+        if key not in self.tags:
+            attrs = getattr(dataset, "attrs", {})
+            self.tags[key] = {tag: attrs[tag] for tag in attrs if tag in CODE_TAGS + SCALE_TAGS}
+        index: list[Any] = [*[trajectory] * variable.by_trajectory, *([frames] if frames else [])]
+        shape, found = list(self.stored_shape(variable)), dataset.shape[len(index) :]
+        if (
+            slab.count > 1
+            and shape[slab.axis] > 1
+            and (dim := _dimension_of(slab.axis, shape, found)) is not None
+        ):
+            index += [*[slice(None)] * dim, slice(slab.start, slab.stop)]
+            shape[slab.axis] = slab.stop - slab.start
+        values = self.rules.numbers(dataset[(*index, ...)], f"{variable.name} in {self}", self.tags[key])
+        stored = frames.stop - frames.start if frames else 1, *shape, variable.channels // len(variable.keys)
+        if values.size != math.prod(stored):
             raise UsageError(
                 f"{variable.name} of trajectory {trajectory} in {self} does not have {self.length} frames "
                 f"on {self.shape}, as the rest of the file has."
             )
-        values = np.concatenate([part.reshape(stored) for part in parts], -1, dtype=self.precision)
-        return np.broadcast_to(values, (count, *self.shape, variable.channels))
-
-    def _part(self, store: Any, key: str, index: tuple[Any, ...], name: str) -> np.ndarray:
-        dataset = store[key]
-        if key not in self.tags:
-            attrs = getattr(dataset, "attrs", {})
-            self.tags[key] = {tag: attrs[tag] for tag in attrs if tag in CODE_TAGS + SCALE_TAGS}
-        return self.rules.numbers(dataset[index], f"{name} in {self}", self.tags[key])
+        values = values.reshape(stored)
+        return slab.cut(values, 1) if shape[slab.axis] > slab.stop - slab.start else values
 
     def stored_shape(self, variable: Variable) -> tuple[int, ...]:
         varies = variable.varies or (True,) * len(self.shape)
         return tuple(length if own else 1 for length, own in zip(self.shape, varies, strict=True))
+
+
+def _dimension_of(axis: int, shape: Sequence[int], stored: Sequence[int]) -> int | None:
+    """A dataset may lack dimensions of length 1, or have more of them. None if it is laid out otherwise."""
+    for dim, length in enumerate(stored):
+        if length == shape[axis] and math.prod(stored[:dim]) == math.prod(shape[:axis]):
+            return dim
+    return None
 
 
 def texts(values: Any) -> list[str]:

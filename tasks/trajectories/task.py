@@ -163,17 +163,22 @@ class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):
     def size(self, split: Split) -> int:
         return len(self.windows[split])
 
+    @property
+    def makes_slabs(self) -> bool:
+        return type(self) is Trajectories
+
     def batch(self, split: Split, samples: Tensor) -> Batch:
+        lattice, ahead = self.description.lattice, self.ahead[split]
         pairs = [
-            self.features.read(
-                self.splits[split][trajectory], start, self.ahead[split], self.description.lattice
-            )
+            self.features.read(self.splits[split][trajectory], start, ahead, lattice, self.share)
             for trajectory, start in self.windows[split][samples.numpy()].tolist()
         ]
         xs, ys = zip(*pairs, strict=True)
-        return Batch(torch.stack(xs), torch.stack(ys))
+        return self.in_share(Batch(torch.stack(xs), torch.stack(ys)))
 
     def train_batch(self, draw: Draw) -> Batch:
+        if self.share.slab and self.symmetries.moves:  # they cross the slabs
+            return self.own_part(self.unshared().train_batch(draw))
         batch = super().train_batch(draw)
         if not self.symmetries.moves:
             return batch
@@ -198,7 +203,9 @@ class Trajectories(SampleTask[Sequence[Trajectory]], keys=TrajectoryKeys):
 
     def findings(self, predict: Predict, batch_size: int) -> Findings:
         lattice, tested = self.description.lattice, self.splits["test"]
-        return rollout_findings(predict, self.features, lattice, tested, self.start, self.rollout, batch_size)
+        return rollout_findings(
+            predict, self.features, lattice, tested, self.start, self.rollout, batch_size, self.share
+        )
 
     def _at_path(self) -> BySplit:
         path = self.keys.path

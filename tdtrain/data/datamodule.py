@@ -147,8 +147,8 @@ class LatticeDataModule(LightningDataModule):
             return f"{type(self.task).__name__} does not read this data in slabs"
         if not getattr(module, "takes_slabs", False):
             return "your own steps or loss may need them"
-        is_the_tasks = module.objective is None or type(module.objective) is type(self.task.objective)
-        return None if is_the_tasks else "your own objective may need them"
+        objective = module.objective or self.task.objective
+        return None if objective.takes_slabs else f"{type(objective).__name__} may need them"
 
     def _without_absent_values(self, batch: Batch) -> Batch:
         """For a network that knows nothing of the lattice: a mask, and 0 at absent cells."""

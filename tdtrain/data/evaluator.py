@@ -1,5 +1,6 @@
 """Scoring a split so that every sample counts once, on any number of processes."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -143,7 +144,9 @@ class Evaluator:
         """A metric with several values gives a number for each."""
         scores: dict[str, float] = {}
         for name, metric in self.metrics.items():
-            value = metric.compute()
+            with warnings.catch_warnings():  # the other processes may have had all the targets
+                warnings.filterwarnings("ignore", ".*was called before the ``update``")
+                value = metric.compute()
             if not isinstance(value, Mapping):
                 values = torch.as_tensor(value).flatten()
                 value = dict(enumerate(values)) if len(values) > 1 else {None: values}
@@ -172,10 +175,11 @@ def score_split(
 
 
 def predicting(model: Any, objective: Objective) -> Predict:
-    """A `ScaledModel` in the form that baselines have."""
+    """A `ScaledModel`, or its `infer`, in the form that baselines have."""
+    forward = getattr(model, "infer", model)
 
     def predict(batch: Batch) -> Tensor:
-        return objective.predict(objective.output(partial(model.infer, **batch.inputs or {}), batch), batch)
+        return objective.predict(objective.output(partial(forward, **batch.inputs or {}), batch), batch)
 
     return predict
 
@@ -211,12 +215,20 @@ def _as_taken(metric: Metric, prediction: Tensor, y: Tensor) -> tuple[Tensor, Te
 
 
 def _fresh(name: str, metric: Any) -> Metric:
-    if isinstance(metric, Metric):
-        metric = metric.clone()
-        metric.reset()
-        return metric
     if not callable(metric):
         raise UsageError(
             f"metrics.{name} must be a torchmetrics Metric, or a function of (prediction, target)."
         )
-    return _OfWholeSplit(metric)
+    metric = metric.clone() if isinstance(metric, Metric) else _OfWholeSplit(metric)
+    metric.reset()
+    for part in metric.modules():
+        if isinstance(part, Metric) and part.dist_sync_fn is None:
+            part.dist_sync_fn = _gathered
+    return metric
+
+
+def _gathered(state: Tensor, group: Any = None) -> list[Tensor]:
+    """A process that has had no target gives a state of another type, which would abort torchmetrics' own."""
+    states: list[Any] = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(states, state.cpu(), group)
+    return [own.to(state.device) for own in states if own.numel()] or [state]

@@ -53,6 +53,14 @@ class Objective(ABC):
     """The one of `names` that chooses among weights and among models."""
     higher_is_better = False
 
+    @property
+    def takes_slabs(self) -> bool:
+        """Whether it is right for batches that hold a slab of each sample. A subclass must say so again.
+
+        A sum over cells is. Anything else needs `batch.slabs.summed`, and then `Tally.once` in `tally`.
+        """
+        return False
+
     def output(self, forward: Callable[[Tensor, Tensor | None], Tensor], batch: Batch) -> Tensor:
         """The model's output for a batch. Override it to call the model in a rollout, or window by window."""
         return forward(batch.x, batch.present)
@@ -98,6 +106,10 @@ class Regression(Objective):
         own = (f"{kind}_{target}" for kind in ("mse", "mae", "offset", "spread") for target in self.targets)
         self.names = (*self.reported, *own)
         self.metric = pooled[0] if loss == "mse" else loss
+
+    @property
+    def takes_slabs(self) -> bool:
+        return type(self) is Regression
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
         require_shape(output, batch.y.shape)
@@ -175,6 +187,10 @@ class Classification(Objective):
 
     def __init__(self, label_smoothing: float = 0.0) -> None:
         self.label_smoothing = label_smoothing
+
+    @property
+    def takes_slabs(self) -> bool:
+        return type(self) is Classification
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
         require_shape(output, (*batch.y.shape, output.shape[-1]))

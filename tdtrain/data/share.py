@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from tdtrain.lattice.slab import Slab
-from tdtrain.parallel.collectives import summed
+from tdtrain.lattice.slab import Slab, even_edges
+from tdtrain.parallel.collectives import exchanged, summed
 
 
 class Share:
@@ -16,6 +16,10 @@ class Share:
 
     slab: Slab | None = None
     is_first = True
+
+    def span(self, length: int) -> slice:
+        """This process's part of so many things, such as the planes across the axis that is cut."""
+        return slice(0, length)
 
     def cut(self, whole: Any, lead: int) -> Any:
         """This process's part of a tensor or an array."""
@@ -37,6 +41,10 @@ class Share:
         """With up to `reach` planes of the neighbours on each side, and the index that takes those off."""
         return own, ()
 
+    def whole_lines(self, own: Tensor) -> Tensor:
+        """From this process's stretch of all lines, `(lines, planes, ...)`, to its `span` of whole lines."""
+        return own
+
 
 WHOLE = Share()
 
@@ -49,6 +57,9 @@ class SlabShare(Share):
     def __init__(self, shape: tuple[int, ...], group: ProcessGroup, device: torch.device) -> None:
         self.slab, self.group, self.device = Slab(shape, group.rank(), group.size()), group, device
         self.is_first = group.rank() == 0
+
+    def span(self, length: int) -> slice:
+        return slice(*even_edges(length, self.slab.count)[self.slab.index :][:2])
 
     def cut(self, whole: Any, lead: int) -> Any:
         return self.slab.cut(whole, lead)
@@ -83,3 +94,14 @@ class SlabShare(Share):
         first = min(reach, slab.start)
         inner = (*[slice(None)] * lead, *others, slice(first, first + slab.stop - slab.start))
         return torch.cat([before, own, after], lead + slab.axis), inner
+
+    def whole_lines(self, own: Tensor) -> Tensor:
+        lines, thicknesses = (
+            [stop - start for start, stop in pairwise(edges)]
+            for edges in (even_edges(len(own), self.slab.count), self.slab.edges)
+        )
+        kept = lines[self.slab.index]
+        sent, received = [count * own.shape[1] for count in lines], [kept * planes for planes in thicknesses]
+        parts = exchanged(own.flatten(0, 1).to(self.device), sent, received, self.group).split(received)
+        stretches = [part.unflatten(0, (kept, n)) for part, n in zip(parts, thicknesses, strict=True)]
+        return torch.cat(stretches, 1).to(own.device)

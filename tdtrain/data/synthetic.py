@@ -126,7 +126,7 @@ class SyntheticTask(Task):
     def train_batch(self, draw: Draw) -> Batch:
         step = "train", self.seed, draw.seed, draw.step
         if self.draws == "whole":
-            return self._cut(self._draw(draw.size, generator(*step)).take(draw.share))
+            return self.own_part(self._draw(draw.size, generator(*step)).take(draw.share))
         return self._samples([mix_seed(*step, i) for i in range(draw.size)[draw.share]])
 
     @property
@@ -174,15 +174,9 @@ class SyntheticTask(Task):
         """This process's share of the samples with these seeds."""
         if not self._by_planes:
             samples = (self._draw(1, torch.Generator().manual_seed(seed)) for seed in seeds)
-            return self._cut(Batch.join(list(samples)))
+            return self.own_part(Batch.join(list(samples)))
         slab = self.share.slab or Slab(self.lattice.shape)
         return self.in_share(self._draw_planes(Planes(seeds, self._masks(seeds), slab.start, slab.stop)))
-
-    def _cut(self, batch: Batch) -> Batch:
-        if not self.share.slab:
-            return batch
-        y = batch.y if self.description.pooled else self.share.cut(batch.y, 1 + self.time)
-        return self.in_share(batch._replace(x=self.share.cut(batch.x, 1 + self.time), y=y))
 
     def _masks(self, seeds: list[int]) -> Tensor:
         if self.per_sample:
@@ -224,7 +218,7 @@ class SyntheticTask(Task):
             yield self._draw(count, generator("pilot", self.seed))
             return
         seeds, length = [mix_seed("pilot", self.seed, i) for i in range(count)], max(self.lattice.shape)
-        masks, stretches = self._masks(seeds), min(PILOT_STRETCHES, length)
+        masks, stretches = self._masks(seeds), 1 if count > 1 else min(PILOT_STRETCHES, length)
         if self.occupancy * cells < FEW_CELLS:  # or the stretches might all be empty
             cells = int(FEW_CELLS / self.occupancy)
         thickness = max(cells * length // (self.lattice.n_cells * stretches), 1)

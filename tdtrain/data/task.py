@@ -74,6 +74,7 @@ class Task(ABC):
     given: tuple[tuple[Any, ...], dict[str, Any]]
     """The constructor's arguments, which become the `task.*` keys of a run that is given this object."""
     _built_at: float
+    _unshared: Any = None
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
         task = super().__new__(cls)
@@ -127,17 +128,30 @@ class Task(ABC):
 
     @property
     def makes_slabs(self) -> bool:
-        """Whether its batches, objective, baselines and findings all keep to `share`.
+        """Whether its batches, baselines and findings all keep to `share`.
 
-        If not, each process of a split model gets whole samples, and the model's whole output.
+        If not, each process of a split model gets whole samples, and the model's whole output. A subclass of
+        a built-in task must say so again, since what it changes may need whole samples.
         """
         return False
 
     def shared(self, share: Share) -> Self:
         """A copy whose batches hold that share of each sample."""
         task = object.__new__(type(self))  # `copy` would go through a subclass's form for pickling
-        vars(task).update(vars(self), share=share)
+        vars(task).update(vars(self), share=share, _unshared=self.unshared())
         return task
+
+    def unshared(self) -> Self:
+        """The task with whole samples."""
+        return self._unshared or self
+
+    def own_part(self, whole: Batch) -> Batch:
+        """This process's share of a batch of whole samples."""
+        if not self.share.slab:
+            return whole
+        lead = 1 + self.description.lattice.time
+        y = whole.y if self.description.pooled else self.share.cut(whole.y, lead)
+        return self.in_share(whole._replace(x=self.share.cut(whole.x, lead), y=y))
 
     def in_share(self, batch: Batch) -> Batch:
         """A batch of this process's share, marked as such if its targets are cut."""

@@ -337,8 +337,9 @@ class LatticeModule(LightningModule):
     @property
     def takes_slabs(self) -> bool:
         """A subclass's own steps, and a loss that may look at more than one cell, get whole samples."""
-        is_usual = self.takes_mask_on_cpu and type(self).output is LatticeModule.output
-        return is_usual and (self.loss is None or is_pointwise(self.loss))
+        if not (self.takes_mask_on_cpu and type(self).output is LatticeModule.output):
+            return False
+        return self.loss is None or is_pointwise(self.loss) or self.model.description.pooled  # type: ignore[union-attr]
 
     def mask_indexer(self) -> Callable[[Tensor], Any] | None:
         """With it, a loader's workers build the index tables of each batch's mask."""

@@ -10,7 +10,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from tdtrain.data.datamodule import lattice_group
 from tdtrain.data.evaluator import Score, predicting, score_split
 from tdtrain.data.scaled_model import ScaledModel, load_weights, weights_of
-from tdtrain.data.share import WHOLE
 from tdtrain.data.task import Findings, Split
 from tdtrain.figures.curves import curves_figure
 from tdtrain.figures.style import save_figure
@@ -64,7 +63,8 @@ def write(attempt: Attempt, trainer: Trainer) -> None:
     if scores and architecture and best.task:
         refit_steps = refit(attempt.config, best.task, architecture, history.best_step, steps)
     if not trainer.is_global_zero:
-        if scores and lattice_group(trainer) is not None:  # the first process cannot run its model alone
+        group = lattice_group(trainer)  # the first process cannot run its model without its own
+        if scores and group is not None and trainer.global_rank < group.size():
             _findings(attempt, trainer)
         return
     result: dict[str, Any] = {
@@ -99,12 +99,11 @@ def _by_bare_name(logged: dict[str, float], metric: str | None) -> dict[str, flo
 
 def _calibrate(attempt: Attempt, trainer: Trainer) -> None:
     best, module = attempt.best, attempt.best.module.to(trainer.strategy.root_device)
-    data: Any = trainer.datamodule  # type: ignore[attr-defined]
-    assert best.predictor
+    assert best.task and best.predictor
     with torch.compiler.set_stance("force_eager"):
-        calibrated = data.own_task.calibrated(best.predictor.infer, attempt.config.batch_size)
-    if calibrated is not data.own_task:
-        best.task = data.task = calibrated.shared(WHOLE)
+        calibrated = best.task.calibrated(best.predictor.infer, attempt.config.batch_size)
+    if calibrated is not best.task:
+        best.task = trainer.datamodule.task = calibrated  # type: ignore[attr-defined]
         if isinstance(module, LatticeModule):
             module.objective = calibrated.objective
         if trainer.is_global_zero:

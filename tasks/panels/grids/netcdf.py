@@ -1,5 +1,6 @@
 """Reading a grid's variables a few steps at a time, with NaN for every way of marking a missing value."""
 
+import copy
 import os
 import re
 from collections.abc import Sequence
@@ -60,6 +61,8 @@ class GridValues:
         self.length, self.cells = calendar.length, np.arange(np.prod(list(sizes.values()), dtype=int))
         self.places = [_places(pieces, time, calendar) for pieces in variables]
         self.process = os.getpid()
+        self.box: dict[str, slice] = {}
+        """The part of each frame that is read."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,6 +70,16 @@ class GridValues:
 
     def __getitem__(self, steps: slice, /) -> np.ndarray:
         return self._values(steps)
+
+    def of_keys(self, keys: np.ndarray) -> "GridValues":
+        """A copy that reads only the box round these keys' cells."""
+        part, cells = copy.copy(self), self.cells[keys]
+        places = np.unravel_index(np.where(cells < 0, max(cells.max(), 0), cells), [*self.sizes.values()])
+        part.box = {axis: slice(at.min(), at.max() + 1) for axis, at in zip(self.sizes, places, strict=True)}
+        part.sizes = {axis: int(span.stop - span.start) for axis, span in part.box.items()}
+        inside = np.ravel_multi_index([at - at.min() for at in places], [*part.sizes.values()])
+        part.cells = np.where(cells < 0, -1, inside)
+        return part
 
     def survey(self, not_missing: Sequence[float | str]) -> np.ndarray:
         """Which cells of each variable ever have a value. A number that looks like a code is refused."""
@@ -107,7 +120,7 @@ class GridValues:
         in_a_row = (np.diff(frames) == 1).all()
         which, name = slice(frames[0], frames[-1] + 1) if in_a_row else frames, piece.array.name
         try:
-            part = piece.array.variable.isel({self.time: which}, missing_dims="ignore").compute()
+            part = piece.array.variable.isel({self.time: which} | self.box, missing_dims="ignore").compute()
         except (OSError, RuntimeError, ValueError) as error:
             raise UsageError(f"Cannot read {name!r} from {piece.source}: {error}") from error
         values = part.set_dims({self.time: len(frames)} | self.sizes).to_numpy().reshape(len(frames), -1)

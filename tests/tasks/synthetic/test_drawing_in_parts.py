@@ -6,25 +6,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lone_slab import Alone
 
 from tdtrain.data import Batch, Planes, SyntheticTask
 from tdtrain.data.draws import Draw, generator
 from tdtrain.data.planes import exact_mask, random_masks
-from tdtrain.data.share import Share
-from tdtrain.lattice.slab import Slab
 from tdtrain.tasks import Cumsum, Diffusion, Gather, Occupancy, Recall, Transpose
 from tdtrain.tasks.synthetic.walk import walk
 
 DRAW = Draw(0, 3, 3)
 MASKS = [{"occupancy": 1}, {"occupancy": 0.6}, {"occupancy": 0.6, "mask": "fixed"}]
-
-
-class Alone(Share):
-    """A slab without its group: making one takes no traffic."""
-
-    def __init__(self, *slab):
-        self.slab = Slab(*slab)
-        self.cut = self.slab.cut
 
 
 @pytest.fixture(autouse=True)
