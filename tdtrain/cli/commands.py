@@ -1,11 +1,13 @@
 """The commands other than `train`. Each imports what it needs, once its arguments are known to be good."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tdtrain import api
 from tdtrain.cli.keywords import keywords_of
 from tdtrain.cli.overrides import own_keys
+from tdtrain.config.devices import PLACEMENT_KEYS
 from tdtrain.errors import require_count
 from tdtrain.files import output_file, write_json
 from tdtrain.terminal import duration, markdown_table, say, say_facts, table_text, warn
@@ -16,22 +18,23 @@ if TYPE_CHECKING:
 
 OF_RUNS = {"trust_code": False, "overwrite": False}
 OF_MODELS = {"device": "auto", "model.other_shape": None}
+OF_PROCESSES = dict.fromkeys(f"trainer.{key}" for key in PLACEMENT_KEYS)
 COST_FORMAT = 1
 
 
 def evaluate(arguments: list[str]) -> None:
     from tdtrain.runs.scores import scores_text
 
-    keys = own_keys(arguments, ["run"], OF_RUNS | {"output": None, "batch_size": None} | OF_MODELS, "task")
-    options = {key: keys[key] for key in ("output", "batch_size", "overwrite")} | keys["model"]
+    keys = _keys_to_run(arguments, ["run"], {"output": None, "batch_size": None})
+    options = {key: keys[key] for key in ("output", "batch_size", "overwrite", "trainer")} | keys["model"]
     say(scores_text(_run(keys).evaluate(**options, **keys.get("task", {}))))
     if keys["output"]:
         say(f"Wrote {keys['output']}")
 
 
 def predict(arguments: list[str]) -> None:
-    keys = own_keys(arguments, ["run", "input", "output"], OF_RUNS | OF_MODELS, "task")
-    options = {"overwrite": keys["overwrite"]} | keys["model"]
+    keys = _keys_to_run(arguments, ["run", "input", "output"], {})
+    options = {key: keys[key] for key in ("overwrite", "trainer")} | keys["model"]
     _run(keys).predict(keys["input"], keys["output"], **options, **keys.get("task", {}))
 
 
@@ -141,6 +144,13 @@ def _say_comparison(comparison: "Comparison") -> None:
     for names, note in tables.notes(comparison.result):
         warn(f"{names}: {note}")
     say(f"\n{comparison.verdict['sentence']}\n{comparison.verdict['recommendation']}\n")
+
+
+def _keys_to_run(arguments: list[str], required: list[str], optional: dict[str, Any]) -> dict[str, Any]:
+    """Those of a command that runs a finished model."""
+    arguments = [re.sub("^trainer=", "trainer.name=", argument) for argument in arguments]
+    keys = own_keys(arguments, required, OF_RUNS | optional | OF_MODELS | OF_PROCESSES, "task")
+    return keys | {"trainer": {key: value for key, value in keys["trainer"].items() if value is not None}}
 
 
 def _run(keys: dict[str, Any]) -> "Run":

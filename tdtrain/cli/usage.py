@@ -16,12 +16,12 @@ COMMANDS = {
     "evaluate": (
         "Score a finished run again, also on other data.",
         "run=DIR [task.KEY=VALUE ...] [model.other_shape=larger|finer] [output=FILE.json] [device=auto] "
-        "[trust_code=true] [overwrite=true]",
+        "[trainer.lattice_parallel=N] [trainer.devices=N] [trust_code=true] [overwrite=true]",
     ),
     "predict": (
         "Predict for new data, with your own labels.",
-        "run=DIR input=FILE output=FILE [model.other_shape=larger|finer] [device=auto] [trust_code=true] "
-        "[overwrite=true]",
+        "run=DIR input=FILE output=FILE [model.other_shape=larger|finer] [device=auto] "
+        "[trainer.lattice_parallel=N] [trust_code=true] [overwrite=true]",
     ),
     "export": (
         "Write a torch.export program that runs without tdtrain.",

@@ -10,6 +10,9 @@ from tdtrain.errors import UsageError, require_count
 if TYPE_CHECKING:
     import torch
 
+PLACEMENT_KEYS = ("name", "accelerator", "devices", "num_nodes", "lattice_parallel")
+"""Those of `trainer` that `evaluate` and `predict` take too."""
+
 
 def process_count(trainer: TrainerConfig) -> int:
     """On each node."""

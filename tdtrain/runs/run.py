@@ -1,6 +1,7 @@
 """A run, opened from its folder."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,14 +18,17 @@ from tdtrain.data.calling import Caller, output_and_loss, weight_of
 from tdtrain.data.description import Description
 from tdtrain.data.draws import Draw
 from tdtrain.data.scaled_model import ScaledModel
-from tdtrain.data.task import Task
+from tdtrain.data.task import Forward, Task
+from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError, note, require_count
 from tdtrain.files import output_file, write_bytes, write_folder, write_json
 from tdtrain.lattice.geometry import OTHER_SHAPES, Lattice
-from tdtrain.runs.folder import RESULT_FORMAT, RunFolder
+from tdtrain.parallel import check_splittable
+from tdtrain.runs.folder import RunFolder
 from tdtrain.runs.scores import run_html
 from tdtrain.runs.stored_model import StoredModel
 from tdtrain.runs.stored_task import StoredTask
+from tdtrain.runs.team import ModelFor, Team, TrainerKeys, in_team, team_keys
 from tdtrain.terminal import say, say_facts
 
 if TYPE_CHECKING:
@@ -106,42 +110,45 @@ class Run:
         *,
         overwrite: bool = False,
         other_shape: str | None = None,
+        trainer: TrainerKeys = None,
         **task_keys: Any,
     ) -> Any:
         """Predictions of the same kind as `data`: a DataFrame, xarray, an array or a tensor.
 
         `data` may also be a path. With `output`, that file's predictions are written there instead.
         `task_keys` say how to read it, as in `decimal="comma"`. `other_shape` overrides the model's.
+        `trainer={"lattice_parallel": 4}` splits the model over so many processes. The first of them reads
+        and writes; under a launcher, the others return None.
         """
         if self._record["task"] is None:
+            if trainer:
+                raise UsageError(f"{self.path} has no task to cut its samples. Leave out trainer.")
             return self._predict_tensor(data, output, task_keys)
-        run, data = self._for_predicting, simplified(data) if isinstance(data, os.PathLike) else data
-        trained = run._description
+        data = simplified(data) if isinstance(data, os.PathLike) else data
         kind, options = self._task.kind, self._task.options_to_predict(task_keys)
-
-        @cache
-        def model_for(shape: tuple[int, ...]) -> ScaledModel:
-            same = shape == trained.lattice.shape or trained.sample_shape is not None or not run._scaled.packs
-            return run._on(None if same else Lattice(shape, time=trained.lattice.time), other_shape)
-
-        def forward(x: Tensor, present: Tensor | None, **inputs: Tensor) -> Tensor:
-            return model_for(tuple(x.shape[1 + trained.lattice.time : -1])).infer(x, present, **inputs)
-
-        if output is None:
-            return kind.predict_data(trained, options, forward, data)
-        if not isinstance(data, str):
+        if output is not None and not isinstance(data, str):
             raise UsageError(
                 "output= writes the predictions for a file. Leave it out, and save what is returned."
             )
-        source, target = Path(data).expanduser(), Path(output).expanduser()
-        if (writers := kind.predict_folder(trained, options, forward, source)) is not None:
-            inputs = [file for path in self._inputs(source) for file in kind.data_files(path)]
-            write_folder(target, writers, [*self._folder.parts, *inputs], overwrite)
-        else:
-            with self._writing(target, overwrite, source):
-                kind.predict_file(trained, options, forward, source, target)
-        say(f"Wrote {target}")
-        return target
+
+        def predictions(forward: Forward) -> Any:
+            trained = self._for_predicting._description
+            if output is None:
+                return kind.predict_data(trained, options, forward, data)
+            source, target = Path(data).expanduser(), Path(output).expanduser()
+            if (writers := kind.predict_folder(trained, options, forward, source)) is not None:
+                inputs = [file for path in self._inputs(source) for file in kind.data_files(path)]
+                write_folder(target, writers, [*self._folder.parts, *inputs], overwrite)
+            else:
+                with self._writing(target, overwrite, source):
+                    kind.predict_file(trained, options, forward, source, target)
+            say(f"Wrote {target}")
+            return target
+
+        def work(team: Team) -> Any:
+            return team.led(self._for_predicting._models(team, other_shape), predictions)
+
+        return self._in_team(trainer, work, one_group=True)
 
     def evaluate(
         self,
@@ -151,15 +158,17 @@ class Run:
         batch_size: int | None = None,
         overwrite: bool = False,
         other_shape: str | None = None,
+        trainer: TrainerKeys = None,
         **task_keys: Any,
     ) -> dict[str, Any]:
         """The `test` scores, and those of the `baselines`, on the run's own test split or on other data.
 
         `data` is a task, or what the run's task takes as its `path`. `output` is a JSON file for the
         scores, or for a forecast a table or NetCDF file of every test prediction. `other_shape`, `larger` or
-        `finer`, overrides what the model makes of a lattice of another size.
+        `finer`, overrides what the model makes of a lattice of another size. `trainer` takes `devices`
+        and `lattice_parallel` as `tdtrain.train` does, to share out the samples or to split each one.
         """
-        from tdtrain.data.evaluator import SplitBatches, predicting, score_split
+        from tdtrain.runs.evaluation import evaluated
 
         if data is not None:
             task_keys = (task_arguments(data) if isinstance(data, Task) else {"path": data}) | task_keys
@@ -167,27 +176,23 @@ class Run:
         batch_size = self.config["batch_size"] if batch_size is None else batch_size
         require_count("batch_size", batch_size)
         target = None if output is None else Path(output).expanduser()
-        with self._writing(target, overwrite, *task_keys.values()):
+        predictions = target if target and target.suffix.lower() in PREDICTION_FILES else None
+
+        def work(team: Team) -> dict[str, Any]:
             task = stored.to_evaluate(task_keys)
             lattice = task.description.lattice
-            model = self._on(None if lattice == self._description.lattice else lattice, other_shape)
-            predict = predicting(model, task.objective)
+            model = self._on(None if lattice == self._description.lattice else lattice, other_shape, team)
             say_facts(
                 {"lattice": str(lattice)}
                 | self._other_shape_facts(model)
                 | {"samples": f"{task.size('test'):,} test"}
             )
-            if target and target.suffix.lower() in PREDICTION_FILES:
-                task.write_predictions(predict, batch_size, target)
-            batches = SplitBatches(task, "test", batch_size)
-            scores = score_split(batches, {"model": predict} | task.baselines(), self._metrics(), self.device)
-            findings = task.findings(predict, batch_size)
-            test, further = scores.pop("model").metrics | findings.test_metrics, findings.baseline_metrics
-            baselines = {
-                name: {"test": score.metrics | further.get(name, {})} for name, score in scores.items()
-            }
-            result = {"format": RESULT_FORMAT, "test": test, "baselines": baselines}
-            if target and target.suffix.lower() not in PREDICTION_FILES:
+            return evaluated(team, task, model, self._metrics(), batch_size, predictions)
+
+        writes = not (trainer and DistInfo.detect().rank)
+        with self._writing(target if writes else None, overwrite, *task_keys.values()):
+            result = self._in_team(trainer, work)
+            if writes and target and not predictions:
                 write_json(target, result)
         return result
 
@@ -232,6 +237,11 @@ class Run:
         say(f"{wrote}{int((field > 0).sum()):,} of {int(exists.sum()):,} cells have some influence.")
         return figure
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process builds its own models."""
+        built = ("model", "module", "_scaled", "_for_predicting")
+        return {name: value for name, value in vars(self).items() if name not in built}
+
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
@@ -257,7 +267,31 @@ class Run:
     def _scaled(self) -> ScaledModel:
         return self._stored.predictor().to(self.device)
 
-    def _on(self, lattice: Lattice | None, other_shape: str | None) -> ScaledModel:
+    def _in_team(self, trainer: TrainerKeys, work: Callable[[Team], Any], one_group: bool = False) -> Any:
+        if not trainer:
+            return work(Team(self.device))
+        keys = team_keys(trainer, self.device, one_group)
+        if keys.lattice_parallel > 1:
+            check_splittable(self._stored.predictor().model, keys.lattice_parallel)
+        return in_team(keys, work)
+
+    def _models(self, team: Team, other_shape: str | None) -> ModelFor:
+        trained = self._description
+
+        @cache
+        def on(shape: tuple[int, ...]) -> ScaledModel:
+            return self._on(Lattice(shape, time=trained.lattice.time) if shape else None, other_shape, team)
+
+        def model_for(x_shape: Sequence[int]) -> ScaledModel:
+            shape = tuple(x_shape[1 + trained.lattice.time : -1])
+            same = shape == trained.lattice.shape or trained.sample_shape is not None or not on(()).packs
+            return on(() if same else shape)
+
+        return model_for
+
+    def _on(self, lattice: Lattice | None, other_shape: str | None, team: Team | None = None) -> ScaledModel:
+        if team and (team.group or team.device != self.device):
+            return team.model(self._stored.predictor(lattice, other_shape))
         is_usual = lattice is None and other_shape is None
         return self._scaled if is_usual else self._stored.predictor(lattice, other_shape).to(self.device)
 

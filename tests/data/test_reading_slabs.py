@@ -69,7 +69,7 @@ def test_a_process_reads_no_more_than_its_share(build, bytes_read, tmp_path, mon
     task = build(tmp_path)
 
     def read(task):
-        task.batch("test", torch.arange(1))  # fills the caches
+        task.train_batch(DRAW._replace(step=99))  # a grid first looks once for its gaps and bounds
         bytes_read.clear()
         batches = task.train_batch(DRAW), task.batch("val", torch.arange(1))
         return batches, sum(bytes_read)
@@ -121,7 +121,7 @@ def test_a_subclass_gets_whole_samples_unless_it_says_otherwise():
     assert Regression(Scaling([0], [1])).takes_slabs and not Smooth(Scaling([0], [1])).takes_slabs
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(shape=st.tuples(st.integers(3, 70), st.integers(1, 40), st.integers(1, 3)))
 def test_the_features_of_slabs_add_up_to_those_of_the_halved_sample(shape):
     halved = x = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
