@@ -50,6 +50,11 @@ class CommandLine:
                 lines.append(line)
             elif key not in groups or isinstance(values[0], dict):
                 keys.append((name, value))
+            elif key == "mixer" and any(isinstance(option, list) for option in values):
+                # Hydra would merge the presets, and leave only the last.
+                raise UsageError(
+                    f"For mixers by layer write model.mixers={value}; to try each, -m mixer=a,b."
+                )
             elif key in TAKE_A_CLASS and any(
                 isinstance(option, str) and is_target(option) and option not in loader.get_group_options(key)
                 for option in values

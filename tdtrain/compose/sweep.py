@@ -44,9 +44,10 @@ class Sweep(nn.Module):
         """None if attention along this sweep needs more than to know which cells see each other."""
         axes, causal = self.grouping.axes, self.facts.causal
         by_steps = len(axes) == 1 or self.facts.step_size > 1
-        is_line = self.grouping.rule is None and not self.grouping.flipped
-        if self.encoding is not None or self.chunk or not is_line or (causal and not by_steps):
+        if self.encoding is not None or self.chunk or self.grouping.flipped or (causal and not by_steps):
             return None
+        if self.grouping.rule is not None:
+            return packing.lines_in_windows(self.grouping, causal)
         return packing.lines(axes, causal)
 
     def _mix_in_chunks(self, inputs: Sequence[Tensor], mask: Any, coords: Tensor | None) -> Tensor:

@@ -12,6 +12,8 @@ from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.layout import Grouping, Layout, RowIndex, Slots
 from tdtrain.lattice.mask_index import MaskIndex
+from tdtrain.lattice.rules import StepWindows, Windows
+from tdtrain.lattice.window_lines import window_lines
 from tdtrain.ops import Lines, Ragged
 
 RowFunction = Callable[[Sequence[Tensor], Any, Tensor | None], Tensor]
@@ -65,7 +67,7 @@ class Packing:
         self.per_sample = layout is not None and layout.lead > 0
         self.frames = 1 if self.per_sample else math.prod(self.lead)
         self.cells_per_frame = math.prod(self.dims) if self.per_sample else lattice.n_cells
-        self._lines: dict[tuple[tuple[int, ...], bool], Lines] = {}
+        self._lines: dict[tuple[tuple[int, ...] | Grouping, bool], Lines] = {}
 
     def pack(self, x: Tensor) -> Tensor:
         """`(B, [T,] *shape, D)` to `(frames, n, D)`. Absent values are never read."""
@@ -171,6 +173,16 @@ class Packing:
             step = grid[1] // dims[first] if causal else None
             self._lines[axes, causal] = Lines(grid, dims[0], self.frames, places, step)
         return self._lines[axes, causal]
+
+    def lines_in_windows(self, grouping: Grouping, causal: bool) -> Lines | None:
+        """The same for a grouping with a rule, or None if that is not one of windows."""
+        if not isinstance(grouping.rule, Windows) or self.layout is None or self.layout.bucketed:
+            return None
+        if (grouping, causal) not in self._lines:
+            whole = self.lead[1] if grouping.axes[0] < self.lattice.time else 1
+            spans = grouping.steps or StepWindows(whole, whole)
+            self._lines[grouping, causal] = window_lines(self.layout, self.lead, grouping.rule, spans, causal)
+        return self._lines[grouping, causal]
 
     @property
     def _offset(self) -> int:

@@ -67,8 +67,9 @@ class Windows(CellRule):
         """How far before cell 0 the first window starts."""
         self.wraps = lattice.wraps
         axes = zip(self.shape, self.sizes, self.offsets, self.wraps, strict=True)
-        self.n_rows = math.prod(-(-(n + (0 if ring else offset)) // size) for n, size, offset, ring in axes)
-        self.longest = math.prod(self.sizes)
+        self.counts = tuple(-(-(n + (0 if ring else offset)) // size) for n, size, offset, ring in axes)
+        """The windows along each axis."""
+        self.n_rows, self.longest = math.prod(self.counts), math.prod(self.sizes)
         self.name = f"windows of {self.sizes} from -{self.offsets} in {self.shape} {self.wraps}, {scan}"
 
     def bundles_along(self, axis: int) -> Tensor:
@@ -80,6 +81,14 @@ class Windows(CellRule):
     def order_keys(self, coords: Tensor) -> list[Tensor]:
         places = [self._moved(coords[:, axis], axis) % size for axis, size in enumerate(self.sizes)]
         return self.scan.keys(places, self.sizes)
+
+    def rows_and_places(self, coords: Tensor) -> tuple[Tensor, Tensor]:
+        """Each cell's window, and its place in that box, both counted in row-major order."""
+        rows = places = coords.new_zeros(coords.shape[0])
+        for axis, (count, size) in enumerate(zip(self.counts, self.sizes, strict=True)):
+            moved = self._moved(coords[:, axis], axis)
+            rows, places = rows * count + moved // size, places * size + moved % size
+        return rows, places
 
     def _moved(self, indices: Tensor, axis: int) -> Tensor:
         moved = indices + self.offsets[axis]
@@ -133,6 +142,10 @@ class StepWindows(NamedTuple):
 
     def window_of(self, steps: Tensor) -> Tensor:
         return ((steps - self.first) // self.size + 1).clamp(min=0)
+
+    def place_of(self, steps: Tensor) -> Tensor:
+        """In their windows."""
+        return torch.where(steps < self.first, steps, (steps - self.first) % self.size)
 
     def runs(self, n_steps: int) -> list[tuple[int, int]]:
         """The windows of this many steps, as the number and the length of those that are alike."""

@@ -34,7 +34,7 @@ from tdtrain.models.pooling import ClassToken, mean_pool
 from tdtrain.models.positions import POSITIONS, AddedPositions
 from tdtrain.models.regridding import NEEDS_ALL_CELLS, PLACES, Regridding
 from tdtrain.models.tubelets import Tubelets
-from tdtrain.models.unmet import Asked, refuse_unmet, unmet_arguments
+from tdtrain.models.unmet import Asked, refuse_options_of_others, refuse_unmet, unmet_arguments
 from tdtrain.ops import Linear
 from tdtrain.ops.gate import outside_graph
 from tdtrain.ops.precision import cast_together
@@ -119,6 +119,7 @@ class LatticeModel(nn.Module):
             require_choice("pool", pool, ("mean", "cls"))
         if isinstance(composition, str):
             require_choice("composition", composition, COMPOSITIONS)
+            refuse_options_of_others(composition, options)
             composition = COMPOSITIONS[composition]
         self.lattice, self.d_input, self.pool, self.other_shape = lattice, d_input, pool, other_shape
         self.regridding = None

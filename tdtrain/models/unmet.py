@@ -1,7 +1,8 @@
 """The arguments that a `LatticeModel` was given and cannot obey."""
 
+import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tdtrain.compose import COMPOSITIONS, Composition, Flatten, Window
@@ -57,6 +58,19 @@ def unmet_arguments(model: Any, asked: Asked, factories: Any) -> dict[str, str]:
         if not (getattr(stack, key, True) or model.lattice.time):
             unmet[key] = "the lattice has no time"
     return unmet
+
+
+def refuse_options_of_others(composition: str, options: Iterable[str]) -> None:
+    for key in options:
+        owners = [
+            name
+            for name, kind in COMPOSITIONS.items()
+            if any(key in inspect.signature(base).parameters for base in kind.mro()[:-2])
+        ]
+        if owners and composition not in owners:
+            raise UsageError(
+                f"{key} is for the composition {' or '.join(owners)}, and not for {composition}."
+            )
 
 
 def refuse_unmet(unmet: Mapping[str, str]) -> None:

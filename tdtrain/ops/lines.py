@@ -28,7 +28,10 @@ class Lines:
     """The first axis is cut into this many."""
     frames: int = 1
     places: Tensor | None = None
-    """The grid is also cut into `frames`, each with cells at these rising flat places, or else everywhere."""
+    """The grid is also cut into `frames`, each with cells at these flat places, or else everywhere.
+
+    The cells of a line come in the order of their steps.
+    """
     step: int | None = None
     """This many places along a line are one time step, and no cell sees a later step."""
 

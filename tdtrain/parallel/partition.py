@@ -201,6 +201,9 @@ class SlabPacking(Packing):
         is_whole = self.cut is None or self.dim - 1 not in axes
         return super().lines(axes, causal) if is_whole and self.n else None
 
+    def lines_in_windows(self, grouping: Grouping, causal: bool) -> None:
+        """A window may lie on several processes, which `map_rows` sees to."""
+
     def lookup(self, table: Tensor, axis: int) -> Tensor:
         if self.layout is not None or axis < self.lattice.time:
             return super().lookup(table, axis)

@@ -16,8 +16,10 @@ from torch import nn
 from tdtrain import Lattice, LatticeModel, ScanPlan, UsageError
 from tdtrain.compose import Composition
 from tdtrain.costs.meter import FlopMeter, MemoryMeter
+from tdtrain.lattice.packing import Packing
 from tdtrain.lattice.scans import SCANS
 from tdtrain.mixers import MIXERS
+from tdtrain.ops.gate import suits_kernels
 from tdtrain.testing import check_composition
 
 
@@ -50,6 +52,26 @@ def test_any_window_agrees_with_a_naive_loop(data):
 @pytest.mark.parametrize("mask", ["dense", "fixed", "per_step"])
 def test_each_step_can_have_windows_of_its_own(mask):
     assert_agrees("window", "attention", scene((3, 5), True, mask), join_time=False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"window": 2}, {"window": [3, 2]}, {"window": [3, 1, 4], "causal": False}, {"join_time": False}],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.*has no effect")
+def test_in_float32_attention_takes_windows_without_rows_and_gives_the_same(options, monkeypatch):
+    for time, mask in SETTINGS[3 * (options != {"window": 2}) :]:
+        given = scene((5, 6), time, mask, steps=6, rings=[1])
+        model = build(given.lattice, **options)
+        expected = model(given.x, given.present)
+        expected = expected, *gradients(expected, model.parameters())
+        with monkeypatch.context() as patch:
+            if suits_kernels(given.x.float()):
+                patch.delattr(Packing, "map_rows")
+            y = model.float()(given.x.float(), given.present)
+        found = [part.double() for part in (y, *gradients(y, model.parameters()))]
+        torch.testing.assert_close(found, list(expected), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("scan", SCANS)

@@ -307,6 +307,7 @@ def test_weights_with_stages_run_on_a_larger_lattice(composition):
         ({"drop_path": 1}, "drop_path"),
         ({"drop_path": 0.1, "residual": False}, "drop_path"),
         ({"d_condition": -1}, "d_condition"),
+        ({"scan": "snake"}, "flatten or window, and not for axial"),
         ({"mixer": []}, "at least one"),
         ({"mixer": ["gru"] * 3, "n_layers": 2}, "3 of them for 2 layers"),
         ({"composition": "kernel", "mixer": ["gru", "conv"]}, "runs no mixer"),

@@ -123,6 +123,10 @@ def test_a_list_of_mixers_that_names_code_needs_trust(tmp_path, stop_at, refused
     assert mixers_of(tdtrain.load("run", trust_code=True)) == [GRU, GRU]
 
 
+def test_the_command_line_says_how_to_write_a_list_of_mixers(refused):
+    assert "model.mixers=[mamba,attention]" in refused("train", "mixer=[mamba,attention]")
+
+
 def test_a_whole_model_is_given_the_mixer():
     run = train(model=Serial, mixer={"name": "gru", "expand": 2}, out="run")
     assert yaml.safe_load((run.path / "config.yaml").read_text())["mixer"] == {"name": "gru", "expand": 2}
