@@ -27,7 +27,7 @@ def depthwise_conv(
     length, taps = x.shape[1], weight.shape[1]
     reach = (taps - 1) * dilation
     behind = reach if causal else reach - reach // 2
-    own, between = divmod(behind, dilation)
+    own, between = behind // dilation, behind % dilation  # a compiler has no divmod
     if residual and not between:  # one tap lies on the cell itself
         weight, residual = weight + F.pad(weight.new_ones(1), (own, taps - 1 - own)), False
     even = own if 2 * own == taps - 1 and not between else 0  # padding that the convolution does itself

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from tdtrain.compose.blocks import MLP
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import build_each, build_loss, with_task_defaults
 from tdtrain.config.keys import is_object
@@ -26,13 +25,13 @@ from tdtrain.data.own_loaders import as_batch
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, require_choice
-from tdtrain.mixers.base import Mixer
 from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.ops.library import kernels_in_use
 from tdtrain.parallel.shards import local, total_norm
 from tdtrain.runs.migrate.checkpoint import upgraded_hyperparameters
 from tdtrain.runs.transfer import choose_architecture, new_config, starting_model
 from tdtrain.training import hyperparameters
+from tdtrain.training.compiling import compile_in_place, graph_input, serves_all_masks, suits_cuda_graphs
 from tdtrain.training.losses import StepLoss, inferred_objective, is_pointwise, loss_sum, mean_of
 from tdtrain.training.optim import (
     NEVER,
@@ -103,6 +102,7 @@ class LatticeModule(LightningModule):
         self.main_group = 0
         """The optimiser's group that learns at `lr`."""
         self._caller, self._compiled, self._step_loss = Caller(self.model), False, StepLoss()
+        self._replays = False
         self._evaluators: dict[int, Evaluator] = {}
         self._lacking: list[str] = []
         self.loss, self.average, self._metrics = None, None, dict[str, Any]()
@@ -170,12 +170,16 @@ class LatticeModule(LightningModule):
             self.average = None
 
     def forward(self, x: Tensor, present: Any = None, **inputs: Tensor) -> Any:
-        if self.training and self._config.compile and not self._compiled:
-            compile_in_place(self.model, varying_mask=present is not None)
-            self._compiled = True
+        if self.training and self._config.compile:
+            if not self._compiled:
+                self._replays = self._has_usual_steps and suits_cuda_graphs(self.model, self._trainer)
+                compile_in_place(self.model, present is not None, self._replays)
+                self._compiled = True
+            present = graph_input(self.model, present, x)
         if present is not None and not isinstance(self.model, ScaledModel | LatticeModel):
             x = zero_where_absent(x, present)
-        return self._caller(self.model if self.training else self.evaluated, x, present, **inputs)
+        y = self._caller(self.model if self.training else self.evaluated, x, present, **inputs)
+        return y.clone() if self._replays else y  # the next replay of a CUDA graph writes over its output
 
     def output(self, batch: Any) -> tuple[Tensor, Tensor | float]:
         """The output for a batch, for which a task may call the model often, and the model's own loss."""
@@ -246,6 +250,8 @@ class LatticeModule(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch = as_batch(batch)
+        if self._replays:
+            torch.compiler.cudagraph_mark_step_begin()
         output, own_loss = self.output(
             batch._replace(present=(batch.extra or {}).get(MASK_INDEX, batch.present))
         )
@@ -343,9 +349,10 @@ class LatticeModule(LightningModule):
 
     def mask_indexer(self) -> Callable[[Tensor], Any] | None:
         """With it, a loader's workers build the index tables of each batch's mask."""
-        packs = self.takes_mask_on_cpu and self.model.packs and self.device.type != "cpu"
+        is_bucketed = self.device.type != "cpu" or (self._config.compile and serves_all_masks(self.model))
+        packs = self.takes_mask_on_cpu and self.model.packs and is_bucketed
         packs = packs and lattice_group(self._trainer) is None  # a split model builds its own
-        return self.model.model.mask_indexer() if packs else None  # type: ignore[union-attr, operator]
+        return self.model.model.mask_indexer(bucketed=True) if packs else None  # type: ignore[union-attr, operator]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         keys = hyperparameters.stored_config(self._config.changed(optim={"lr": self.lr}), self.loss)
@@ -410,12 +417,3 @@ def scoring_metrics(config: Config, module: LightningModule) -> dict[str, Any]:
 def _logged(value: float, device: torch.device) -> Tensor:
     """Lightning would round a plain number to float32."""
     return torch.tensor(value, dtype=torch.float32 if device.type == "mps" else torch.float64)
-
-
-def compile_in_place(model: nn.Module, varying_mask: bool) -> None:
-    """One graph for the whole model. If masks vary, so do the rows, and the packing stays eager."""
-    parts: list[nn.Module] = [
-        part for part in model.modules() if varying_mask and isinstance(part, Mixer | MLP)
-    ]
-    for part in parts or [model]:
-        part.compile(dynamic=bool(parts))
