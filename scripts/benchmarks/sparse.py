@@ -36,7 +36,7 @@ def slots(arguments: argparse.Namespace) -> None:
         for mixer, dtype in [("attention", "bfloat16"), ("attention", "float32"), ("mamba", "bfloat16")]:
             model = our_model(CUBE, composition, mixer=mixer, n_layers=3).to("meta", getattr(torch, dtype))
             print_row(f"{composition}, {mixer}, {dtype}", *(f"{_slots(model, mask):.2f}" for mask in masks))
-    for mixer in ("gru", "conv"):
+    for mixer in ("conv",):
         model = our_model(CUBE, "axial", mixer=mixer, n_layers=3).to("meta")
         print_row(f"axial, {mixer}", *(f"{_slots(model, mask):.2f}" for mask in masks))
 
@@ -86,7 +86,7 @@ def graphs(arguments: argparse.Namespace) -> None:
 def batches(arguments: argparse.Namespace) -> None:
     """By CPU time, since the processes of a real run do not wait for one another's cores."""
     title = f"A batch of {PROCESSES} and its tables at 64³"
-    print_header(title, "Whole, ms", "The slowest process, ms", f"Times 1/{PROCESSES} of the whole")
+    print_header(title, "Whole, ms", f"A process, in 1/{PROCESSES}s of that", "The slowest one")
     tasks = {
         "cumsum, dense": Cumsum(shape=CUBE),
         "occupancy, 40%": Occupancy(shape=CUBE),
@@ -96,9 +96,9 @@ def batches(arguments: argparse.Namespace) -> None:
     for name, task in tasks.items():
         sharded = partial(ShardedBatches, task, 0, PROCESSES, 1, 100, indexer=indexer)
         loaders = [sharded(0, 1), *(sharded(rank, PROCESSES) for rank in range(PROCESSES))]
-        rounds = [[_cpu_time(partial(loader.__getitem__, step)) for loader in loaders] for step in range(8)]
-        whole, *shares = (1e3 * statistics.median(times) for times in zip(*rounds[1:], strict=True))
-        print_row(name, f"{whole:.1f}", f"{max(shares):.1f}", f"{PROCESSES * max(shares) / whole:.2f}")
+        rounds = [[_cpu_time(partial(loader.__getitem__, step)) for loader in loaders] for step in range(21)]
+        whole, *own = (1e3 * statistics.mean(times) for times in zip(*rounds[1:], strict=True))
+        print_row(name, f"{whole:.0f}", f"{sum(own) / whole:.2f}", f"{PROCESSES * max(own) / whole:.2f}")
 
 
 def _cpu_time(run: Callable[[], object]) -> float:

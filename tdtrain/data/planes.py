@@ -14,6 +14,8 @@ from tdtrain.lattice.slab import Slab
 
 CELLS_AT_ONCE = 2**16  # that stay in the cache
 BITS = 23  # that float32 holds, with a half added
+GAMMA = 0x9E3779B97F4A7C15  # what SplitMix64 adds to its state for each output
+STEPS = np.arange(CELLS_AT_ONCE, dtype=np.uint64) * GAMMA
 
 
 @dataclass(frozen=True)
@@ -53,16 +55,19 @@ class Planes:
 
     def uniform(self, stream: str, at: Sequence[Tensor] | None = None) -> Tensor:
         """A number in (0, 1) for each sample and each of `cells(at)`."""
-        cells = self.cells(at)
-        counters, values = (
-            cells.flatten().numpy().view(np.uint64),
-            np.empty((len(self.seeds), cells.numel()), "f"),
-        )
+        cells = None if at is None and self.dim == 1 else self.cells(at)  # these would follow one another
+        shape = (self.stop - self.start, *self.mask.shape[2:]) if cells is None else cells.shape
+        listed = None if cells is None else cells.flatten().numpy().view(np.uint64)
+        values, first = np.empty((len(self.seeds), math.prod(shape)), "f"), self.start * math.prod(shape[1:])
         for row, seed in zip(values, self.seeds, strict=True):
             key = mix_seed(seed, stream)
-            for chunk in chunks(len(counters)):
-                row[chunk] = (_splitmix(key, counters[chunk]) >> 64 - BITS).view(np.int64)
-        return torch.from_numpy(values).add_(0.5).mul_(2**-BITS).view(len(values), *cells.shape)
+            for chunk in chunks(len(row)):
+                if listed is None:
+                    state = STEPS[: len(row[chunk])] + (key + (first + chunk.start) * GAMMA) % 2**64
+                else:
+                    state = listed[chunk] * GAMMA + key
+                row[chunk] = (_splitmix(state) >> 64 - BITS).view(np.int64)
+        return torch.from_numpy(values).add_(0.5).mul_(2**-BITS).view(len(values), *shape)
 
     def normal(self, stream: str, at: Sequence[Tensor] | None = None) -> Tensor:
         """The same, but standard normal."""
@@ -111,10 +116,8 @@ def chunks(length: int) -> Iterator[slice]:
     return (slice(start, start + CELLS_AT_ONCE) for start in range(0, length, CELLS_AT_ONCE))
 
 
-def _splitmix(seed: int, counters: np.ndarray) -> np.ndarray:
-    """The high bits of these outputs of SplitMix64 (Steele, Lea and Flood, 2014), which needs no others."""
-    state = counters * 0x9E3779B97F4A7C15
-    state += seed
+def _splitmix(state: np.ndarray) -> np.ndarray:
+    """In place, the high bits of SplitMix64's outputs (Steele, Lea and Flood, 2014) from these states."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state ^= state >> shift
         state *= factor
