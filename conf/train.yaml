@@ -13,6 +13,7 @@ defaults:
   - task: cumsum
   - module: null
   - datamodule: null
+  - pretrain: null
   - experiment: null
   - debug: null
   - override hydra/job_logging: none
@@ -31,6 +32,7 @@ standardize: auto
 compile: false
 check_memory: true
 init_from: null
+unseen_by: null
 monitor: null
 monitor_mode: null
 trust_code: false

@@ -119,6 +119,10 @@ def lines() -> Iterator[str]:
     }
     yield from table("logger.", wandb, meanings(schema.WandbConfig))
 
+    yield "## pretrain\n"
+    yield from choices("pretrain")
+    yield from table("pretrain.", own_keys("pretrain", "masked"), meanings(schema.PretrainConfig))
+
     yield "## Other groups\n"
     for group in ("loss", "callbacks", "debug", "experiment"):
         yield from choices(group)
@@ -126,6 +130,8 @@ def lines() -> Iterator[str]:
     yield "## compare\n\nBeside [`candidates`](comparing.md#candidates), and every key of `train`.\n"
     yield from table("", Options().model_dump(exclude={"budget"}), meanings(Options))
     yield from table("budget.", Budget().model_dump(), meanings(Budget))
+
+    yield from choices("study")
 
     yield "## task\n"
     for name, text in presets.choices("task").items():

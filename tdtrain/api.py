@@ -27,7 +27,19 @@ if TYPE_CHECKING:
     from tdtrain.comparison.report import Comparison
     from tdtrain.runs.run import Run
 
-COMPARE_KEYS = ("candidates", "seeds", "lrs", "match", "budget", "sweep", "jobs", "launcher", "slurm")
+COMPARE_KEYS = (
+    "candidates",
+    "seeds",
+    "lrs",
+    "match",
+    "budget",
+    "sweep",
+    "test",
+    "study",
+    "jobs",
+    "launcher",
+    "slurm",
+)
 LIBRARY_VARIABLES = re.compile(
     "(TORCH|TRITON|CUBLAS|CUDA|KMP|PL|WANDB|HF|TF|MASTER|GLOO)|(NODE_|LOCAL_)?RANK|WORLD_SIZE"
 )
@@ -105,6 +117,8 @@ def compare(
     match: str | None = None,
     budget: dict[str, float] | None = None,
     sweep: Mapping[str, Iterable[Any]] | list[dict[str, Any]] | None = None,
+    test: dict[str, Any] | None = None,
+    study: str | None = None,
     jobs: int | None = None,
     launcher: str | None = None,
     slurm: dict[str, Any] | None = None,
@@ -122,6 +136,9 @@ def compare(
         match: what is made equal: `parameters` (the default), `flops`, `time` or `none`.
         budget: `{"parameters": N}` sizes every candidate to N; `{"seconds": S}` trains each run for S.
         sweep: a comparison for each value or combination, as in `{"task.occupancy": [1, 0.5, 0.1]}`.
+            Settings that differ only in keys such as `test.shape` share their trained runs.
+        test: keys of the task for the test alone, as in `{"shape": [32, 32]}`.
+        study: the name of a shipped study, whose keys the given ones override.
         jobs: runs side by side; by default one for each GPU or core.
         launcher: `local`, or `slurm` with submitit's parameters in `slurm`.
         keys: those of `train`, for every candidate. If `out` holds a comparison, it goes on.
@@ -136,17 +153,19 @@ def compare(
         config = Request(shared).config(allow_missing=True)
 
         from tdtrain.comparison.session import Session, run_sessions
-        from tdtrain.comparison.study import STUDY_FILE, run_study
+        from tdtrain.comparison.study import STUDY_FILE, run_study, with_preset
 
-        keywords |= own | {"jobs": jobs, "launcher": launcher, "slurm": slurm}
-        out = Path(
-            config.out
-            or new_folder("compare" if sweep is None else "study", (config.datamodule or config.task).spec)
-        ).expanduser()
-        if sweep is not None or (out / STUDY_FILE).exists():
-            study = run_study(out, sweep, keywords)
-            _require_a_verdict(study.comparisons)
-            return study
+        keywords |= (
+            own | {"jobs": jobs, "launcher": launcher, "slurm": slurm} | ({"test": test} if test else {})
+        )
+        if study is not None:
+            sweep, keywords = with_preset(study, sweep, keywords)
+        is_study, data = sweep is not None or bool(test), study or (config.datamodule or config.task).spec
+        out = Path(config.out or new_folder("study" if is_study else "compare", data)).expanduser()
+        if is_study or (out / STUDY_FILE).exists():
+            found = run_study(out, sweep, keywords)
+            _require_a_verdict(found.comparisons)
+            return found
         (comparison,) = run_sessions([Session(out, keywords)], out)
     _require_a_verdict([comparison])
     return comparison

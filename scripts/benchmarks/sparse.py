@@ -58,7 +58,9 @@ def _slots(model: tdtrain.LatticeModel, present: Tensor) -> float:
         return attention(q, *others, **options)
 
     hooks = [block.register_forward_pre_hook(begin_layer) for block in model.stack.branches]
-    hooks += [part.register_forward_pre_hook(count_rows) for part in model.modules() if isinstance(part, Mixer)]
+    hooks += [
+        part.register_forward_pre_hook(count_rows) for part in model.modules() if isinstance(part, Mixer)
+    ]
     with mock.patch.object(F, "scaled_dot_product_attention", counted_attention):
         model(model.embed.weight.new_empty(*present.shape, 1), present)
     for hook in hooks:

@@ -1,12 +1,13 @@
 """A trained run on other arrays."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from tdtrain.data import Description
-from tdtrain.data.task import Forward
+from tdtrain.data.task import Forward, Inputs
 from tdtrain.errors import UsageError, note
 from tdtrain.files import replacing, write_csv
 from tdtrain.lattice.geometry import Lattice
@@ -57,13 +58,16 @@ def fitted(samples: Samples, trained: Description) -> tuple[Samples, Lattice]:
     return samples, lattice if shape == lattice.shape else lattice.resized(shape)
 
 
+def input_batches(samples: Samples, lattice: Lattice) -> Iterator[Inputs]:
+    return (Inputs(*inputs_at(samples, rows, lattice)) for rows in chunks(samples, values=VALUES_PER_CALL))
+
+
 def predict(
     trained: Description, forward: Forward, samples: Samples, channels_first: bool | None
 ) -> dict[str, np.ndarray]:
     """`y` has the form that it had in training. Classes also get their `probabilities`."""
     samples, lattice = fitted(samples, trained)
-    pieces = chunks(samples, values=VALUES_PER_CALL)
-    output = torch.cat([forward(*inputs_at(samples, rows, lattice)) for rows in pieces])
+    output = torch.cat([forward(x, present) for x, present, _ in input_batches(samples, lattice)])
     present = None if samples.present is None else samples.present.astype(bool)
     if present is not None:
         exists = present.reshape(len(present), -1).any(1) if trained.pooled else present

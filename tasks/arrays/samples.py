@@ -77,13 +77,13 @@ class ArrayReader(NamedTuple):
         """For masks and tags alone. Named codes are looked for as each batch is read."""
         return ValueRules(None, self.not_missing, self.mask_and_scale)
 
-    def file(self, path: str | Path, key: str, *, targets: bool = True) -> Samples:
-        """Without `targets`, the file may be a single array."""
+    def file(self, path: str | Path, key: str, *, targets: bool | None = True) -> Samples:
+        """Without `targets`, the file may be a single array. None reads them if it has any further array."""
         file = ArrayFile(path, key, self.own_marks)
         x = file.find(self.x, "task.x") if targets else file.inputs(self.x)
-        y = file.find(self.y, "task.y") if targets else None
         mask = file.find(self.present, "task.present") if self.present else file.get("present")
         groups = file.get(self.groups) if self.groups else None
+        y = file.find(self.y, "task.y") if targets or (targets is None and file.unread()) else None
         if unused := [name for name in file.unread() if name.lower() != self.y.lower()]:
             note(
                 f"{len(unused):,} array(s) of {file.path} are not used: {', '.join(unused[:5])}. "
@@ -142,9 +142,9 @@ def note_if_channels_seem_first(samples: Samples) -> None:
         )
 
 
-def _guess_rank(x: np.ndarray, y: np.ndarray) -> int:
+def _guess_rank(x: np.ndarray, y: np.ndarray | None) -> int:
     """The number of axes between the samples and the channels. A short last axis is taken for channels."""
-    if y.ndim > 1 and y.shape != x.shape:
+    if y is not None and y.ndim > 1 and y.shape != x.shape:
         if y.shape == x.shape[:-1] or (y.ndim > 2 and y.shape[:-1] == x.shape[:-1]):
             return x.ndim - 2
         if y.shape[:-1] == x.shape:

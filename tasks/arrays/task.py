@@ -1,6 +1,6 @@
 """The user's own arrays: a value or a class, for each cell or for each sample."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ from tdtrain.data import (
     Split,
 )
 from tdtrain.data.baselines import constant_baseline, majority_baseline
+from tdtrain.data.task import Inputs
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
@@ -38,7 +39,7 @@ from ..samples.task import SampleTask
 from .describing import catalog_of, describe
 from .files import portable
 from .labels import classes_at
-from .prediction import fitted, predict, write_predictions
+from .prediction import fitted, input_batches, predict, write_predictions
 from .samples import Array, ArrayReader, Samples, note_if_channels_seem_first
 from .values import check_numbers, inputs_at, numbers_at
 
@@ -48,7 +49,7 @@ class ArrayKeys(SplitKeys):
     path: str | Path | None = None
     test_path: str | Path | None = None
     x: str | Array = "x"
-    y: str | Array = "y"
+    y: str | Array | None = "y"
     rank: PositiveInt | None = None
     names: list[str] | None = None
     time: bool = False
@@ -77,6 +78,7 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         test_path: the same, to be the test split.
         x: `(N, *shape[, C])`, as an array, a tensor or a name in the file. NaN is a missing input.
         y: `(N, *shape[, K])` for each cell, or `(N[, K])` for each sample. NaN is not scored.
+            `pretrain` needs none, and `null` leaves a file's other arrays unread.
         present: `(N, *shape)` or `shape`, false where a cell is absent. A file's `present` needs no naming.
         channels_first: the channels of `x` and `y` come right after the samples, as in PyTorch.
         rank, names: the number of axes between samples and channels, and their names.
@@ -100,12 +102,21 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         if keys.in_memory and (keys.path or isinstance(keys.present, str)):
             raise UsageError("Give either a path, or x, y and present as arrays.")
         reading = self._reading(rank=keys.rank or (len(keys.names) + keys.time if keys.names else None))
-        main = self._samples(reading)
+        main = self._samples(
+            reading, None if isinstance(keys.y, str) and keys.y == "y" else keys.y is not None
+        )
+        if main.y is None:
+            self.lacks_targets = (
+                f"There are no targets in {main.source}. Give x and y, as arrays, in one file, or in a folder "
+                "that holds x.npy and y.npy."
+            )
+        main = _with_stand_in(main)
         if reading.channels_first is None and not (reading.rank or keys.time):
             note_if_channels_seem_first(main)
         if not keys.test_path:
             return {"train": main}
-        test = reading._replace(rank=main.x.ndim - 2).file(keys.test_path, "task.test_path")
+        reading = reading._replace(rank=main.x.ndim - 2)
+        test = _with_stand_in(reading.file(keys.test_path, "task.test_path", targets=not self.lacks_targets))
         assert main.y is not None and test.y is not None
         if (test.x.shape[1:], test.y.shape[1:]) != (main.x.shape[1:], main.y.shape[1:]):
             raise UsageError(
@@ -116,8 +127,13 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
 
     def read_to_evaluate(self) -> dict[Split, Samples]:
         reading, test_path = self._run_reading(), self.keys.test_path
-        samples = reading.file(test_path, "task.test_path") if test_path else self._samples(reading)
-        samples, self._test_lattice = fitted(samples, self.description)
+        targets = not self.description.facts.get("lacks_targets")
+        samples = (
+            reading.file(test_path, "task.test_path", targets=targets)
+            if test_path
+            else self._samples(reading, targets)
+        )
+        samples, self._test_lattice = fitted(_with_stand_in(samples), self.description)
         if not self.description.classes:
             check_numbers(samples)
         return {"test" if test_path or self.keys.in_memory else "train": samples}
@@ -149,7 +165,9 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
             described,
             lattice=lattice,
             missing_inputs=described.missing_inputs or self.symmetries.loses_cells,
-            facts=described.facts | {"missing": keys.missing, "channels_first": keys.channels_first},
+            facts=described.facts
+            | {"missing": keys.missing, "channels_first": keys.channels_first}
+            | ({"lacks_targets": True} if self.lacks_targets else {}),
         )
 
     @classmethod
@@ -171,6 +189,10 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         y = self._predictions(forward, data)["y"]
         x = data[0] if isinstance(data, tuple) else data
         return torch.from_numpy(y) if isinstance(x, Tensor) and y.dtype.kind != "U" else y
+
+    @classmethod
+    def inputs_of(cls, trained: Description, options: dict[str, Any], data: Any) -> Iterator[Inputs]:
+        return input_batches(*fitted(cls._for_run(trained, options)._given(data), trained))
 
     @classmethod
     def predict_file(
@@ -268,30 +290,36 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
             }
         )
 
-    def _samples(self, reading: ArrayReader) -> Samples:
+    def _samples(self, reading: ArrayReader, targets: bool | None) -> Samples:
+        """`targets=None` takes them if there are any."""
         keys = self.keys
         if keys.in_memory:
-            if isinstance(keys.x, str) or isinstance(keys.y, str):
+            y = keys.y if isinstance(keys.y, Array) and targets is not False else None
+            if isinstance(keys.x, str) or (targets and y is None):
                 raise UsageError("Give either a path, or x, y and present as arrays.")
-            return reading.arrays(keys.x, keys.y, None if isinstance(keys.present, str) else keys.present)
+            return reading.arrays(keys.x, y, None if isinstance(keys.present, str) else keys.present)
         if not keys.path:
             raise UsageError(
                 "There is no data. Give a file as task.path=..., or in Python arrays as x and y."
             )
-        return reading.file(keys.path, "task.path")
+        return reading.file(keys.path, "task.path", targets=targets)
 
     def _predictions(self, forward: Forward, data: Any) -> dict[str, np.ndarray]:
+        return predict(self.description, forward, self._given(data), self._run_reading().channels_first)
+
+    def _given(self, data: Any) -> Samples:
         reading = self._run_reading()
         x, present = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
         if isinstance(data, str | Path):
-            samples = reading.file(data, "input", targets=False)
-        elif isinstance(x, Array) and isinstance(present, Array | None):
-            samples = reading.arrays(x, None, present)
-        else:
-            raise UsageError(
-                f"Arrays predicts from x, (x, present) or a path, not from a {type(data).__name__}."
-            )
-        return predict(self.description, forward, samples, reading.channels_first)
+            return reading.file(data, "input", targets=False)
+        if isinstance(x, Array) and isinstance(present, Array | None):
+            return reading.arrays(x, None, present)
+        raise UsageError(f"Arrays predicts from x, (x, present) or a path, not from a {type(data).__name__}.")
+
+
+def _with_stand_in(samples: Samples) -> Samples:
+    """For the targets, if there are none."""
+    return samples._replace(y=np.zeros(len(samples.x), np.float32)) if samples.y is None else samples
 
 
 def _symmetries(names: Sequence[str], lattice: Lattice) -> Symmetries:

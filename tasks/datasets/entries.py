@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from tdtrain.errors import UsageError
@@ -18,7 +19,7 @@ Fields = dict[str, Tensor]
 """`x`, `y`, perhaps `present` and `GROUP`, and the further inputs."""
 
 OWN = ("x", "y", "present")
-GROUP = "task.groups"
+GROUP, STAND_IN = "task.groups", "no target"
 AS_STORED = ValueRules(mask_and_scale=False)
 
 
@@ -26,7 +27,7 @@ class Entries(NamedTuple):
     """Which entries the samples have, and what each becomes."""
 
     columns: dict[str, str]
-    """The name in a dict of `x`, of `y`, and perhaps of `GROUP`."""
+    """The name in a dict of `x`, of `y`, which may be `STAND_IN`, and perhaps of `GROUP`."""
     shapes: dict[str, list[int]]
     rules: ValueRules
     narrowed: Sequence[str] = ()
@@ -90,7 +91,23 @@ def stacked(samples: Sequence[Fields]) -> Fields:
     return {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
 
 
+def has_targets(sample: Any, x: str, groups: str | None) -> bool:
+    """Whether it has any entry that may be one."""
+    if isinstance(sample, Mapping):
+        return bool(sample.keys() - {x, "present", groups})
+    return not _is_input(sample) and not (isinstance(sample, tuple | list) and len(sample) == 1)
+
+
+def _is_input(sample: Any) -> bool:
+    return isinstance(sample, Tensor | np.ndarray | Image.Image)
+
+
 def _by_name(sample: Any, columns: dict[str, str], where: str) -> dict[str, Any]:
+    if columns.get("y") == STAND_IN:
+        if not isinstance(sample, Mapping):
+            parts = [sample] if _is_input(sample) or not isinstance(sample, tuple | list) else sample
+            sample = dict(zip((columns["x"], "y", "present"), parts, strict=False))
+        sample = {**sample, STAND_IN: 0.0}
     if not isinstance(sample, Mapping):
         if not isinstance(sample, tuple | list) or len(sample) not in (2, 3):
             raise UsageError(

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from tdtrain.data import Description, Forward
-from tdtrain.data.task import PREDICTED_AT_ONCE
+from tdtrain.data.task import PREDICTED_AT_ONCE, Inputs
 from tdtrain.errors import UsageError
 
 from ..values import ValueRules
@@ -24,18 +24,28 @@ from .streams import Stream, reader_for
 def predict_samples(trained: Description, forward: Forward, data: Any, column: str, rules: ValueRules) -> Any:
     """An absent cell is NaN, or the class -1. Tensors give a tensor, and all else an array."""
     shapes, n_classes, pieces = trained.facts["shapes"], len(trained.facts.get("class_counts", ())), []
-    data = dict(zip((column, "present"), data, strict=False)) if isinstance(data, tuple) else data
-    data = {column: data} if isinstance(data, Tensor | np.ndarray) else data
-    for fields in _batches(_samples(data, column, shapes["x"]), shapes, column, rules):
-        x, present = fields.pop("x"), fields.pop("present").bool() if "present" in fields else None
-        _check_inputs(x, present, trained, rules)
-        output, shape = forward(x, present, **fields), (len(x), *shapes["y"])
+    data = _by_column(data, column)
+    for x, present, further in input_batches(trained, data, column, rules):
+        output, shape = forward(x, present, **further or {}), (len(x), *shapes["y"])
         y = logits(output, shape, n_classes).argmax(-1) if n_classes else shaped(output, shape)
         pieces.append(y if present is None or trained.pooled else unscored(y, ~present))
     if not pieces:
         raise UsageError("There are no samples to predict from.")
     is_tensor = isinstance(data, Mapping) and isinstance(data[column], Tensor)
     return torch.cat(pieces) if is_tensor else torch.cat(pieces).numpy()
+
+
+def input_batches(trained: Description, data: Any, column: str, rules: ValueRules) -> Iterator[Inputs]:
+    shapes = trained.facts["shapes"]
+    for fields in _batches(_samples(_by_column(data, column), column, shapes["x"]), shapes, column, rules):
+        x, present = fields.pop("x"), fields.pop("present").bool() if "present" in fields else None
+        _check_inputs(x, present, trained, rules)
+        yield Inputs(x, present, fields)
+
+
+def _by_column(data: Any, column: str) -> Any:
+    data = dict(zip((column, "present"), data, strict=False)) if isinstance(data, tuple) else data
+    return {column: data} if isinstance(data, Tensor | np.ndarray) else data
 
 
 def _check_inputs(x: Tensor, present: Tensor | None, trained: Description, rules: ValueRules) -> None:

@@ -1,5 +1,6 @@
 """The user's own torch and Hugging Face data sets."""
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -12,6 +13,8 @@ from torch import Tensor
 from tdtrain.data import Batch, Description, Draw, Findings, Forward, Predict, Scaling, Split
 from tdtrain.data.baselines import constant_baseline, majority_baseline
 from tdtrain.data.draws import generator
+from tdtrain.data.pretraining import NOT_TO_LEARN
+from tdtrain.data.task import Inputs
 from tdtrain.errors import UsageError, note
 
 from ..arrays.labels import MAX_CLASSES
@@ -24,9 +27,9 @@ from ..samples.splitting import Cut, cut_in_order, cut_shuffled
 from ..samples.summary import channel_summary, chosen_units
 from ..samples.task import SampleTask
 from .describing import SampleForm, unscored
-from .entries import GROUP, Fields
+from .entries import GROUP, STAND_IN, Fields, has_targets
 from .objectives import ShapedClassification, ShapedRegression
-from .prediction import predict_samples
+from .prediction import input_batches, predict_samples
 from .reading import DatasetReader, class_labels, plain
 from .streams import Stream, reader_for
 
@@ -42,7 +45,7 @@ class DatasetKeys(SampleKeys):
     time: bool = False
     _: KW_ONLY
     x: str = "x"
-    y: str = "y"
+    y: str | None = "y"
     same_units: bool | None = None
     groups: str | None = None
 
@@ -57,7 +60,8 @@ class Datasets(SampleTask[DatasetReader], keys=DatasetKeys):
 
     Args:
         train, val, test: without `test`, half of `val` is set aside for it.
-        x, y: the entries of a dict, or the columns, that are the input and the target.
+        x, y: the entries of a dict, or the columns, that are the input and the target. For `pretrain`, a
+            sample may be `x` alone, and `y` may be `null`.
         kind: by default one integer or boolean for each sample or cell is a class. Classes count from 0,
             and a negative one, like a NaN target, is not scored.
         n_classes: by default those of a `ClassLabel`, or one more than the largest class in a survey.
@@ -119,9 +123,10 @@ class Datasets(SampleTask[DatasetReader], keys=DatasetKeys):
 
     def fit(self) -> Description:
         keys, surveys = self.keys, [self.pools[split].survey for split in ("train", "val", "test")]
-        labels = class_labels(keys.train, keys.y) if self.form.has_classes else None
+        labels = class_labels(keys.train, keys.y) if self.form.has_classes and keys.y else None
         n_classes = keys.n_classes or len(labels or ())
         described = self.form.describe(surveys, n_classes, keys.names, keys.time)
+        described.facts.update({"lacks_targets": True} if self.lacks_targets else {})
         return replace(described, classes=labels if len(labels or ()) == described.d_output else None)
 
     @classmethod
@@ -145,6 +150,11 @@ class Datasets(SampleTask[DatasetReader], keys=DatasetKeys):
         """`y` as in training, for `x`, `(x, present)`, a dict of such arrays, or a data set of dicts."""
         return predict_samples(self.description, forward, data, self.keys.x, self.keys.rules)
 
+    @classmethod
+    def inputs_of(cls, trained: Description, options: dict[str, Any], data: Any) -> Iterator[Inputs]:
+        keys = cls._for_run(trained, options).keys
+        return input_batches(trained, data, keys.x, keys.rules)
+
     def size(self, split: Split) -> int:
         return len(self.rows[split] if self.pools[split].is_known_whole else self.pools[split])
 
@@ -158,7 +168,7 @@ class Datasets(SampleTask[DatasetReader], keys=DatasetKeys):
             return self._batch(reader.drawn(draw, self.rows["train"]))
         batch = self._batch(reader.drawn(draw))
         is_barred = torch.tensor([digest in self._barred for digest in self.form.digests(batch).tolist()])
-        return batch._replace(y=unscored(batch.y, is_barred))
+        return batch._replace(y=unscored(batch.y, is_barred), extra={NOT_TO_LEARN: is_barred})
 
     def defaults(self) -> dict[str, Any]:
         return sample_defaults(self)
@@ -208,8 +218,18 @@ class Datasets(SampleTask[DatasetReader], keys=DatasetKeys):
         """The first of the `datasets` shows the entries, unless a run has settled their `shapes`."""
         keys, datasets = self.keys, {split: plain(dataset) for split, dataset in datasets.items()}
         kinds = {split: reader_for(split, dataset) for split, dataset in datasets.items()}
-        columns = {"x": keys.x, "y": keys.y} | ({GROUP: keys.groups} if keys.groups else {})
         first = next(iter(datasets))
+        if shapes:
+            is_labelled = not self.description.facts.get("lacks_targets")
+        else:
+            samples = kinds[first].first_samples(datasets[first])
+            is_labelled = keys.y != "y" or not samples or has_targets(samples[0], keys.x, keys.groups)
+        y = keys.y if keys.y and is_labelled else STAND_IN
+        columns = {"x": keys.x, "y": y} | ({GROUP: keys.groups} if keys.groups else {})
+        if y == STAND_IN:
+            self.lacks_targets = (
+                "The samples have no targets. Give each as (x, y), (x, y, present) or a dict."
+            )
         entries = kinds[first].entries_of(first, datasets[first], columns, keys.rules)
         if shapes:
             entries = entries._replace(shapes=shapes | ({GROUP: []} if keys.groups else {}))

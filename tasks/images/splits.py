@@ -14,12 +14,16 @@ from .pictures import Pictures
 from .sources import Found, ImageFinder
 
 Splits = dict[Split, Pictures]
+WHOLE_SPLITS = "splits_with_unlabelled"
 
 
 def training_splits(
-    source: ImageFinder, path: str | Path, test_path: str | Path | None
+    source: ImageFinder, path: str | Path, test_path: str | Path | None, with_unlabelled: bool
 ) -> tuple[Splits, list[Any], dict[str, Any]]:
-    """The splits that the data has, their classes, and the facts that a run keeps of a hub data set."""
+    """The splits that the data has, their classes, and the facts that a run keeps of how they were found.
+
+    Images with no class are kept if none has one, and `with_unlabelled` in the training split.
+    """
     main = source.find(path, "task.path")
     found, splits, facts = [main], dict(main.splits), dict[str, Any]()
     if "revision" in main.keys:
@@ -30,15 +34,12 @@ def training_splits(
         found.append(_for(test_path, source, facts).find(test_path, "task.test_path", classes))
         if "test" in splits:
             note(f"task.test_path takes the place of the {len(splits['test']):,} test images of {path}.")
-        splits["test"] = _tested(found[-1], test_path)
+        splits["test"] = _tested(found[-1], test_path, needs_labels=bool(classes))
     source.require_keys_used(found, path)
     classes = _classes(splits.values())
-    if len(classes) < 2:
-        raise UsageError(
-            f"{path} has {len(classes)} class(es), and needs two or more. Give the folder that holds a "
-            "folder for each class, or name the label column with task.label=."
-        )
-    return _with_training(_labelled_only(splits, classes), main, path), classes, facts
+    whole = [*SPLITS] if not classes else ["train"] if with_unlabelled else []
+    facts |= {WHOLE_SPLITS: whole} if whole else {}
+    return _with_training(_labelled_only(splits, classes, whole), main, path), classes, facts
 
 
 def evaluation_splits(
@@ -46,11 +47,12 @@ def evaluation_splits(
 ) -> Splits:
     """The test split, or if the data has none, those that it is cut from."""
     classes, source = trained.classes or [], _for(test_path or path, source, trained.facts)
+    whole = trained.facts.get(WHOLE_SPLITS, ())
     if test_path:
-        tested = _tested(source.find(test_path, "task.test_path", classes), test_path)
-        return _labelled_only({"test": tested}, classes)
+        tested = _tested(source.find(test_path, "task.test_path", classes), test_path, not whole)
+        return _labelled_only({"test": tested}, classes, SPLITS if whole else ())
     main = source.find(path, "task.path", classes)
-    splits = _labelled_only(main.splits, classes)
+    splits = _labelled_only(main.splits, classes, whole)
     return {"test": splits["test"]} if "test" in splits else _with_training(splits, main, path)
 
 
@@ -73,10 +75,11 @@ def _with_training(splits: Splits, main: Found, path: object) -> Splits:
     return splits
 
 
-def _tested(found: Found, path: object) -> Pictures:
+def _tested(found: Found, path: object, needs_labels: bool) -> Pictures:
     """Of a test set that has splits of its own, the labelled one that is furthest from training."""
     splits = found.splits
-    usable = [name for name in reversed(SPLITS) if name in splits and _classes([splits[name]])]
+    usable = [name for name in reversed(SPLITS) if name in splits]
+    usable = [name for name in usable if _classes([splits[name]]) or not needs_labels]
     if not usable:
         raise UsageError(
             f"task.test_path={path} has no labelled images to test. Put each class in a folder of its own, "
@@ -97,20 +100,19 @@ def _classes(splits: Collection[Pictures]) -> list[Any]:
     return others if blanks else sorted(found)
 
 
-def _labelled_only(splits: Splits, classes: Collection[Any]) -> Splits:
-    """A split with no label at all, as a competition's test images are, is dropped."""
+def _labelled_only(splits: Splits, classes: Collection[Any], whole: Collection[str]) -> Splits:
+    """But for the splits that stay `whole`. One with no label, as a competition's test split, is dropped."""
     kept, known = {}, set(classes)
     for split, pictures in splits.items():
-        others = [place for place, label in enumerate(pictures.labels) if label not in known]
+        others = [i for i, label in enumerate(pictures.labels) if label not in known and split not in whole]
         for place in others:
             if (label := pictures.labels[place]) not in (None, *UNLABELLED):
                 where = pictures.at([place])[0].where
                 raise UsageError(f"The run never saw the class {label!r} of {where}. Relabel or remove it.")
         if others:
             where = pictures.at(others[:1])[0].where
-            note(f"{len(others):,} image(s) have no class and are left out, such as {where}.")
+            use = " Only pretrain=masked learns from them." if split == "train" else ""
+            note(f"{len(others):,} image(s) have no class and are left out, such as {where}.{use}")
         if len(others) < len(pictures):
-            kept[split] = pictures.take(
-                [place for place, label in enumerate(pictures.labels) if label in known]
-            )
+            kept[split] = pictures.take(sorted({*range(len(pictures))} - {*others}))
     return kept

@@ -1,9 +1,10 @@
 """Image classification. A model takes pixels in [0, 1], channels last."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ from torch import Tensor
 from tdtrain.data import Batch, Classification, Description, Draw, Findings, Forward, Predict, Split
 from tdtrain.data.baselines import majority_baseline
 from tdtrain.data.listing import users_files
-from tdtrain.errors import UsageError
+from tdtrain.data.task import Inputs
+from tdtrain.errors import UsageError, without_notes
 from tdtrain.figures.pictures import pictures_figure
 from tdtrain.files import write_csv
 
@@ -22,7 +24,7 @@ from ..rasters import Bands
 from ..samples.augmentation import augmented
 from ..samples.catalog import Catalog
 from ..samples.class_scores import class_scores
-from ..samples.defaults import harmless_moves, sample_defaults
+from ..samples.defaults import NO_MOVES, harmless_moves, sample_defaults
 from ..samples.keys import SplitKeys
 from ..samples.simple_models import simple_models
 from ..samples.split_names import SplitNames
@@ -30,7 +32,7 @@ from ..samples.task import SampleTask
 from .inspection import inspect_all
 from .listing import is_data
 from .pictures import Pictures
-from .prediction import predict_images
+from .prediction import image_batches, predict_images
 from .preprocessing import (
     as_trained,
     decoder_of,
@@ -101,22 +103,44 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
     keys: ImageKeys
     automatic = ("channels", "mean", "std", "resample")
     for_training = ("flip", "crop")
+    _with_unlabelled = False
 
     def read(self) -> dict[Split, Inspected]:
         keys = self.keys
         if keys.size:
             lattice_of(keys.size)  # checks its limit before any image is read
-        splits, self.classes, self._hub_facts = training_splits(keys.source, keys.path, keys.test_path)
+        splits, self.classes, self._found = training_splits(
+            keys.source, keys.path, keys.test_path, self._with_unlabelled
+        )
+        if len(self.classes) < 2:
+            self.lacks_targets = (
+                f"{keys.path} has {len(self.classes)} class(es), and needs two or more. Give the folder that "
+                "holds a folder for each class, or name the label column with task.label=."
+            )
         return self._inspected(splits)
+
+    def for_pretraining(self) -> Self:
+        train = self.pools["train"].pictures
+        if len(train) == len(train.images):
+            return self
+        task = object.__new__(type(self))
+        vars(task).update(vars(self), _with_unlabelled=True)
+        with without_notes():
+            task._fit(task._divide(task.read()))
+        return task
 
     def read_to_evaluate(self) -> dict[Split, Inspected]:
         keys = self.keys
+        self.classes = self.description.classes or []
         return self._inspected(evaluation_splits(self.description, keys.source, keys.path, keys.test_path))
 
     def catalog(self, pool: Inspected) -> Catalog:
         pictures, facts = pool
         catalog = Catalog.of([facts["thumbnail"]], digests=facts["digest"], names=files_of(pictures))
-        return catalog.labelled(pictures.labels).grouped(groups_of(pictures))
+        known = set(self.classes)
+        catalog = catalog.labelled([str(label) for label in pictures.labels])
+        classes = np.where([label in known for label in pictures.labels], catalog.classes, 0)
+        return replace(catalog, classes=classes).grouped(groups_of(pictures))
 
     def fit(self) -> Description:
         splits = {split: self._part(split) for split in self.rows}
@@ -127,9 +151,7 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         for part in splits.values():
             require_fitting(*part, described, self.keys.rules)
         counts = Counter(train.pictures.labels)
-        facts = (
-            described.facts | self._hub_facts | {"class_counts": [counts[label] for label in self.classes]}
-        )
+        facts = described.facts | self._found | {"class_counts": [counts[label] for label in self.classes]}
         return replace(
             described, classes=self.classes, inherited_keys=preprocessing_keys(described), facts=facts
         )
@@ -153,7 +175,7 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         self.pictures = {split: self._part(split).pictures for split in self.rows}
         number = {label: index for index, label in enumerate(self.classes)}
         self.labels = {
-            split: torch.tensor([number[label] for label in pictures.labels])
+            split: torch.tensor([number.get(label, -1) for label in pictures.labels])
             for split, pictures in self.pictures.items()
         }
         self._decoded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
@@ -162,6 +184,10 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         """A DataFrame for a path or a list of paths or PIL images; labels for an array of images."""
         table = predict_images(self.description, vars(self.keys), forward, data)
         return np.array(table["label"].tolist()) if isinstance(data, np.ndarray | Tensor) else table
+
+    @classmethod
+    def inputs_of(cls, trained: Description, options: dict[str, Any], data: Any) -> Iterator[Inputs]:
+        return (Inputs(x) for _, x in image_batches(trained, vars(cls._for_run(trained, options).keys), data))
 
     @classmethod
     def predict_file(
@@ -202,7 +228,8 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         return batch._replace(x=augmented(batch.x, draw, self.flip, self.crop))
 
     def defaults(self) -> dict[str, Any]:
-        return sample_defaults(self) | {"task": harmless_moves(self, fill=0.0)}
+        is_labelled = not (self.lacks_targets or self._with_unlabelled)
+        return sample_defaults(self) | {"task": harmless_moves(self, fill=0.0) if is_labelled else NO_MOVES}
 
     def baselines(self) -> dict[str, Predict]:
         chance = {"chance": majority_baseline(self.description.facts["class_counts"])}

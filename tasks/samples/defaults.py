@@ -33,7 +33,7 @@ def sample_defaults(task: Task) -> dict[str, Any]:
             "model": {"overlap": 1, "position_scale": 0.2} if _is_field(task) else {},
             "trainer": {"max_steps": steps, "val_check_interval": steps // 10},
         }
-    patch = math.ceil(max(shape) / round((16 if max(shape) <= SMALL else 64) ** (1 / len(shape))))
+    patch = _patch_for(shape, tokens=16 if max(shape) <= SMALL else 64)
     model = {"patch": patch, "overlap": min(patch // 3, 4), "d_model": 64}
     if is_pictures(described) and max(shape) <= SMALL and described.d_input <= COLOURS:
         # A convolution gains more than two further layers would, in less time.
@@ -45,6 +45,18 @@ def sample_defaults(task: Task) -> dict[str, Any]:
         "scheduler": {"name": "trapezoid"},
         "trainer": {"max_steps": steps, "val_check_interval": steps // 5},
     }
+
+
+def sample_pretraining_defaults(task: Task) -> dict[str, Any]:
+    """Most tokens are hidden, so whole samples get more of them, and the usual depth."""
+    keys, shape = task.defaults(), [size for size in task.description.lattice.shape if size > 1]
+    if task.description.pooled and "patch" in keys.get("model", {}):
+        keys["model"] = {"patch": _patch_for(shape, tokens=64), "d_model": keys["model"]["d_model"]}
+    return keys
+
+
+def _patch_for(shape: list[int], tokens: int) -> int:
+    return math.ceil(max(shape) / round(tokens ** (1 / len(shape))))
 
 
 def _is_field(task: Task) -> bool:

@@ -52,7 +52,10 @@ def copies_of(seen: Seen, catalog: Catalog) -> np.ndarray:
     if not (len(seen[SKETCHES]) and is_new.any()):
         return copied
     sketches = np.concatenate([catalog.sketches, seen[SKETCHES]])
-    pairs = near_copies(sketches, np.append(catalog.classes, seen[CLASSES]))
+    classes = np.append(catalog.classes, seen[CLASSES])
+    pairs = near_copies(sketches, classes)
+    if classes.any() and not classes.all():  # a sample with no class may be a copy of any
+        pairs = np.concatenate([pairs, near_copies(sketches, np.zeros_like(classes))], 1)
     return copied | (is_new & _paired_with_later(pairs, len(catalog)))
 
 

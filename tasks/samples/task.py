@@ -15,6 +15,7 @@ from tdtrain.errors import UsageError, note
 
 from ..arguments import checked, require_as_trained
 from .catalog import Catalog
+from .defaults import sample_pretraining_defaults
 from .groups import with_groups
 from .independence import (
     DIGESTS,
@@ -143,10 +144,17 @@ class SampleTask(Task, Generic[Pool]):
         left = (key for key in self.automatic if key in fitted and getattr(self.keys, key) in (None, "auto"))
         return {key: fitted[key] for key in left}
 
+    def pretraining_defaults(self) -> dict[str, Any]:
+        return sample_pretraining_defaults(self)
+
     def starting_from(self, source: Description) -> Self:
         task = self._testing(lambda catalog: ~copies_of(source.arrays, catalog), source.arrays)
         task._remember(joined(task.description.arrays, source.arrays))
         return task
+
+    def unseen_by(self, sources: Sequence[Description]) -> Self:
+        seen = [source.arrays for source in sources]
+        return self._testing(lambda catalog: ~np.any([copies_of(own, catalog) for own in seen], 0), *seen)
 
     def as_trained(self, trained: Description) -> Self:
         return self._testing(partial(is_own_test, trained.arrays), trained.arrays)
@@ -246,7 +254,7 @@ class SampleTask(Task, Generic[Pool]):
         self._remember(seen_in(train, val))
         self.load()
 
-    def _testing(self, is_fair: Callable[[Catalog], np.ndarray], seen: Seen) -> Self:
+    def _testing(self, is_fair: Callable[[Catalog], np.ndarray], *seen: Seen) -> Self:
         """A copy with only such test samples. Where the data has others, they take the place of the rest."""
         task = object.__new__(type(self))  # `copy` would go through a subclass's form for pickling
         vars(task).update(vars(self))
@@ -254,7 +262,8 @@ class SampleTask(Task, Generic[Pool]):
             found = self._catalogs({home: self.pools[split] for split, home in self._homes.items()})
             catalogs = {split: found[home] for split, home in self._homes.items()}
             task._trade(catalogs, is_fair)
-            task._drop_seen(seen)
+            for by_one in seen:
+                task._drop_seen(by_one)
             task._fit(catalogs)
         return task
 

@@ -20,7 +20,7 @@ from tdtrain.config.targets import is_target
 from tdtrain.errors import UsageError
 
 TAKE_A_CLASS = (*presets.PARTS, *presets.OWN_CODE, "loss", "logger")
-MAY_BE_NULL = ("experiment", "debug", "loss", "callbacks", *presets.OWN_CODE)
+MAY_BE_NULL = ("pretrain", "experiment", "debug", "loss", "callbacks", *presets.OWN_CODE)
 
 
 class CommandLine:

@@ -39,8 +39,8 @@ def predict(arguments: list[str]) -> None:
 
 
 def export(arguments: list[str]) -> None:
-    keys = own_keys(arguments, ["run", "output"], OF_RUNS)
-    _run(keys).export(keys["output"], overwrite=keys["overwrite"])
+    keys = own_keys(arguments, ["run", "output"], OF_RUNS | {"mask": None})
+    _run(keys).export(keys["output"], mask=keys["mask"], overwrite=keys["overwrite"])
 
 
 def receptive_field(arguments: list[str]) -> None:
@@ -59,6 +59,9 @@ def compare(arguments: list[str]) -> None:
             say(f"\n{tables.label(setting)}")
             _say_comparison(comparison)
         say("\n".join(found.lead_changes) or "The lead does not change hands.")
+        for law in found.slopes.itertuples():
+            within = f"With {law.setting}, the" if law.setting else "The"
+            say(f"{within} error of {law.candidate} has the slope {law.slope:.2f} against {law.against}.")
     else:
         _say_comparison(found)
         for name, run, command in tables.commands(found.result):

@@ -15,6 +15,9 @@ def keywords_of(command: str, arguments: list[str]) -> dict[str, Any]:
     is_compare = command == "compare"
     if taken := (UNUSED_FLAGS | (set() if is_compare else {"-m", "--multirun"})) & set(arguments):
         raise UsageError(f"{command} does not take {taken.pop()}. Name the models with candidates=[...].")
+    if is_compare and (studies := [word for word in arguments if word.lstrip("+").startswith("study=")]):
+        others = [word for word in arguments if word not in studies]  # its keys are compare's, not Hydra's
+        return keywords_of(command, others) | {"study": studies[-1].partition("=")[2]}
     line = CommandLine(arguments)
     overrides = parse(line.typed, line.flags.multirun)
     for key in {override.key_or_group for override in overrides if override.is_hydra_override()}:

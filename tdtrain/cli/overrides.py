@@ -14,7 +14,7 @@ from tdtrain.config.keys import unflatten
 from tdtrain.config.overrides import quote
 from tdtrain.errors import UsageError, require_choice
 
-PATH_KEY = re.compile(r"out|run|input|output|init_from|model\.pretrained|task\.\w*path")
+PATH_KEY = re.compile(r"out|run|input|output|init_from|model\.pretrained|(task|test)\.\w*path")
 NAME_KEY = re.compile(r"task\.\w+|model\.order|candidates|monitor")
 """Those that may hold the names of columns, which are quoted if Hydra cannot read them as they are."""
 _PARSER = OverridesParser.create()

@@ -24,8 +24,8 @@ COMMANDS = {
         "[trainer.lattice_parallel=N] [trust_code=true] [overwrite=true]",
     ),
     "export": (
-        "Write a torch.export program that runs without tdtrain.",
-        "run=DIR output=FILE.pt2 [trust_code=true]",
+        "Write a torch.export program or an ONNX file, which runs without tdtrain.",
+        "run=DIR output=FILE.pt2|FILE.onnx [mask=true] [trust_code=true] [overwrite=true]",
     ),
     "compare": (
         "Compare compositions and mixers fairly, with a verdict.",
@@ -35,6 +35,8 @@ COMMANDS = {
         "  match=parameters  what is made equal: parameters, flops, time or none\n"
         "  budget.parameters=N, budget.seconds=S   the size of each candidate; the time of each run\n"
         "  -m KEY=a,b,c      a study: a comparison for each value, and a report over all\n"
+        "  -m test.shape=[8,8],[32,32]   train once, and test with each value of that key of the task\n"
+        "  study=NAME        a shipped study\n"
         "  jobs=N            runs side by side; by default one for each GPU or core\n"
         "  launcher=slurm    submit each run, with slurm.partition=..., slurm.time=MINUTES, ...",
     ),
@@ -66,7 +68,7 @@ def usage(command: str | None) -> str:
         summary, arguments = COMMANDS[command]
         lines = [summary, "", f"usage: tdtrain {command} {arguments}"]
     if command in (None, "train", "compare", "cost"):
-        for group in GROUPS:
+        for group in (*GROUPS, "study") if command == "compare" else GROUPS:
             lines += ["", f"{group}=", *_listing(choices(group))]
     return "\n".join(lines)
 

@@ -25,6 +25,7 @@ def command_for(folder: RunFolder, task: Task | None) -> str | None:
     for key in ("mixer", "optim", "scheduler"):
         if parts.get(key) == presets.usual(key, parts.get("task")):
             del parts[key]
+    parts |= {"pretrain": values["pretrain"]["name"]} if values["pretrain"] else {}
     usual = Request(parts).config(allow_missing=True)
     defaults = flatten((with_task_defaults(usual, task) if task else usual).values())
     keys = {key: value for key, value in flatten(values).items() if value != defaults.get(key)}

@@ -161,6 +161,10 @@ class ComparisonFolder:
         except UsageError as error:
             raise UsageError(f"{error}\nRemove that run's result.json, and it is scored again.") from None
 
+    def test_score(self, run: Trial) -> float | None:
+        result = self.run_folder(run).result()
+        return result["test"].get(result["metric"])
+
     def curve(self, run: Trial, column: str) -> list[tuple[int, float]]:
         """A column of `metrics.csv` by step, as far as it has been written."""
         file = self.run_folder(run).metrics

@@ -91,9 +91,10 @@ class Options(BaseModel):
 
 
 def refuse_unsuitable(config: Config) -> None:
-    if config.init_from or getattr(config.model, "pretrained", None):
+    if getattr(config.model, "pretrained", None):
         raise UsageError(
-            "compare starts each model from fresh weights. Leave out init_from and model.pretrained."
+            "compare cannot size model.pretrained. Fine-tune it with train, and give that run to a candidate "
+            "as init_from."
         )
     trainer = config.trainer
     if trainer.devices not in (1, "auto", -1) or trainer.num_nodes > 1 or trainer.lattice_parallel > 1:
@@ -120,6 +121,12 @@ def refuse_idle_keys(
     """Those, `given` to `compare` or `swept`, that the runs would not obey."""
     if len({folder_of(name) for name in configs}) < len(configs):
         raise UsageError("Two of the candidates' names would share a folder. Rename one.")
+    for name, config in configs.items():
+        if config.init_from and "init_from" not in candidates[name].own:
+            raise UsageError(
+                "init_from fits one model, so it belongs to a candidate: "
+                "candidates={pretrained: {init_from: RUN}, scratch: {}}."
+            )
     if "lrs" in given and not any(config.uses("optim") for config in configs.values()):
         raise UsageError("lrs has no effect, as the modules configure their own optimisers. Sweep module.lr.")
     budget = given.get("budget", {}).get("parameters")

@@ -144,7 +144,7 @@ def _run_record(schedule: Schedule, run: Trial, metric: str) -> dict[str, Any]:
     if run.seed == schedule.search_seed:
         return record
     curve = schedule.folder.curve(run, f"val/{metric}") or schedule.folder.curve(run, f"val_{metric}")
-    return record | {"test": result["test"].get(metric), "curve": curve}
+    return record | {"test": schedule.folder.test_score(run), "curve": curve}
 
 
 def _notes(row: Row, lrs: list[float]) -> list[str]:

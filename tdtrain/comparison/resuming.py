@@ -6,13 +6,17 @@ from typing import Any
 
 from tdtrain.comparison.folder import ComparisonFolder, Plan
 from tdtrain.comparison.planning import USUAL, Options
+from tdtrain.comparison.starts import with_shared_test
 from tdtrain.config.candidates import CANDIDATE_KEYS, SIDES, Candidate, chooses_parts, line_up, shared_keys
 from tdtrain.config.keys import TARGET, flatten, is_placeholder, merge, simplified, unflatten
+from tdtrain.config.request import identity
 from tdtrain.config.schema import Config, naming_keys
 from tdtrain.config.targets import is_target, require_trust, targets_in
 from tdtrain.errors import UsageError
 from tdtrain.runs.digests import config_digests
+from tdtrain.runs.folder import RunFolder
 from tdtrain.runs.resume import continued, differences, refuse_changes
+from tdtrain.runs.transfer import new_config, with_task_keys
 
 VARIED = ("seed", "optim.lr")
 """A run's folder is named after these, so other values only add runs."""
@@ -53,11 +57,14 @@ def candidate_configs(
 ) -> dict[str, Config]:
     """A candidate that has left work keeps its own settings, and a new one takes those that all share."""
     if plan is None:
-        return {name: request.config() for name, request in requests.items()}
+        return with_shared_test({name: _new_config(request) for name, request in requests.items()})
     configs, changes = {}, dict[str, str]()
     for name, request in requests.items():
-        begun = name if name in plan.sizings else next(iter(plan.sizings))
-        run, as_new = folder.work_of(begun)[0], request.config(allow_missing=True)
+        # Another's `init_from` may have set keys of the task.
+        begun = name if name in plan.sizings else min(plan.sizings, key=lambda other: _starts(folder, other))
+        is_new_start = name != begun and "init_from" in request.own
+        run = folder.work_of(begun)[0]
+        as_new = new_config(request) if is_new_start else request.config(allow_missing=True)
         stored, record = _as_planned(run.config(), plan, begun), run.record()
         if name != begun:
             stored = _with_own_parts(stored, as_new)
@@ -71,12 +78,29 @@ def candidate_configs(
             config._automatic = frozenset(
                 key for key in as_new._automatic | as_new._open if key.startswith(SIDES)
             )
-        configs[name] = config
         changes |= differences(stored, record, config, config_digests(config))
+        if is_new_start and config.uses("task"):
+            config = with_task_keys(
+                config, request, RunFolder(str(config.init_from)).description().inherited_keys
+            )
+        configs[name] = config
     refuse_changes(
         folder.path, "a comparison", {key: why for key, why in changes.items() if key not in VARIED}
     )
     return configs
+
+
+def _new_config(request: Candidate) -> Config:
+    config = request.config(allow_missing=True)
+    if "init_from" not in request.own:
+        return request.config()
+    if config.uses("task") and identity("task", request.given.get("task")) is None:
+        raise UsageError("Name the task with task=. A candidate's init_from brings only its model.")
+    return new_config(request)
+
+
+def _starts(folder: ComparisonFolder, candidate: str) -> bool:
+    return bool(folder.work_of(candidate)[0].config()["init_from"])
 
 
 def require_restorable(stored: Mapping[str, Any], given: Mapping[str, Any], trust_code: bool) -> None:
@@ -88,7 +112,8 @@ def require_restorable(stored: Mapping[str, Any], given: Mapping[str, Any], trus
             raise UsageError(
                 f"{key.removesuffix(f'.{TARGET}')} was an object in Python, {value}. Give it again."
             )
-        is_data = key.startswith(("task.", "logger.", "module.", "datamodule."))
+        is_data = key.startswith(("task.", "test.", "logger.", "module.", "datamodule.", "unseen_by"))
+        is_data = is_data or key.rpartition(".")[2] == "init_from"
         is_data = is_data and key != "task.name" and not key.endswith(TARGET)
         require_trust(targets_in(value) if is_data else list(filter(is_target, _texts(value))), trust_code)
 

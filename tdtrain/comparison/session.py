@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,7 +30,9 @@ from tdtrain.comparison.planning import (
 from tdtrain.comparison.report import Comparison, render_report
 from tdtrain.comparison.results import best_run, rows_and_verdict
 from tdtrain.comparison.resuming import candidate_configs, candidates_of, options_of
+from tdtrain.comparison.retesting import RetestedFolder
 from tdtrain.comparison.schedule import Schedule
+from tdtrain.comparison.starts import shared_task
 from tdtrain.comparison.tables import count, label
 from tdtrain.config.build import build_task, with_task_defaults
 from tdtrain.config.candidates import shared_keys
@@ -129,15 +132,22 @@ class Session:
         )
 
     def finish(self) -> Comparison:
-        write_json(self.folder.result_file, self._result())
-        comparison = Comparison(self.folder.path)  # in which whatever is not finite has become null
-        figures = comparison.figures()
-        write_text(self.folder.report_file, render_report(comparison.result, figures))
-        save_figures(self.folder.path, figures)
-        save_tables(self.folder.path / "tables" / "comparison", comparison)
+        comparison, figures = _written(self.folder, self._result(self.schedule))
         if isinstance(self.shared.logger, WandbConfig):
-            self._log_summary(comparison, self.shared.logger, list(figures))
+            self._log_summary(comparison, self.shared.logger, figures)
         return comparison
+
+    def retest(self, out: Path, task_keys: dict[str, Any]) -> Comparison:
+        """Once it has finished: the same runs and choices, tested on the task with these keys."""
+        device = "cuda" if self.gpus else "cpu"
+        folder = RetestedFolder(self.folder.path, out, task_keys, self.configs, device)
+        result = self._result(replace(self.schedule, folder=folder))
+        result["data"] = self.facts | {"tested with": label(plain(task_keys))}
+        paths = [(result["verdict"], "run"), (result["verdict"], "recommended_run")]
+        runs = (run for row in result["rows"] for run in (*row.get("search", ()), *row.get("runs", ())))
+        for holder, key in (*paths, *((run, "folder") for run in runs)):
+            holder[key] = holder[key] and os.path.relpath(self.folder.path / holder[key], out)
+        return _written(ComparisonFolder(out), result)[0]
 
     def _read_task(self) -> None:
         """There is none if the data is a DataModule."""
@@ -145,6 +155,7 @@ class Session:
         if task:
             self.configs = {name: with_task_defaults(config, task) for name, config in self.configs.items()}
             self.shared = next(iter(self.configs.values()))
+            self.task = task = shared_task(task, self.configs)
         self.data = self.shared.datamodule or self.shared.task
         self.facts = task.summary() if task else {"datamodule": plain(self.data.spec)}
         say_facts(({"setting": self.label} if self.label else {}) | self.facts)
@@ -216,8 +227,8 @@ class Session:
         if not self.is_local:
             say("Times are for this machine's CPU, and leave out the queue.")
 
-    def _result(self) -> dict[str, Any]:
-        task, schedule, timed = self.task, self.schedule, self.shared.trainer.max_steps < 0
+    def _result(self, schedule: Schedule) -> dict[str, Any]:
+        task, timed = self.task, self.shared.trainer.max_steps < 0
         metric, higher_is_better, block = self.criterion
         rows, verdict = rows_and_verdict(schedule, self.sizings, metric, block, timed)
         is_matched = any(sizing.matched for sizing in self.sizings.values())
@@ -238,7 +249,7 @@ class Session:
             verdict |= {f"{prefix}command": command, f"{prefix}run": run and run.subfolder.as_posix()}
         scored = task.size("test") if task and block else None
         if scored and winner:  # `trainer.limit_test_batches` may leave fewer
-            scored = len(self.folder.scores(winner, by_sample=True)["test/model"][0])
+            scored = len(schedule.folder.scores(winner, by_sample=True)["test/model"][0])
         return {
             "format": RESULT_FORMAT,
             "task": plain(self.data.spec),
@@ -281,6 +292,17 @@ def run_sessions(
         comparisons = [session.finish() for session in sessions]
     say_how_to_sync(out)
     return comparisons
+
+
+def _written(folder: ComparisonFolder, result: dict[str, Any]) -> tuple[Comparison, list[str]]:
+    """With the names of its figures."""
+    write_json(folder.result_file, result)
+    comparison = Comparison(folder.path)  # in which whatever is not finite has become null
+    figures = comparison.figures()
+    write_text(folder.report_file, render_report(comparison.result, figures))
+    save_figures(folder.path, figures)
+    save_tables(folder.path / "tables" / "comparison", comparison)
+    return comparison, list(figures)
 
 
 def _local_executor(sessions: list[Session]) -> Executor:

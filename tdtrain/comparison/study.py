@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tdtrain.comparison.resuming import require_restorable
+from tdtrain.comparison.retesting import TEST, require_testable
 from tdtrain.comparison.session import Session, run_sessions
 from tdtrain.comparison.study_report import STUDY_FILE, STUDY_FORMAT, Study, write_report
 from tdtrain.config.candidates import CHOOSERS
-from tdtrain.config.keys import TARGET, merge, plain, simplified, unflatten
-from tdtrain.config.presets import OWN_CODE, PARTS
+from tdtrain.config.keys import TARGET, flatten, merge, plain, simplified, unflatten
+from tdtrain.config.presets import OWN_CODE, PARTS, preset
 from tdtrain.config.request import section_of, task_arguments
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError
@@ -21,7 +22,8 @@ from tdtrain.runs.folder import locked, read_versioned
 
 MOST_SETTINGS = 1000
 SHARED_ONLY = ("out", "jobs", "launcher", "slurm")
-SECTIONS = (*PARTS, *OWN_CODE, "trainer", "loss")
+SECTIONS = (*PARTS, *OWN_CODE, "trainer", "loss", "pretrain")
+TRAINED = "trained"  # the comparisons whose runs several settings test
 Setting = dict[str, Any]
 """Dotted keys and their values."""
 
@@ -29,6 +31,10 @@ Setting = dict[str, Any]
 def run_study(out: Path, sweep: Any, keywords: dict[str, Any]) -> Study:
     """`keywords` are all those of `compare`. Without `sweep`, the study in `out` goes on."""
     _refuse_foreign(out)
+    if (
+        sweep is None and not (out / STUDY_FILE).exists()
+    ):  # keys of the test alone make a study of one setting
+        sweep, keywords = [flatten({TEST: keywords[TEST]})], keywords | {TEST: None}
     stored = read_versioned(out / STUDY_FILE, STUDY_FORMAT) if (out / STUDY_FILE).exists() else {}
     known: dict[str, Setting] = {_identity(setting): setting for setting in stored.get("settings", [])}
     settings = [stored["settings"][index] for index in stored["shown"]] if sweep is None else _settings(sweep)
@@ -40,14 +46,24 @@ def run_study(out: Path, sweep: Any, keywords: dict[str, Any]) -> Study:
     shown = [list(known).index(_identity(setting)) for setting in settings]
     given = _as_keys({key: value for key, value in keywords.items() if value is not None})
     shared = _restored(stored.get("shared", {}), given, settings if sweep is None else [])
-    sessions = [
-        Session(out / str(index), _with_setting(shared, setting), plain(setting))
-        for index, setting in zip(shown, settings, strict=True)
-    ]
+    sessions, retests = dict[Path, Session](), []
+    trainings = [_identity(_parted(setting)[0]) for setting in known.values()]
+    for index, setting in zip(shown, settings, strict=True):
+        trained, task_keys = _parted(setting)
+        keys = _with_setting(shared, trained)
+        task_keys = (keys.pop(TEST, None) or {}) | task_keys
+        folder = out / TRAINED / str(trainings.index(trainings[index])) if task_keys else out / str(index)
+        if folder not in sessions:
+            sessions[folder] = Session(folder, keys, plain(trained))
+        for config in sessions[folder].configs.values() if task_keys else ():
+            require_testable(task_keys, config)
+        retests += [partial(sessions[folder].retest, out / str(index), task_keys)] if task_keys else []
     with locked(out):
         lasting = plain({key: value for key, value in shared.items() if key not in SHARED_ONLY})
         record = {"format": STUDY_FORMAT, "settings": list(known.values()), "shown": shown, "shared": lasting}
-        run_sessions(sessions, out, when_planned=partial(write_json, out / STUDY_FILE, record))
+        run_sessions([*sessions.values()], out, when_planned=partial(write_json, out / STUDY_FILE, record))
+        for retest in retests:
+            retest()
         write_report(study := Study(out))
     return study
 
@@ -71,6 +87,28 @@ def _settings(sweep: Any) -> list[Setting]:
         if key.partition(".")[0] in SHARED_ONLY:
             raise UsageError(f"{key} belongs to the whole study, and cannot be swept.")
     return [simplified(dict(setting)) for setting in sweep]
+
+
+def _parted(setting: Setting) -> tuple[Setting, dict[str, Any]]:
+    """The keys for training, and those of the task for the test alone."""
+    tested = unflatten({key: value for key, value in setting.items() if key.partition(".")[0] == TEST})
+    if not isinstance(task_keys := tested.get(TEST, {}), dict):
+        raise UsageError(f"{TEST} holds keys of the task, as in {TEST}.shape=[32,32].")
+    return {key: value for key, value in setting.items() if key.partition(".")[0] != TEST}, task_keys
+
+
+def with_preset(name: str, sweep: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A shipped study's sweep and keywords, under those that are given. A given key is no longer swept."""
+    own, given = preset("study", name), _as_keys({k: v for k, v in keywords.items() if v is not None})
+    fixed = {key.removesuffix(".name") for key in flatten(given)}
+    swept = {key: values for key, values in own.pop("sweep").items() if key not in fixed}
+    if isinstance(sweep, Mapping):
+        sweep = swept | dict(sweep)
+    elif sweep is not None:
+        others = _settings(rest) if (rest := {k: v for k, v in swept.items() if k not in sweep[0]}) else [{}]
+        sweep = [other | setting for other in others for setting in _settings(sweep)]
+    kept = {key: value for key, value in _as_keys(own).items() if key != "candidates" or key not in given}
+    return sweep or swept or None, merge(kept, given)
 
 
 def _identity(setting: Setting) -> str:
@@ -112,6 +150,6 @@ def _restored(stored: dict[str, Any], given: dict[str, Any], settings: list[Sett
 
 def _refuse_foreign(out: Path) -> None:
     if not (out / STUDY_FILE).exists():
-        for name in ("study.csv", "report.html", "figures", "tables", "plan.json", "run.json"):
+        for name in ("study.csv", "report.html", "figures", "tables", "plan.json", "run.json", TRAINED):
             if (out / name).exists():
                 raise UsageError(f"out={out} is not a study folder, and it holds {name}. Choose another.")

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from tdtrain.comparison import tables
 from tdtrain.comparison.pages import body, render, save_figures, save_tables
 from tdtrain.comparison.report import Comparison
+from tdtrain.comparison.scaling import SIZE_KEYS, power_laws, scaling_figures
 from tdtrain.comparison.study_plots import Series, study_figures
 from tdtrain.comparison.tables import as_text, label
 from tdtrain.errors import UsageError
@@ -72,9 +73,21 @@ class Study:
                     found.append(f"{within} lead passes from {old['best']} to {new['best']} {where}{doubt}.")
         return found
 
+    @property
+    def slopes(self) -> "pd.DataFrame":
+        """In a study over model sizes: each candidate's `slope` of log error `against` log size."""
+        import pandas as pd
+
+        rows = [
+            (series.title, law.candidate, law.against, law.slope, len(law.sizes))
+            for series in self._size_series
+            for law in power_laws(series)
+        ]
+        return pd.DataFrame(rows, columns=["setting", "candidate", "against", "slope", "points"])
+
     def figures(self) -> dict[str, Figure]:
-        """Score and cost against the swept key."""
-        return study_figures(self._series)
+        """Score and cost against the swept key, and over model sizes the error against size."""
+        return study_figures(self._series) | scaling_figures(self._size_series)
 
     def to_markdown(self) -> str:
         """Each candidate's test score and interval, for each setting."""
@@ -109,8 +122,17 @@ class Study:
 
     @cached_property
     def _series(self) -> list[Series]:
-        """The key with the most values runs along each; the other keys tell them apart."""
-        key = max(self.settings[0], key=lambda key: len({as_text(setting[key]) for setting in self.settings}))
+        return self._series_along([*self.settings[0]])
+
+    @cached_property
+    def _size_series(self) -> list[Series]:
+        keys = [key for key in self.settings[0] if key.startswith(SIZE_KEYS)]
+        return self._series_along(keys) if keys else []
+
+    def _series_along(self, keys: list[str]) -> list[Series]:
+        """That of `keys` with the most values runs along each; the other swept keys tell them apart."""
+        counts = {key: len({as_text(setting[key]) for setting in self.settings}) for key in keys}
+        key = max(counts, key=lambda key: (counts[key], key != "task"))
         groups = defaultdict(list)
         for setting, comparison in zip(self.settings, self.comparisons, strict=True):
             others = label({name: value for name, value in setting.items() if name != key})
@@ -127,6 +149,8 @@ class Study:
 def write_report(study: Study) -> None:
     figures = study.figures()
     write_csv(study.path / "study.csv", study.table)
+    if len(slopes := study.slopes):
+        write_csv(study.path / "tables" / "slopes.csv", slopes)
     save_figures(study.path, figures)
     save_tables(study.path / "tables" / "study", study)
     write_text(study.path / "report.html", study._page(figures))

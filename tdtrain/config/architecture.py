@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from tdtrain.compose import COMPOSITIONS, Composition
 from tdtrain.compose.stack import is_worth_recomputing
 from tdtrain.config.devices import process_count
-from tdtrain.config.keys import TARGET
+from tdtrain.config.keys import TARGET, plain
 from tdtrain.config.schema import Config, ModelConfig
 from tdtrain.config.targets import (
     bound,
@@ -24,10 +25,12 @@ from tdtrain.config.targets import (
     targets_in,
 )
 from tdtrain.data.description import Description
+from tdtrain.data.pretraining import Masking, RestoringModel, restoring
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.errors import UsageError, note, require_choice
 from tdtrain.lattice.geometry import TIME
 from tdtrain.mixers import MIXERS
+from tdtrain.models.autoencoder import MaskedAutoencoder
 from tdtrain.models.choices import MixerFactory
 from tdtrain.models.fno import FNO
 from tdtrain.models.lattice_model import LatticeModel
@@ -65,11 +68,19 @@ class Architecture:
     model: Any = None
     """A rival's name or a user's whole model, in place of a composition. The user's may take `mixer`."""
     standardize: bool = True
+    pretrain: dict[str, Any] | None = None
+    """The `pretrain` keys, for a model that restores hidden inputs."""
 
     @classmethod
     def choose(cls, config: Config, description: Description) -> Self:
         """Every automatic choice is made here, so that a stored run does not depend on later defaults."""
         model, lattice = config.model, description.lattice
+        if config.pretrain and not isinstance(model, ModelConfig):
+            raise UsageError(
+                f"pretrain gives the encoder only the visible tokens, which model={plain(model.spec)} cannot "
+                "take. Use a composition, such as model=vit or model=axial."
+            )
+        description = restoring(description) if config.pretrain else description
         if not isinstance(model, ModelConfig) and not is_target(model.spec):
             require_keys("model", model.options, set(parameters_of(RIVALS[model.spec])) - NOT_RIVAL_OPTIONS)
             options = model.options | {"pool": description.pooled, "trained_shape": list(lattice.shape)}
@@ -100,7 +111,15 @@ class Architecture:
             is_known = config.trainer.accelerator != "auto"
             options["checkpoint"] = (is_known and _recomputes(config, description, options)) or None
         mixer, scaled = config.mixer, config.standardize is not False
-        return cls(model.composition, mixer.spec, mixer.options, model.mixers or {}, options, None, scaled)
+        chosen = cls(model.composition, mixer.spec, mixer.options, model.mixers or {}, options, None, scaled)
+        return replace(chosen, pretrain=config.pretrain and config.pretrain.values())
+
+    def masking(self, description: Description) -> Masking | None:
+        """What pretraining hides: whole tokens, so that the encoder does not pay for them."""
+        if not self.pretrain:
+            return None
+        token = self.options.get("time_patch", 1), self.options["patch"]
+        return Masking.of_tokens(self.pretrain["ratio"], self.pretrain["block"], description.lattice, *token)
 
     @classmethod
     def of_own_model(cls, config: Config, standardize: bool) -> Self:
@@ -168,6 +187,7 @@ class Architecture:
 
     def build(self, description: Description) -> ScaledModel:
         """With fresh weights, from torch's global generator. A model that is an object keeps its own."""
+        description = restoring(description) if self.pretrain else description
         flags = description.missing_inputs and (self.standardize or self.is_built_in)
         d_input = description.d_input * (1 + flags)
         if not self.is_built_in:
@@ -181,7 +201,7 @@ class Architecture:
         if description.zero_head:
             nn.init.zeros_(model.head.weight)
             nn.init.zeros_(model.head.bias)
-        return ScaledModel(model, description, self.standardize, flags)
+        return (RestoringModel if self.pretrain else ScaledModel)(model, description, self.standardize, flags)
 
     def _each_of_mixers(self, change: Callable[[Any], Any]) -> Any:
         if isinstance(self.mixers, dict):
@@ -210,7 +230,11 @@ class Architecture:
             mixer = self._each_of_mixers(self._mixer)
         elif by_axis := self._each_of_mixers(self._mixer):
             mixer = dict.fromkeys(description.lattice.axis_names, mixer) | by_axis
-        return LatticeModel(
+        kind: Callable[..., LatticeModel] = LatticeModel
+        if self.pretrain:
+            decoder = {key: self.pretrain[key] for key in ("d_decoder", "decoder_layers")}
+            kind = partial(MaskedAutoencoder, **decoder, steps=description.steps)
+        return kind(
             description.lattice,
             d_input,
             description.d_output,

@@ -67,6 +67,14 @@ def _automatic_keys(kind: Any) -> set[str]:
 
 
 def build_task(config: Config) -> Task:
+    task = _built_task(config)
+    if config.pretrain:
+        return task.for_pretraining()
+    task.require_targets()
+    return task
+
+
+def _built_task(config: Config) -> Task:
     if config._task is not None:
         return config._task.fresh()
     kind = task_class(config.task.spec)
@@ -86,7 +94,7 @@ def with_task_defaults(config: Config, task: Task) -> Config:
         return config
     if getattr(config.model, "directions", None):  # these would look against the direction
         is_open -= {"model.overlap", "model.d_cell"}
-    suggested = flatten(simplified(task.defaults()))
+    suggested = flatten(simplified(task.pretraining_defaults() if config.pretrain else task.defaults()))
     chosen = {key: value for key, value in suggested.items() if key in is_open}
     values = merge(config.values(), unflatten(chosen))
     if "optim.name" in chosen:

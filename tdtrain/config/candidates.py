@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tdtrain.config import presets
@@ -14,7 +15,9 @@ from tdtrain.errors import UsageError
 
 COMPOSITIONS = ("flatten", "axial", "kernel")
 SIDES = ("model", "mixer", "module")
-CANDIDATE_KEYS = (*SIDES, "standardize")
+CANDIDATE_KEYS = (*SIDES, "standardize", "init_from")
+WEIGHTLESS = ("dropout", "drop_path", "pool", "checkpoint", "chunk")
+"""The shared keys of `model` that go to a candidate with `init_from` too. The others are that run's."""
 CHOOSERS = ("name", TARGET)
 NOT_HANDED_ON = (TARGET, "composition")  # these would make a candidate other than its name says
 Keys = dict[str, Any]
@@ -34,7 +37,7 @@ class Candidate(Request):
 
     @property
     def has_own_size(self) -> bool:
-        return not {"d_model", "mlp_ratio"}.isdisjoint(self.own.get("model", {}))
+        return "init_from" in self.own or not {"d_model", "mlp_ratio"}.isdisjoint(self.own.get("model", {}))
 
 
 def line_up(
@@ -161,15 +164,16 @@ def _named(listed: list[tuple[str | None, Keys]], given: Keys, choices: Keys) ->
     own: dict[str, Keys] = {}
     unwanted = {side for side in choices if choices[side]}
     for name, keys in listed:
-        keys = Request(keys).given
+        keys = Request({key: value for key, value in keys.items() if value or key != "init_from"}).given
         module = keys["module"] if TARGET in keys.get("module", {}) else given.get("module")
-        for side in ("model", "mixer") if OwnModule(module).takes_model else ():
+        for side in ("model", "mixer") if OwnModule(module).takes_model and "init_from" not in keys else ():
             is_open = side == "model" or _has_mixer(keys.get("model", {}), bool(choices["mixer"]))
             if not _choice(keys.get(side, {})) and is_open:
                 section = (choices[side] or {"name": _usual(side, given)}) | keys.get(side, {})
                 keys |= Request({side: section}).given
                 unwanted.discard(side)
         by_layer = keys.get("model", {}).get("mixers", given.get("model", {}).get("mixers"))
+        name = name or Path(keys.get("init_from", "")).name
         name = name or _label(keys if keys.keys() & {*SIDES} else {"module": module}, by_layer)
         if own.setdefault(name, keys) != keys:
             raise UsageError(
@@ -214,7 +218,12 @@ def _dealt_rest(keywords: Keys, given: Keys, candidates: dict[str, Keys]) -> dic
 
 def _may_have_state_space(keys: Keys) -> bool:
     mixer, model = identity("mixer", keys.get("mixer")) or "", keys.get("model", {})
-    return mixer in ("s4d", "mamba") or is_target(mixer) or not model.keys().isdisjoint(("mixers", TARGET))
+    return (
+        "init_from" in keys
+        or mixer in ("s4d", "mamba")
+        or is_target(mixer)
+        or not model.keys().isdisjoint(("mixers", TARGET))
+    )
 
 
 def _owners(own: dict[str, Keys], side: str, key: str) -> list[str]:
@@ -224,6 +233,8 @@ def _owners(own: dict[str, Keys], side: str, key: str) -> list[str]:
         section = keys.get(side, {})
         if side == "module" and TARGET not in section:  # it has the shared module
             return True
+        if side != "module" and "init_from" in keys:
+            return side == "model" and key in WEIGHTLESS
         if side != "mixer" and TARGET in section:
             return takes(section[TARGET], key)
         name = identity(side, section)

@@ -27,6 +27,9 @@ def expanded(key: str, value: Any) -> dict[str, Any]:
     section = section_of("csv" if key == "logger" and isinstance(value, bool) else value)
     if key in presets.OWN_CODE:
         return {key: section}
+    if key == "pretrain":
+        require_choice(key, name := section.get("name", section.get(TARGET, "masked")), presets.choices(key))
+        return {key: {"name": name} | section}
     if key in presets.PARTS:
         return {key: _part(key, section)}
     name = None if TARGET in section else section.get("name")

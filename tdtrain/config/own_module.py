@@ -126,7 +126,7 @@ def unused_keys(stated: Mapping[str, Any]) -> dict[str, str]:
         reasons["mixer"] = why if TARGET in model else f"{model['name']} has no mixer"
     if not module.takes_model:
         why = "the module is built already" if module.is_built else "the module is not given a `model`"
-        reasons |= dict.fromkeys(("model", "mixer", "standardize"), why)
+        reasons |= dict.fromkeys(("model", "mixer", "standardize", "pretrain"), why)
     if module.replaces("configure_optimizers") or not module.is_lattice_module:
         reasons |= dict.fromkeys(("optim", "scheduler"), "the module configures its own optimisers")
     if not module.is_lattice_module:
@@ -134,7 +134,7 @@ def unused_keys(stated: Mapping[str, Any]) -> dict[str, str]:
     if module.replaces("validation_step") or (brings_data(stated) and not module.is_lattice_module):
         reasons["metrics"] = "the module scores itself"
     if brings_data(stated):
-        own = ("task", "experiment", "standardize", "batch_size", "num_workers")
+        own = ("task", "pretrain", "unseen_by", "experiment", "standardize", "batch_size", "num_workers")
         reasons |= dict.fromkeys(own, "your own loaders make the batches")
     return reasons
 

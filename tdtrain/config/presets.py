@@ -16,7 +16,7 @@ PARTS = ("model", "mixer", "task", "optim", "scheduler")
 """Groups whose presets choose a part, and bring defaults that a later release may improve."""
 BUNDLES = ("trainer", "logger", "callbacks", "loss", "debug")
 """Groups whose presets are shorthand for some keys, which count as given."""
-GROUPS = (*PARTS, "experiment", *BUNDLES)
+GROUPS = (*PARTS, "pretrain", "experiment", *BUNDLES)
 OWN_CODE = ("module", "datamodule")
 """Groups that have no shipped preset."""
 
@@ -44,7 +44,7 @@ def preset(group: str, name: Any) -> dict[str, Any]:
 
 def composed(chosen: dict[str, str | None]) -> Composed:
     """What Hydra makes of `train.yaml` with these presets. None leaves a group out."""
-    return deepcopy(_composed(frozenset(chosen.items()) - {("experiment", None)}))
+    return deepcopy(_composed(frozenset(chosen.items()) - {("experiment", None), ("pretrain", None)}))
 
 
 def defaults(chosen: dict[str, str | None]) -> dict[str, Any]:

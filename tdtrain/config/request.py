@@ -72,6 +72,9 @@ class Request:
             "task"
         ):  # its `defaults` may have any key
             tuned = presets.preset("experiment", config.experiment) if config.experiment else {}
+            tuned = (
+                merge(presets.preset("pretrain", config.pretrain.name), tuned) if config.pretrain else tuned
+            )
             config._open = frozenset(keys.keys() - settled - flatten(tuned).keys())
         automatic = (automatic - settled) | {key for key, value in keys.items() if is_auto(value)}
         config._automatic = frozenset(automatic & keys.keys())
@@ -169,6 +172,7 @@ def _without_auto(section: Mapping[str, Any], keys: Set[str], prefix: str = "") 
 def _defaults(stated: Mapping[str, Any]) -> tuple[dict[str, Any], frozenset[str]]:
     """The presets that the stated parts choose, and their keys that are automatic."""
     chosen, own = {"experiment": stated.get("experiment")}, {}
+    chosen["pretrain"] = (stated.get("pretrain") or {}).get("name")
     for group in presets.PARTS:
         section = stated.get(group) or {}
         name = identity(group, section)

@@ -287,6 +287,24 @@ class WandbConfig(_Closed):
     log_model: bool
 
 
+class PretrainConfig(_Closed):
+    """Masked pretraining.
+
+    Args:
+        ratio: the share of each sample's tokens that is hidden.
+        block: so many tokens along each spatial axis are hidden together. A list has a length for each axis,
+            with time first.
+        d_decoder: the width of the decoder, which runs on all tokens and is dropped afterwards.
+        decoder_layers: `auto` is the fewest that join any two tokens.
+    """
+
+    name: Literal["masked"]
+    ratio: Annotated[float, Field(gt=0, lt=1)]
+    block: PositiveInt | list[PositiveInt]
+    d_decoder: PositiveInt
+    decoder_layers: PositiveInt | Literal["auto"]
+
+
 class CheckpointConfig(_Closed):
     """The checkpoint that a run resumes from.
 
@@ -335,6 +353,8 @@ class Config(_Closed):
         compile: train with `torch.compile`.
         check_memory: refuse at once a run whose estimated memory is more than is free.
         init_from: a run whose weights, model keys and task this one starts from.
+        unseen_by: further runs whose training data is kept out of the test split. `compare` sets it, so that
+            all candidates are tested alike.
         monitor: the logged name that picks the best weights. By default the task's metric does, or `val/loss`
             for a module that scores itself.
         monitor_mode: `min` or `max`; by default `max` for names such as accuracy, AUC and F1.
@@ -353,6 +373,7 @@ class Config(_Closed):
     scheduler: ComponentConfig
     module: ComponentConfig | None = None
     datamodule: ComponentConfig | None = None
+    pretrain: PretrainConfig | None = None
     loss: ComponentConfig | None = None
     metrics: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     callbacks: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
@@ -373,6 +394,7 @@ class Config(_Closed):
     compile: bool
     check_memory: bool
     init_from: str | None
+    unseen_by: list[str] | None = None
     monitor: str | None
     monitor_mode: Literal["min", "max"] | None
     trust_code: bool

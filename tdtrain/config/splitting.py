@@ -20,6 +20,8 @@ def obstacle(config: Config, parts: int) -> str | None:
     model = config.model
     if not config.uses("task"):
         return "the batches of your own loaders. Give the data as a task, or use trainer.strategy=fsdp."
+    if config.pretrain:
+        return "pretrain's decoder. Leave the key out, or use trainer.strategy=fsdp."
     if not config.uses("model"):
         return None
     if not isinstance(model, ModelConfig):

@@ -148,6 +148,14 @@ class Probe:
         return copy.deepcopy(self.architecture).build(description)
 
     def _batch(self, size: int) -> tuple[Tensor, Tensor | None]:
+        x, present = self._whole_batch(size)
+        if (masking := self.architecture.masking(self.description)) is None:
+            return x, present
+        cells = self.description.on_lattice(x).shape[:-1]
+        exists = self.description.lattice.mask.expand(cells) & (True if present is None else present)
+        return x, exists & ~masking.hidden(exists, torch.rand(size, *masking.grid(cells[1:])))
+
+    def _whole_batch(self, size: int) -> tuple[Tensor, Tensor | None]:
         description, lattice = self.description, self.description.lattice
         x = torch.randn(size, *description.input_shape(description.steps), device=self.device)
         if description.occupancy == 1:

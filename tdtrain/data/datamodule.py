@@ -18,7 +18,6 @@ from tdtrain.data.draws import Draw
 from tdtrain.data.evaluator import SAMPLE, SplitBatches
 from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.data.share import SlabShare
-from tdtrain.data.synthetic import SyntheticTask
 from tdtrain.data.task import Split, Task
 from tdtrain.errors import UsageError, note, require_count
 from tdtrain.processes import REQUEUE_SIGNALS, STOP_SIGNALS
@@ -45,13 +44,14 @@ class LatticeDataModule(LightningDataModule):
         if not isinstance(task, Task):
             raise UsageError(f"LatticeDataModule takes a task, such as Datasets(train, val), not {task!r}.")
         require_count("batch_size", batch_size)
+        task.require_targets()
         self.task, self.batch_size, self.seed, self.num_workers = task, batch_size, seed, num_workers
         self._splits: dict[tuple[Any, ...], SplitBatches] = {}
         self._shared: tuple[Task, ProcessGroup, Task] | None = None
         self._restored_step, self._passes = 0, itertools.count()
 
     def steps_per_epoch(self, accumulate: int = 1) -> int:
-        if isinstance(self.task, SyntheticTask):
+        if self.task.is_generated:
             limit = self.trainer and self.trainer.limit_train_batches
             return math.ceil(limit / accumulate) if isinstance(limit, int) and limit else GENERATED_EPOCH
         return math.ceil(self.task.size("train") / (self.batch_size * accumulate))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from tdtrain.lattice.geometry import Lattice
 
@@ -73,6 +74,12 @@ class Description:
         usual = [*[steps] * self.lattice.time, *self.lattice.shape, self.d_input]
         shape = usual if self.sample_shape is None else self.sample_shape
         return [steps, *shape[1:]] if self.lattice.time else list(shape)
+
+    def on_lattice(self, x: Tensor) -> Tensor:
+        """A batch of `sample_shape`, with all the axes of the lattice and the channels."""
+        if self.sample_shape is None:
+            return x
+        return x.reshape(x.shape[0], *[-1] * self.lattice.time, *self.lattice.shape, self.d_input)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """As JSON data and arrays."""

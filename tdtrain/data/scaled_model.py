@@ -54,10 +54,7 @@ class ScaledModel(nn.Module):
             }
         if not self.packs:
             return self._forward_plain(x, present, inputs)
-        if self.description.sample_shape is not None:  # it may lack axes of length 1
-            x = x.reshape(
-                x.shape[0], *[-1] * self.lattice.time, *self.lattice.shape, self.description.d_input
-            )
+        x = self.description.on_lattice(x)
         if (slab := self._slab_of(x)) is None:  # a split model checks its own
             check_input(self.lattice, x, present, self.description.d_input)
         present = present.to(x.device) if isinstance(present, MaskIndex) else present
@@ -71,6 +68,17 @@ class ScaledModel(nn.Module):
         if x.shape[1 + self.lattice.time : -1] == self.lattice.shape or not (group := group_of(self.model)):
             return None
         return Slab(self.lattice.shape, group.rank(), group.size())
+
+    def features(self, x: Tensor, present: Tensor | None = None, **inputs: Tensor) -> Tensor:
+        """`LatticeModel.features`, from the task's units, and from the CPU to the CPU."""
+        assert isinstance(self.model, LatticeModel)
+        weight, condition = (
+            weight_of(self.model),
+            inputs.get("condition") if self.model.stack.d_condition else None,
+        )
+        x = self._scaled_input(self.description.on_lattice(x).to(weight.device))
+        with torch.no_grad(), evaluating(self):
+            return self.model.features(x, present, None if condition is None else condition.to(weight)).cpu()
 
     def _forward_plain(self, x: Tensor, present: Tensor | None, inputs: dict[str, Tensor]) -> Any:
         """A user's network gets a copy, with 0 at absent cells. Token ids stay whole numbers."""

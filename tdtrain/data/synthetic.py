@@ -16,7 +16,7 @@ from tdtrain.data.description import Description, Scaling, fitting_batch
 from tdtrain.data.draws import Draw, generator, mix_seed
 from tdtrain.data.objectives import Classification, Regression
 from tdtrain.data.planes import Planes, exact_mask, random_masks
-from tdtrain.data.task import Forward, Predict, Split, Task
+from tdtrain.data.task import Forward, Inputs, Predict, Split, Task
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 from tdtrain.lattice.slab import Slab, even_edges
@@ -48,6 +48,7 @@ class SyntheticTask(Task):
             batch at once, and gives other samples. `auto` is `whole` up to 1,024 cells.
     """
 
+    is_generated = True
     time = False
     """Whether samples have a time axis."""
     n_classes: int | None = None
@@ -116,6 +117,10 @@ class SyntheticTask(Task):
             return y if trained.pooled or exists.all() else torch.where(exists.unsqueeze(-1), y, torch.nan)
 
         return super().predict_data(trained, options, masked, data)
+
+    @classmethod
+    def inputs_of(cls, trained: Description, options: dict[str, Any], data: Any) -> Iterator[Inputs]:
+        return cls._given_inputs(data)
 
     def size(self, split: Split) -> int:
         return self.sizes[split]

@@ -5,10 +5,10 @@ import glob
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -34,6 +34,14 @@ Predict = Callable[[Batch], Tensor]
 """A baseline, or the trained model: a batch to its prediction in the user's units."""
 Forward = Callable[..., Tensor]
 """The trained model's raw output for `(x, present, **inputs)`, on the CPU and without gradients."""
+
+
+class Inputs(NamedTuple):
+    """What the model takes of some samples."""
+
+    x: Tensor
+    present: Tensor | None = None
+    further: dict[str, Tensor] | None = None
 
 
 @dataclass
@@ -64,6 +72,10 @@ class Task(ABC):
     """How many neighbouring test samples share their errors, as overlapping windows in time do."""
     mixed_sizes: bool = False
     """Held-out samples have shapes of their own. They come one at a time, for `Objective.output` to tile."""
+    is_generated: bool = False
+    """Each training batch is new, so the training split has no size."""
+    lacks_targets: str | None = None
+    """If its data has inputs alone, and its `y` only stands in: what to say where targets are needed."""
     keys_of_its_data: ClassVar[tuple[str, ...]] = ()
     """Those that vouch for one data set, and so are not inherited through `init_from` for another."""
     cuts_samples: ClassVar[bool] = False
@@ -174,12 +186,28 @@ class Task(ABC):
         """
         return {}
 
+    def pretraining_defaults(self) -> dict[str, Any]:
+        """In place of `defaults`, for a run with `pretrain`."""
+        return self.defaults()
+
+    def for_pretraining(self) -> Self:
+        """For `pretrain`: a copy that also trains on any samples that were left out for lack of a target."""
+        return self
+
+    def require_targets(self) -> None:
+        if self.lacks_targets:
+            raise UsageError(f"{self.lacks_targets} To learn from the inputs alone, add pretrain=masked.")
+
     def choices(self) -> dict[str, Any]:
         """What the task made of its own keys that were left at `auto`. A new run prints each with its key."""
         return {}
 
     def starting_from(self, source: Description) -> Self:
         """For `init_from`: a copy that scores nothing that the weights of `source` were trained on."""
+        return self
+
+    def unseen_by(self, sources: Sequence[Description]) -> Self:
+        """A copy whose test split none of those runs has seen. If it cannot, `starting_from` must refuse."""
         return self
 
     def resuming(self, stored: Description) -> Self:
@@ -260,14 +288,28 @@ class Task(ABC):
 
         Unless overridden, `data` is `x` or `(x, present)`, as arrays or tensors, and classes come as logits.
         """
+        y = torch.cat([forward(x, present) for x, present, _ in cls._given_inputs(data)])
+        return y if isinstance(data[0] if isinstance(data, tuple) else data, Tensor) else y.numpy()
+
+    @classmethod
+    def inputs_of(cls, trained: Description, options: dict[str, Any], data: Any) -> Iterator[Inputs]:
+        """`Run.embed`: the samples of `data`, which is as for `predict_data`, a few at a time."""
+        if cls.predict_data.__func__ is not Task.predict_data.__func__:  # type: ignore[attr-defined]
+            raise UsageError(
+                f"{cls.__name__} cuts its data into windows. run.embed() takes those of the test split, and "
+                "the keys of evaluate, such as path=, choose other data."
+            )
+        return cls._given_inputs(data)
+
+    @classmethod
+    def _given_inputs(cls, data: Any) -> Iterator[Inputs]:
         x, present = data if isinstance(data, tuple) else (data, None)
         if not isinstance(x, Tensor | np.ndarray):
             raise UsageError(f"{cls.__name__} predicts from an array or a tensor, not a {type(x).__name__}.")
         inputs = torch.as_tensor(x)
         masks = None if present is None else torch.as_tensor(present)
         pieces = torch.arange(len(inputs)).split(PREDICTED_AT_ONCE)
-        y = torch.cat([forward(inputs[rows], None if masks is None else masks[rows]) for rows in pieces])
-        return y if isinstance(x, Tensor) else y.numpy()
+        return (Inputs(inputs[rows], None if masks is None else masks[rows]) for rows in pieces)
 
     @classmethod
     def data_files(cls, path: Path) -> list[Path]:

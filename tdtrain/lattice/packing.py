@@ -96,6 +96,11 @@ class Packing:
         """Boolean `(B, [T,] *shape)`, or None when every cell is present."""
         return None if self.layout is None else self.layout.mask.expand(self.dims)
 
+    @property
+    def mask_varies(self) -> bool:
+        """From sample to sample."""
+        return self.per_sample
+
     def lookup(self, table: Tensor, axis: int) -> Tensor:
         """Each packed cell's row of `table`, `(length of axis, D)`; broadcasts to `(frames, n, D)`."""
         if axis < self.lattice.time and not self.per_sample:

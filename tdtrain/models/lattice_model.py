@@ -18,6 +18,7 @@ from tdtrain.lattice.layout import Layout
 from tdtrain.lattice.limits import require_number, require_size
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, check_input
+from tdtrain.lattice.traced_packing import TracedPacking
 from tdtrain.mixers.encodings import ENCODINGS
 from tdtrain.models.cell_layers import CellConv, Refinement
 from tdtrain.models.choices import (
@@ -30,7 +31,7 @@ from tdtrain.models.choices import (
 )
 from tdtrain.models.mask_indexer import MaskIndexer
 from tdtrain.models.patches import Embedding, OverlappingPatches, Patches
-from tdtrain.models.pooling import ClassToken, mean_pool
+from tdtrain.models.pooling import ClassToken, mean_pool, with_class_slice
 from tdtrain.models.positions import POSITIONS, AddedPositions
 from tdtrain.models.regridding import NEEDS_ALL_CELLS, PLACES, Regridding
 from tdtrain.models.tubelets import Tubelets
@@ -249,8 +250,10 @@ class LatticeModel(nn.Module):
     ) -> Encoded:
         """All that comes before the head. It neither checks nor regrids its input."""
         layouts = self.stack.layouts if self.class_token is None else [self.layout, *self.stack.layouts]
-        mask = stem = exists = None
-        if present is not None:
+        mask = stem = exists = traced = None
+        if isinstance(present, Tensor) and torch.compiler.is_exporting():
+            mask, traced = present, self.mask_indexer().of_tokens(present)
+        elif present is not None:
             index: Any = present if self._is_ready(present, x) else self._index(present, x)
             mask, layouts = index.mask, index.for_compiler if torch.compiler.is_compiling() else index.layouts
         if self.stem is not None:
@@ -265,12 +268,16 @@ class LatticeModel(nn.Module):
             packing = self.stack.packing_with(layouts, dims)
         else:
             packing = Packing(self.tokens, layouts[0], dims)
+        packing = self._with_traced(packing, traced)
         h = self.embed(*(None if part is None else packing.pack(part) for part in inputs))  # (frames, n, D)
         if self.positions is not None:
             h = self.positions(h, packing)
         if self.class_token is not None:
             tokens = self.class_token.prepend(packing.unpack(h))
             packing = self.stack.packing_with(layouts[1:], tokens.shape[:-1])
+            packing = self._with_traced(
+                packing, None if traced is None else with_class_slice(traced, self.tokens)
+            )
             h = packing.pack(tokens)
         h, packing = self.stack.encode(h, packing, condition)
         return Encoded(self.norm(h), packing, mask, stem, x, exists)
@@ -299,6 +306,10 @@ class LatticeModel(nn.Module):
     @outside_graph
     def _index_for_graph(self, present: Tensor | MaskIndex, x: Tensor) -> MaskIndex:
         return self.mask_indexer(bucketed=True).index(present).to(x.device)
+
+    def _with_traced(self, packing: Packing, mask: Tensor | None) -> Packing:
+        factors = [scale.factors for scale in self.stack.coarser]
+        return packing if mask is None else TracedPacking(packing, mask, factors)
 
     def _on_trained_grid(self, x: Tensor, present: Tensor | MaskIndex | None) -> Tensor:
         if self.regridding is None:

@@ -31,16 +31,18 @@ class MaskIndexer:
     def __call__(self, present: Tensor) -> MaskIndex:
         """The index holds the stack's layout at each scale, after the tokens' if there is a class token."""
         check_present(present, (*present.shape[: 1 + self.cells.time], *self.cells.shape))
-        present = mask = present.cpu()
-        if self.patch is not None:
-            mask = cut_patches((mask & self.cells.mask).unsqueeze(-1), self.patch).any(-1)
-        if self.tubelets is not None:
-            mask = self.tubelets.split(mask.unsqueeze(-1)).any(-1)
-        layouts = []
+        present = present.cpu()
+        mask, layouts = self.of_tokens(present), []
         if self.has_class_token:
             layouts.append(sample_layout(self.tokens, mask, (), self.bucketed))
             mask = with_class_slice(mask, self.tokens)
         return MaskIndex(present, layouts + sample_layouts(self.scales, mask, self.bucketed), self.geometry)
+
+    def of_tokens(self, mask: Tensor) -> Tensor:
+        """A token is present if any of its cells is."""
+        if self.patch is not None:
+            mask = cut_patches((mask & self.cells.mask).unsqueeze(-1), self.patch).any(-1)
+        return mask if self.tubelets is None else self.tubelets.split(mask.unsqueeze(-1)).any(-1)
 
     def index(self, present: Tensor | MaskIndex) -> MaskIndex:
         """Index a mask, or check that an index fits."""

@@ -11,7 +11,7 @@ from tdtrain.lattice.packing import Packing
 
 def mean_pool(h: Tensor, packing: Packing) -> Tensor:
     """The mean over each sample's present cells, `(B, D)`; 0 for a sample with none."""
-    if not packing.per_sample:
+    if not packing.mask_varies:
         return h.reshape(packing.dims[0], -1, h.shape[-1]).mean(1)
     assert packing.mask is not None
     return packing.unpack(h).flatten(1, -2).sum(1) / packing.mask.flatten(1).sum(1, keepdim=True).clamp(min=1)

@@ -124,6 +124,11 @@ class Run:
             if trainer:
                 raise UsageError(f"{self.path} has no task to cut its samples. Leave out trainer.")
             return self._predict_tensor(data, output, task_keys)
+        if self.config["pretrain"]:
+            raise UsageError(
+                f"{self.path} was only pretrained, so it has no targets to predict. Fine-tune it with "
+                "init_from. From Python, run.embed gives features, and run.model(x, present) restores cells."
+            )
         data = simplified(data) if isinstance(data, os.PathLike) else data
         kind, options = self._task.kind, self._task.options_to_predict(task_keys)
         if output is not None and not isinstance(data, str):
@@ -196,18 +201,53 @@ class Run:
                 write_json(target, result)
         return result
 
-    def export(self, output: FilePath, *, overwrite: bool = False) -> Path:
-        """Write the model as a `torch.export` program, which runs on the CPU without tdtrain."""
-        from tdtrain.runs.exporting import export_program
+    def embed(self, data: Any = None, **task_keys: Any) -> Any:
+        """A feature vector for each sample, `(N, d_model)`: the mean of its tokens, or its class token.
+
+        `data` and `task_keys` are as for `predict`; with no data, the samples are the test split's.
+        Tensors give a tensor, and all else an array.
+        """
+        from tdtrain.runs.embedding import embedded, tested_inputs
+
+        data = simplified(data) if isinstance(data, os.PathLike) else data
+        if self._record["task"] is None:
+            inputs = Task.inputs_of(None, {}, data)  # type: ignore[arg-type]
+        elif data is None:
+            inputs = tested_inputs(self._task.with_all_inputs(task_keys), self.config["batch_size"])
+        else:
+            inputs = self._task.kind.inputs_of(
+                self._description, self._task.options_to_predict(task_keys), data
+            )
+        features = embedded(self._stored, self.device, inputs)
+        return (
+            features if isinstance(data[0] if isinstance(data, tuple) else data, Tensor) else features.numpy()
+        )
+
+    def export(self, output: FilePath, *, mask: bool | None = None, overwrite: bool = False) -> Path:
+        """Write the model as a `torch.export` program (`.pt2`) or as ONNX, to run without tdtrain.
+
+        With `mask` it takes `present` after `x`. By default it does if the run's samples had masks.
+        """
+        from tdtrain.runs.exporting import FORMATS, exported
 
         target = Path(output).expanduser()
-        if target.suffix != ".pt2":
-            raise UsageError(f"output={target} must end in .pt2, which torch.export.load expects.")
+        if target.suffix not in FORMATS:
+            raise UsageError(f"output={target} must end in .pt2, for torch.export.load, or in .onnx.")
+        if mask not in (None, True, False):
+            raise UsageError(f"mask is true or false, not {mask!r}.")
+        has_masks = self._description.occupancy < 1 or bool(self.config["pretrain"])
         with self._writing(target, overwrite):
-            program, steps = export_program(self._stored.predictor())
-            write_bytes(target, program)
-        shape = ", ".join(map(str, ["B", *self._description.input_shape(steps or "T")]))  # type: ignore[arg-type]
-        say(f"Wrote {target}. Call torch.export.load({str(target)!r}).module() on a ({shape}) tensor.")
+            file, shapes = exported(
+                self._stored.predictor(), target.suffix, has_masks if mask is None else mask
+            )
+            write_bytes(target, file)
+        inputs = " and ".join(f"{name} ({', '.join(map(str, shape))})" for name, shape in shapes.items())
+        opening = (
+            "torch.export.load({!r}).module()"
+            if target.suffix == ".pt2"
+            else "onnxruntime.InferenceSession({!r})"
+        )
+        say(f"Wrote {target}. {opening.format(str(target))} takes {inputs}.")
         return target
 
     def receptive_field(

@@ -50,14 +50,14 @@ class StoredModel:
                 return predictor.eval()
             if not has_network:
                 raise UsageError(f"The module of {self.folder.path} has no forward(x). Use `run.module`.")
-        return self._scaled(lattice, other_shape)
+        return self.scaled(lattice, other_shape)
 
     def network(self) -> nn.Module | None:
         """The model that the module was given, if any."""
         if self.record["architecture"] is None:
             return None
         if self.record["description"] is not None:
-            return self._scaled()
+            return self.scaled()
         architecture = self._architecture()
         with torch.random.fork_rng(devices=[]):
             network = bare_model(architecture.model, architecture.own_arguments())
@@ -90,7 +90,7 @@ class StoredModel:
             if is_object(getattr(part, "__dict__", part)) and not (self.folder.code / f"{name}.pkl").exists():
                 self._unpicklable[name] = _copied(part)
 
-    def _scaled(self, lattice: Lattice | None = None, other_shape: str | None = None) -> ScaledModel:
+    def scaled(self, lattice: Lattice | None = None, other_shape: str | None = None) -> ScaledModel:
         weights, description, architecture = (
             self.trained.read_weights(),
             self.description,

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import task_class, task_options
 from tdtrain.config.keys import is_object, is_placeholder, simplified
 from tdtrain.config.request import absolute_paths
 from tdtrain.config.schema import Config
 from tdtrain.config.targets import is_target, require_trust, targets_in
+from tdtrain.data.pretraining import MaskedTask
 from tdtrain.data.task import Task
 from tdtrain.errors import UsageError, note
 from tdtrain.runs.digests import data_digest, difference, object_digest
@@ -18,6 +20,7 @@ class StoredTask:
 
     def __init__(self, folder: RunFolder, trust_code: bool, live: Config | None) -> None:
         self.record, self.trained, self.trust_code = folder.record(), folder.description(), trust_code
+        self.architecture = self.record["architecture"] and Architecture(**self.record["architecture"])
         self.spec = live.task.spec if live else folder.task(trust_code)
         self.factory, self.instance = task_class(self.spec), live and live._task
         # The factory may be a function.
@@ -29,8 +32,17 @@ class StoredTask:
         return task_options(self.factory, kept | absolute_paths(simplified(changes)), whole=False)
 
     def to_evaluate(self, changes: dict[str, Any]) -> Task:
+        """For a run of `pretrain`, the task of restoring the inputs."""
+        task = self.with_all_inputs(changes)
+        masking = self.architecture and self.architecture.masking(task.description)
+        return MaskedTask(task, masking) if masking else task
+
+    def with_all_inputs(self, changes: dict[str, Any]) -> Task:
         if self.instance and not changes:
-            return self.instance.as_trained(self.trained)
+            was_pretraining = self.architecture and self.architecture.pretrain
+            return (self.instance.for_pretraining() if was_pretraining else self.instance).as_trained(
+                self.trained
+            )
         changes = absolute_paths(simplified(changes))
         kept = {key: value for key, value in self.stored.items() if key not in changes}
         if any(_names_data(key, value) for key, value in changes.items()):
@@ -47,6 +59,8 @@ class StoredTask:
             task = self.factory(**options).as_trained(self.trained)
         else:
             task = self.kind.for_evaluation(self.trained, **options)
+        if not (self.architecture and self.architecture.pretrain):
+            task.require_targets()
         given, trained = task.description, self.trained
         if (given.d_input, given.d_output, given.pooled) != (
             trained.d_input,

@@ -1,5 +1,6 @@
 """Starting from weights that were trained elsewhere: their settings, and then the weights themselves."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +16,11 @@ from tdtrain.config.targets import FileTarget, is_target, require_trust, targets
 from tdtrain.data.arguments import key_types
 from tdtrain.data.description import Description
 from tdtrain.data.draws import mix_seed
+from tdtrain.data.pretraining import MaskedTask
 from tdtrain.data.scaled_model import ScaledModel
+from tdtrain.data.task import Task
 from tdtrain.errors import UsageError
+from tdtrain.models.autoencoder import MaskedAutoencoder
 from tdtrain.models.lattice_model import LatticeModel
 from tdtrain.models.positions import LEARNED
 from tdtrain.models.rival import Rival
@@ -25,6 +29,10 @@ from tdtrain.terminal import say
 
 Labels = dict[str, list[Any]]
 Weights = dict[str, Tensor]
+ENDS = {"stem", "embed", "head"}
+"""The parts that depend on a task's inputs or outputs."""
+READOUTS = {"head", "decoder", "refinement", "to_steps", "class_token"}
+"""What pretraining and a task do not share."""
 
 
 def new_config(request: Request) -> Config:
@@ -39,6 +47,11 @@ def new_config(request: Request) -> Config:
     config = request.config(inherited)
     if "task" in inherited:
         config._task = None  # it was built without those keys
+    return with_task_keys(config, request, task_keys)
+
+
+def with_task_keys(config: Config, request: Request, task_keys: dict[str, Any]) -> Config:
+    """Those that the weights depend on, if the task has them all."""
     if (
         not (task_keys and config.uses("task"))
         or not task_keys.keys() <= key_types(task_class(config.task.spec)).keys()
@@ -53,6 +66,25 @@ def new_config(request: Request) -> Config:
     config = config.changed(task={key: task_keys[key] for key in unset})
     config._task = None
     return config
+
+
+def fairly_split(task: Task, config: Config) -> Task:
+    """With no test sample that `init_from` or `unseen_by` was trained on."""
+    if others := _descriptions(config.unseen_by or ()):
+        task = task.unseen_by(others)
+    for source in _descriptions(filter(None, [config.init_from])):
+        task = task.starting_from(source)
+    return task
+
+
+def _descriptions(runs: Iterable[str]) -> list[Description]:
+    return [folder.description() for folder in map(RunFolder, runs) if folder.record()["task"]]
+
+
+def as_learned(task: Task, config: Config) -> Task:
+    """The task itself, or with `pretrain` that of restoring its inputs."""
+    masking = config.pretrain and Architecture.choose(config, task.description).masking(task.description)
+    return MaskedTask(task, masking) if masking else task
 
 
 def choose_architecture(config: Config, description: Description) -> Architecture:
@@ -102,7 +134,7 @@ def starting_model(
                 "model.freeze=true would keep random weights. Add model.pretrained= or init_from=."
             )
         for name, weight in model.named_parameters():
-            weight.requires_grad_(name.partition(".")[0] in {"head", *fresh})
+            weight.requires_grad_(name.partition(".")[0] in {"head", "decoder", *fresh})
     return scaled
 
 
@@ -139,9 +171,11 @@ def _from_run(request: Request, source: RunFolder, config: Config) -> tuple[dict
             require_trust(filter(is_target, [identity("mixer", stored["mixer"])]), trust_code)
             inherited["mixer"] = stored["mixer"]
     if config.uses("task") and stored["task"] and identity("task", request.given.get("task")) is None:
-        inherited["task"] = _inherited_task(
-            source.task(trust_code), stored["task"], request.given.get("task", {})
-        )
+        # Pretraining may have said with a null that there are no targets.
+        keys = {
+            key: value for key, value in stored["task"].items() if value is not None or not stored["pretrain"]
+        }
+        inherited["task"] = _inherited_task(source.task(trust_code), keys, request.given.get("task", {}))
     given = flatten(request.given)
     for key, value in flatten(inherited).items():
         if key not in given and is_placeholder(value):
@@ -201,6 +235,10 @@ def _copy_weights(scaled: ScaledModel, source: RunFolder) -> set[str]:
         say("The labels differ from init_from's. Known ones keep their positions, and new ones start anew.")
     elif isinstance(model, LatticeModel) and model.positions and model.other_shape == "larger":
         theirs |= model.positions.extended(theirs, model.tokens.wraps, "positions.")
+    was_restoring, restores = bool(source.config()["pretrain"]), isinstance(model, MaskedAutoencoder)
+    if was_restoring and isinstance(model, LatticeModel) and model.stack.coarser and model.pool:
+        way_up = tuple(f"stack.branches.{i}." for i in range(len(model.stack.branches), len(theirs)))
+        theirs = {name: value for name, value in theirs.items() if not name.startswith(way_up)}
     if isinstance(model, Rival) and description.d_input == trained.d_input:
         model.add_mask_channel(theirs)
     unfit = {
@@ -208,9 +246,12 @@ def _copy_weights(scaled: ScaledModel, source: RunFolder) -> set[str]:
         for name in own | theirs
         if name not in own or name not in theirs or own[name].shape != theirs[name].shape
     }
-    if trained.classes != description.classes and "head.weight" in own:
+    has_other_outputs = was_restoring != restores or (not restores and trained.classes != description.classes)
+    if has_other_outputs and "head.weight" in own:
         unfit.add("head.weight")
-    fresh = {name.partition(".")[0] for name in unfit} & {"stem", "embed", "head"}
+    fresh = {name.partition(".")[0] for name in unfit} & (
+        ENDS | READOUTS if was_restoring or restores else ENDS
+    )
     if inner := sorted(name for name in unfit if name.partition(".")[0] not in fresh):
         raise UsageError(
             f"The weights in init_from={source.path} do not fit this model, first at {inner[0]}. "
@@ -219,7 +260,10 @@ def _copy_weights(scaled: ScaledModel, source: RunFolder) -> set[str]:
     scaled.load_weights(
         {name: value for name, value in theirs.items() if name.partition(".")[0] not in fresh}, strict=False
     )
-    if fresh:
+    fresh &= {name.partition(".")[0] for name in own}
+    if was_restoring and not restores:
+        say(f"The encoder is taken from {source.path}. These start anew: {', '.join(sorted(fresh))}.")
+    elif fresh:
         say(f"This task has other inputs or outputs, so these start anew: {', '.join(sorted(fresh))}.")
     has_new_cells = _has_other_labels(description, trained) or _grows(model, trained)
     return fresh | ({"positions"} if has_new_cells else set())

@@ -9,7 +9,7 @@ from lightning import LightningDataModule, LightningModule
 from torch import nn
 
 from tdtrain.config.architecture import Architecture
-from tdtrain.config.build import build_task
+from tdtrain.config.build import build_task, with_task_defaults
 from tdtrain.config.devices import own_device, shards_weights
 from tdtrain.config.keys import TARGET, is_object
 from tdtrain.config.own_module import OwnModule, bare_model, needs_sizes
@@ -30,7 +30,7 @@ from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError
 from tdtrain.parallel import check_splittable
 from tdtrain.runs.folder import RunFolder
-from tdtrain.runs.transfer import choose_architecture, starting_model
+from tdtrain.runs.transfer import as_learned, choose_architecture, fairly_split, starting_model
 from tdtrain.terminal import say_facts
 from tdtrain.training.advice import advise, say_choices
 from tdtrain.training.module import LatticeModule
@@ -38,16 +38,16 @@ from tdtrain.training.module import LatticeModule
 CHANGE_NO_RESULT = ("checkpoint", "chunk")  # of a model's options
 
 
-def task(config: Config, folder: RunFolder) -> Task | None:
+def task(config: Config, folder: RunFolder) -> tuple[Config, Task | None]:
+    """With the config whose automatic keys the task has filled."""
     if not config.uses("task"):
-        return None
+        return config, None
     built = build_task(config)
-    if folder.has_work:
-        built = built.resuming(folder.description())
-    elif config.init_from and (source := RunFolder(config.init_from)).record()["task"]:
-        built = built.starting_from(source.description())
+    built = built.resuming(folder.description()) if folder.has_work else fairly_split(built, config)
+    config = with_task_defaults(config, built)
+    built = as_learned(built, config)
     say_facts(built.summary())
-    return built
+    return config, built
 
 
 def datamodule(config: Config, task: Task | None) -> LightningDataModule | None:

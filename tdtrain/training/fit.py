@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from tdtrain.config.build import with_task_defaults
 from tdtrain.config.schema import Config
 from tdtrain.runs.folder import RunFolder
 from tdtrain.training import build, results
@@ -17,8 +16,7 @@ def fit(config: Config, digests: dict[str, str]) -> Path:
         config = config.changed(out=peers.from_first(config.out))
         folder = RunFolder(str(config.out))
 
-        task = build.task(config, folder)  # None, if the user brings a DataModule
-        config = with_task_defaults(config, task) if task else config
+        config, task = build.task(config, folder)  # no task, if the user brings a DataModule
         datamodule = build.datamodule(config, task)
         architecture, model = build.model(config, task or datamodule, folder)
         module = build.module(config, task, architecture, model, folder)

@@ -68,9 +68,7 @@ def counter(monkeypatch):
     ids=str,
 )
 def test_one_graph_serves_masks_from_sparse_to_full(options):
-    model = LatticeModel(
-        Lattice((24,), time=True), 1, 1, **{"d_model": 8, "n_layers": 1} | options
-    ).double()
+    model = LatticeModel(Lattice((24,), time=True), 1, 1, **{"d_model": 8, "n_layers": 1} | options).double()
     counter, indexer = CompileCounterWithBackend("eager"), model.mask_indexer(bucketed=True)
     compiled = torch.compile(model, backend=counter, fullgraph=True)
     for share in (0.5, 0.05, 1, 0.2, 0.8):

@@ -180,11 +180,6 @@ def test_models_with_time_export(tmp_path, choice):
     )
 
 
-def test_a_mask_per_sample_is_not_exported(tmp_path, refused):
-    train(tmp_path, "task=occupancy", *SMALL_LATTICE)
-    assert "mask differs" in refused("export", f"run={tmp_path}", f"output={tmp_path / 'model.pt2'}")
-
-
 def test_an_output_never_replaces_a_part_of_the_run(run, refused):
     assert "overwrite" in refused("evaluate", f"run={run}", f"output={run / 'result.json'}")
 
