@@ -17,7 +17,8 @@ def main() -> int:
     parser.add_argument("--small", action="store_true", help="a few cells and a few steps")
     parser.add_argument("--split", type=int, default=1, help="the processes that share each sample")
     arguments = parser.parse_args()
-    task, trainer, least = {"name": "cumsum"}, {"name": arguments.trainer}, LEAST_R2
+    task: dict[str, object] = {"name": "cumsum"}
+    trainer, least = {"name": arguments.trainer}, LEAST_R2
     if arguments.split > 1:
         trainer |= {"devices": arguments.split, "lattice_parallel": arguments.split}
     if arguments.small:

@@ -25,7 +25,7 @@ class Case(NamedTuple):
 
     def models(self) -> tuple[nn.Module, nn.Module]:
         sizes = {"d_model": self.width, "n_layers": self.layers, "n_heads": 4, "mlp_ratio": 2}
-        ours = our_model(self.shape, self.composition, checkpoint=False, **sizes)  # type: ignore[arg-type]
+        ours = our_model(self.shape, self.composition, checkpoint=False, **sizes)
         return ours, PlainTransformer(self.shape, self.composition == "axial", self.width, self.layers)
 
 

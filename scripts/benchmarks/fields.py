@@ -90,10 +90,9 @@ def report(name: str, seed: int, seconds: list[float], result: dict[str, Any]) -
 
 def race(options: argparse.Namespace) -> None:
     for seed in options.seeds:
-        task = {"name": TASKS[options.what], "path": str(options.folder)}
-        task |= (
-            {"seed": seed, "shuffle": True} if options.what == "volumes" else {}
-        )  # flow has its own splits
+        task: dict[str, object] = {"name": TASKS[options.what], "path": str(options.folder)}
+        if options.what == "volumes":  # flow has its own splits
+            task |= {"seed": seed, "shuffle": True}
         seconds, result = timed({"task": task, "seed": seed, "experiment": options.experiment})
         report("axial", seed, seconds, result)
         config = result["config"]

@@ -1,4 +1,4 @@
-"""What a CPU can count of a GPU's work with a mask for each sample: padding, graphs, and a process's batch."""
+"""What a CPU can count of a GPU's work with a mask for each sample: padding, graphs and batches."""
 
 import argparse
 import math
@@ -36,9 +36,8 @@ def slots(arguments: argparse.Namespace) -> None:
         for mixer, dtype in [("attention", "bfloat16"), ("attention", "float32"), ("mamba", "bfloat16")]:
             model = our_model(CUBE, composition, mixer=mixer, n_layers=3).to("meta", getattr(torch, dtype))
             print_row(f"{composition}, {mixer}, {dtype}", *(f"{_slots(model, mask):.2f}" for mask in masks))
-    for mixer in ("conv",):
-        model = our_model(CUBE, "axial", mixer=mixer, n_layers=3).to("meta")
-        print_row(f"axial, {mixer}", *(f"{_slots(model, mask):.2f}" for mask in masks))
+    model = our_model(CUBE, "axial", mixer="conv", n_layers=3).to("meta")
+    print_row("axial, conv", *(f"{_slots(model, mask):.2f}" for mask in masks))
 
 
 @torch.no_grad()

@@ -107,7 +107,7 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         )
         if main.y is None:
             self.lacks_targets = (
-                f"There are no targets in {main.source}. Give x and y, as arrays, in one file, or in a folder "
+                f"There are no targets in {main.source}. Give x and y as arrays, in one file, or in a folder "
                 "that holds x.npy and y.npy."
             )
         main = _with_stand_in(main)

@@ -34,7 +34,8 @@ class Cumsum(SyntheticTask):
         sums = walk(planes, planes.start, planes.stop)
         x = sums.diff(dim=planes.dim)
         y = sums.narrow(planes.dim, 1, x.shape[planes.dim])
-        return Batch(*(field.float().unsqueeze(-1).contiguous() for field in (x, y)))
+        x, y = (field.float().unsqueeze(-1).contiguous() for field in (x, y))
+        return Batch(x, y)
 
     def _summed(self, x: Tensor, present: Tensor) -> Batch:
         y = torch.where(present, x, 0).cumsum(1 + self.lattice.axis_index(self.axis))

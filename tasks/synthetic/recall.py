@@ -60,7 +60,7 @@ class Recall(SyntheticTask):
         cells, samples = planes.cells(), []
         for seed, mask, choice in zip(planes.seeds, planes.mask, planes.uniform("choice"), strict=True):
             rng, exists = random.Random(seed), mask.reshape(-1).numpy()
-            count = np.count_nonzero(exists)
+            count = int(np.count_nonzero(exists))
             pairs = min(max(count - 1, 1), self.n_pairs)
             holders, own_keys = _present_cells(exists, np.array(rng.sample(range(count), pairs))).sort()
             nearest = torch.searchsorted(holders, cells).clamp(max=pairs - 1)

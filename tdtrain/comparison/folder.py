@@ -103,9 +103,9 @@ class ComparisonFolder:
         with reading(self.plan_file):
             stored = upgraded_plan(stored, self._configs_of)
             sizings = {name: Sizing(**keys) for name, keys in stored["sizings"].items() if self.work_of(name)}
-            plan = Plan(
-                **{key: value for key, value in stored.items() if key != "format"} | {"sizings": sizings}
-            )
+            fields: dict[str, Any] = {key: value for key, value in stored.items() if key != "format"}
+            fields["sizings"] = sizings
+            plan = Plan(**fields)
         return plan if plan.sizings else None
 
     def write_plan(self, plan: Plan) -> None:

@@ -30,7 +30,7 @@ def shared_task(task: Task, configs: Mapping[str, Config]) -> Task:
         for source, name in starts.items():
             if _test_digest(fairly_split(task, configs[name])) != digest:
                 raise UsageError(
-                    f"With init_from={source}, {name} would be tested on other data than the other candidates. "
+                    f"With init_from={source}, {name} would be tested on other data than the rest. "
                     "Train that run with this task's split, or start a new comparison with it."
                 )
     learned = [as_learned(usual, config) for config in configs.values()]

@@ -182,7 +182,7 @@ class Composition(nn.Module):
         """Those of the lattice's own mask, at each scale."""
         if not self.tables:
             self._build_tables(next(self.parameters(), torch.empty(0)).device)
-        return [*self.tables]  # type: ignore[list-item]
+        return [*self.tables]
 
     def _build_tables(self, device: torch.device) -> None:
         with torch.inference_mode(False):

@@ -112,7 +112,7 @@ class Architecture:
             options["checkpoint"] = (is_known and _recomputes(config, description, options)) or None
         mixer, scaled = config.mixer, config.standardize is not False
         chosen = cls(model.composition, mixer.spec, mixer.options, model.mixers or {}, options, None, scaled)
-        return replace(chosen, pretrain=config.pretrain and config.pretrain.values())
+        return replace(chosen, pretrain=config.pretrain.values() if config.pretrain else None)
 
     def masking(self, description: Description) -> Masking | None:
         """What pretraining hides: whole tokens, so that the encoder does not pay for them."""

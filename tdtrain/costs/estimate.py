@@ -63,7 +63,7 @@ def estimate(probe: Probe, batch_size: int, processes: Processes = ALONE) -> Cos
         added = (several / single - 1) / (samples - 1) if samples > 1 and single else 1
         return 1 + max(added, 0) * (batch_size - 1)
 
-    flops, *probed = (sum(reading.flops.values()) for reading in (one, alone, together))
+    flops, *probed = (float(sum(reading.flops.values())) for reading in (one, alone, together))
     memory = one.memory * for_batch(alone.memory, together.memory)
     if isinstance(probe, SlabProbe):  # a smaller lattice had fewer processes, so its trend is another
         wholes = [_of_all(reading, rung) for reading, rung in zip(readings, ladder, strict=False)]

@@ -49,7 +49,7 @@ def cost_table(candidates: Mapping[str, Request]) -> "pd.DataFrame":
         trainer.accumulate_grad_batches,
     )
     processes = Processes(process_count(trainer) * trainer.num_nodes, shards_weights(trainer))
-    batch_size = -(-shared.batch_size * trainer.lattice_parallel // processes.count)
+    batch_size = -(-shared.batch_size * trainer.lattice_parallel // processes.world_size)
     base, free = 0 if on_gpu else process_memory(), USUAL_CARD if is_absent else free_memory(device)
     rows: list[dict[str, Any]] = []
     left_out, splits = {}, {}
@@ -96,7 +96,7 @@ def cost_table(candidates: Mapping[str, Request]) -> "pd.DataFrame":
         "lattice": f"{description.lattice}{steps}{present}",
         "batch_size": batch_size,
         "max_steps": trainer.max_steps,
-        "processes": processes.count,
+        "processes": processes.world_size,
         "lattice_parallel": trainer.lattice_parallel,
         "device": trainer.accelerator,
         "device_name": "a GPU that is not here" if is_absent else _name_of(device),

@@ -12,7 +12,7 @@ COPIES = 5  # the weights, their gradients, AdamW's two moments, and the best we
 
 
 class Processes(NamedTuple):
-    count: int = 1
+    world_size: int = 1
     are_sharded: bool = False
 
 
@@ -29,7 +29,7 @@ class Weights(NamedTuple):
 def weights_of(probe: Probe, processes: Processes, model: nn.Module | None = None) -> Weights:
     """`model` is the probe's skeleton, if that is at hand."""
     model, width = model or probe.skeleton(), 8 if probe.precision == "64-true" else 4
-    parameters, count = sum(weight.numel() for weight in model.parameters()), processes.count
+    parameters, count = sum(weight.numel() for weight in model.parameters()), processes.world_size
     size = parameters * width
     if count == 1 or not processes.are_sharded:  # DDP sums the gradients in a copy
         return Weights(parameters, size * (COPIES + (count > 1)), 0, ring_sum_bytes(size, count))

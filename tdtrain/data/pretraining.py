@@ -47,7 +47,7 @@ class Masking(NamedTuple):
         return [-(-length // size) for length, size in zip(shape, self.block, strict=True)]
 
     def hidden(self, exists: Tensor, luck: Tensor) -> Tensor:
-        """Of the cells that exist, `(B, [T,] *shape)`, those of the blocks with the least `luck`, `(B, *grid)`.
+        """The cells that exist, `(B, [T,] *shape)`, in the blocks with the least `luck`, `(B, *grid)`.
 
         Only blocks that have a cell count. One always stays visible, and of several one is always hidden.
         """
@@ -91,7 +91,8 @@ class MaskedTask(Task):
         if max(masking.grid(_cells(described))) < 2:
             raise UsageError(
                 f"pretrain needs two or more tokens in a sample, and {described.lattice} in blocks of "
-                f"{list(masking.block)} has one. Lower model.patch or pretrain.block, or for a forecast raise task.time_tokens."
+                f"{list(masking.block)} has one. Lower model.patch or pretrain.block, "
+                "or for a forecast raise task.time_tokens."
             )
         self._scaling = described.input_scaling or Scaling(
             [0.0] * described.d_input, [1.0] * described.d_input

@@ -44,7 +44,7 @@ def attend_rows(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
         assert rows.coords is not None
         q, k = rows.encoding.rotate(q, rows.coords), rows.encoding.rotate(k, rows.coords)
     if rows.ragged is not None:
-        mixed = attend_ragged(*map(_end_to_end, (q, k, v)), rows.ragged, _sight(rows, 1))
+        mixed = attend_ragged(*_end_to_end(q, k, v), rows.ragged, _sight(rows, 1))
         return mixed.transpose(0, 1).unsqueeze(0)
     has_bias = rows.encoding is not None and rows.encoding.has_bias
     if not has_bias and not rows.causal:
@@ -55,7 +55,7 @@ def attend_rows(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
         return _attend_block(q, k, v, rows, 0)
     if rows.mask is None and not q.is_cpu:  # a GPU may have a route that needs no mask in memory
         lines = Ragged.even(q.shape[0], q.shape[2], q.device)
-        routed = attend_ragged.by_route(*map(_end_to_end, (q, k, v)), lines, _sight(rows, q.shape[0]))
+        routed = attend_ragged.by_route(*_end_to_end(q, k, v), lines, _sight(rows, q.shape[0]))
         if routed is not None:
             return routed.unflatten(0, (q.shape[0], -1)).transpose(1, 2)
     # Each block's mask is built again in the backward pass; keeping them all would take L² memory.
@@ -68,9 +68,10 @@ def attend_rows(q: Tensor, k: Tensor, v: Tensor, rows: Rows) -> Tensor:
     return torch.cat(blocks, 2)
 
 
-def _end_to_end(x: Tensor) -> Tensor:
-    """`(M, H, L, d)` to `(M·L, H, d)`."""
-    return x.transpose(1, 2).flatten(0, 1)
+def _end_to_end(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each from `(M, H, L, d)` to `(M·L, H, d)`."""
+    q, k, v = (part.transpose(1, 2).flatten(0, 1) for part in (q, k, v))
+    return q, k, v
 
 
 def _sight(rows: Rows, n_rows: int) -> Sight:

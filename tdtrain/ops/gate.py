@@ -37,7 +37,7 @@ def mark_varying(tables: Iterable[Tensor]) -> None:
 
 def outside_graph(function: Function) -> Function:
     """A compiler's graph breaks at this function, which runs as it is."""
-    return torch._disable_dynamo(function)
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
 def is_recorded() -> bool:

@@ -39,8 +39,8 @@ def attend_ragged(q: Tensor, k: Tensor, v: Tensor, ragged: Ragged, sight: Sight)
         most = None if ragged.buckets else ragged.most
         return padded.joined(
             [
-                _Tiles(slots, slots, is_own, None, sight).attend(*parts, most)
-                for slots, is_own, *parts in blocks
+                _Tiles(slots, slots, is_own, None, sight).attend(q, k, v, most)
+                for slots, is_own, q, k, v in blocks
             ]
         )
     n, length = q.shape[0], ragged.places.shape[0]
@@ -123,11 +123,13 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, ragged: Ragged, sight: Sight) -> Te
     if sight.needs_scores:
         return None
     width, spare = q.shape[-1], -q.shape[-1] % HEAD_MULTIPLE
-    parts = (ragged.without_spare(F.pad(part, (0, spare)) if spare else part) for part in (q, k, v))
+    query, key, value = (
+        ragged.without_spare(F.pad(part, (0, spare)) if spare else part) for part in (q, k, v)
+    )
     starts, window = ragged.starts, (-1, 0 if sight.causal else -1)
     mixed = varlen_attn(
-        *parts, starts, starts, ragged.most, ragged.most, scale=width**-0.5, window_size=window
-    )  # type: ignore[call-arg]
+        query, key, value, starts, starts, ragged.most, ragged.most, scale=width**-0.5, window_size=window
+    )
     twin = partial(attend_ragged.twin, ragged=ragged, sight=sight)
     return twice_differentiable(ragged.without_spare(mixed[..., :width]), twin, q, k, v)  # type: ignore[call-overload]
 

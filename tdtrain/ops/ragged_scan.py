@@ -103,5 +103,5 @@ def _fla(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, skip: Tensor, r
     """As rows. The library's own table of lines changes size with the mask, and waits for the device."""
     padded = PaddedLines(ragged)
     blocks = zip(*map(padded.rows, (x, dt, b, c)), strict=True)
-    y = padded.joined([scan_by_fla(*block[:2], a, *block[2:], skip) for block in blocks])
+    y = padded.joined([scan_by_fla(x, dt, a, b, c, skip) for x, dt, b, c in blocks])
     return twice_differentiable(y, partial(scan_ragged.twin, ragged=ragged), x, dt, a, b, c, skip)

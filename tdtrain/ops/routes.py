@@ -95,7 +95,9 @@ class Operation(Generic[Arguments, Result]):
                 return result
         return None
 
-    def _guarded(self, number: int, setting: Any, arguments: Any, options: Any) -> Result | None:
+    def _guarded(
+        self, number: int, setting: tuple[Any, Any, Any], arguments: Any, options: Any
+    ) -> Result | None:
         route = self.routes[number]
         if (verdict := _verdict(self.name, number, *setting, False)) is False:
             return None

@@ -1,7 +1,7 @@
 """Arithmetic on weights, gradients and optimiser state, whether or not FSDP has cut them into rows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributed
@@ -16,7 +16,7 @@ def local(tensors: Sequence[Any]) -> list[Tensor]:
 
 def whole(tensor: Tensor) -> Tensor:
     """All processes must call it."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor
+    return cast(DTensor, tensor.detach()).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:

@@ -93,7 +93,7 @@ FORMATS = {".pt2": _as_program, ".onnx": _as_onnx}
 
 
 def _traced(model: ScaledModel, example: Inputs, any_length: bool) -> ExportedProgram:
-    sizes = torch.export.ShapesCollection()
+    sizes: Any = torch.export.ShapesCollection()
     for name, value in example.items():
         sizes[value] = {0: Dim.DYNAMIC} | ({1: Dim.DYNAMIC} if any_length and name != "condition" else {})
     return torch.export.export(

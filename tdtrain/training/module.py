@@ -345,7 +345,7 @@ class LatticeModule(LightningModule):
         """A subclass's own steps, and a loss that may look at more than one cell, get whole samples."""
         if not (self.takes_mask_on_cpu and type(self).output is LatticeModule.output):
             return False
-        return self.loss is None or is_pointwise(self.loss) or self.model.description.pooled  # type: ignore[union-attr]
+        return self.loss is None or is_pointwise(self.loss) or bool(self.model.description.pooled)  # type: ignore[union-attr]
 
     def mask_indexer(self) -> Callable[[Tensor], Any] | None:
         """With it, a loader's workers build the index tables of each batch's mask."""

@@ -68,7 +68,7 @@ def placement(config: Config, plugins: list[Any]) -> dict[str, Any]:
         if precision != keys.precision:
             raise UsageError(f"Your precision plugin is for {precision}. Set trainer.precision={precision}.")
     elif keys.precision in ("bf16-true", "16-true") and config.uses("model") and config.uses("task"):
-        plugins.append(HalfWeights(keys.precision))  # type: ignore[arg-type]
+        plugins.append(HalfWeights(keys.precision))
     else:
         options["precision"] = keys.precision
     if not isinstance(strategy, ParallelStrategy):

@@ -150,7 +150,7 @@ class ShardedStrategy(LatticeStrategy):
         return self.sharding.state_dict(keep=self.is_global_zero)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        stored = super().optimizer_state(optimizer)
+        stored: dict[str, Any] = super().optimizer_state(optimizer)
         if not self.sharding:
             return stored
         weights, whole = _weights_of(optimizer), partial(self.sharding.whole_state, keep=self.is_global_zero)
