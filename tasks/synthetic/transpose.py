@@ -48,7 +48,8 @@ class Transpose(SyntheticTask):
         own, mirrored = planes.coordinates(), planes.coordinates()
         for dim, other in (dims, dims[::-1]):
             mirrored[dim - 1] = own[dim - 1] // side * side + own[other - 1] % side
-        y = torch.where(planes.mask[(slice(None), *mirrored)], planes.normal("x", mirrored), torch.nan)
+        exists = planes.mask[:, *mirrored]  # type: ignore[index]
+        y = torch.where(exists, planes.normal("x", mirrored), torch.nan)
         return Batch(planes.normal("x").unsqueeze(-1), y.unsqueeze(-1).contiguous())
 
     def _squares(self) -> tuple[tuple[int, ...], int]:
