@@ -46,6 +46,9 @@ class TracedPacking(Packing):
     def lines(self, axes: tuple[int, ...], causal: bool) -> Lines | None:
         return None
 
+    def lines_in_windows(self, grouping: Grouping, causal: bool) -> Lines | None:
+        return None
+
     def map_rows(
         self, function: RowFunction, inputs: Sequence[Tensor], grouping: Grouping, with_coords: bool = False
     ) -> Tensor:

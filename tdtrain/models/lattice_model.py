@@ -228,7 +228,8 @@ class LatticeModel(nn.Module):
         `condition`, `(B, d_condition)`, is for a model that was built with that width.
         """
         check_input(self.lattice, x, present, self.d_input)
-        if present is not None and self.regridding is None and not self._is_ready(present, x):
+        is_indexed = self.regridding is None and not torch.compiler.is_exporting()
+        if present is not None and is_indexed and not self._is_ready(present, x):
             is_compiled = torch.compiler.is_dynamo_compiling()
             present = self._index_for_graph(present, x) if is_compiled else self._index(present, x)
         # A recomputed block runs outside this call, so it has to cast its own weights.

@@ -287,7 +287,7 @@ def test_a_run_displays_its_table_and_figures(monkeypatch):
         ({"model": "axal"}, "Did you mean 'axial'"),
         ({"model": {"d_modle": 8}}, "Did you mean 'd_model'"),
         ({"optim.lr": 0.1}, "optim={'lr'"),
-        ({"model": Pointwise(), "mixer": "lstm"}, "no mixer"),
+        ({"model": Pointwise(), "mixer": "lstm"}, "mixer has no effect"),
         ({"model": {"_target_": Pointwise, "width": 3}}, "no key model.width"),
         ({"optim": {"_target_": "torch.optim.SGD", "betas": [0.9, 0.9]}}, "no key optim.betas"),
         ({"callbacks": [3]}, "Callbacks"),
