@@ -59,7 +59,7 @@ class Outcome(NamedTuple):
 def checks(small: bool, gpus: int) -> list[Check]:
     size, preset = "--small" if small else "", "gpu" if gpus else "cpu"
     split = f"--trainer {preset if gpus > 1 else 'cpu'} --split 2"
-    tests = "gpu and not slow" if small else "gpu"
+    tests, sizes = ("gpu and not slow", "tiny") if small else ("gpu", "gpu")
     workers = "--numprocesses auto --maxprocesses 6" if version("pytest-xdist") and not small else ""
     exact = f"trainer={preset} trainer.deterministic=true trainer.max_steps={100 if small else 250}"
     return [
@@ -71,7 +71,7 @@ def checks(small: bool, gpus: int) -> list[Check]:
         ),
         Check("axial on cumsum, split", 40, f"scripts/learn_cumsum.py axial --small {split}"),
         Check("kill and resume", 65, f"scripts/kill_and_resume.py --kills 1 {exact}"),
-        Check("a step beside plain PyTorch", 120, f"scripts/benchmarks/beside_plain.py {size}"),
+        Check("a step beside plain PyTorch", 120, f"scripts/benchmarks/beside_plain.py --sizes {sizes}"),
     ]
 
 

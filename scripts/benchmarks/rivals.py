@@ -55,31 +55,48 @@ class PlainBlock(nn.Module):
             nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
         )
 
-    def forward(self, rows: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, present: Tensor | None = None) -> Tensor:
         q, k, v = self.qkv(self.norm(rows)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        rows = rows + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        keys = None if present is None else present[:, None, None]
+        rows = rows + self.out(F.scaled_dot_product_attention(q, k, v, keys).transpose(1, 2).flatten(2))
         return rows + self.mlp(rows)
 
 
 class PlainTransformer(nn.Module):
-    """tdtrain's attention model on a dense lattice, as a user would write it with fused attention."""
+    """tdtrain's attention model, as a user would write it with fused attention.
 
-    def __init__(self, shape: tuple[int, ...], axial: bool, width: int, layers: int) -> None:
+    Axial masks absent keys. Flatten keeps a sample's present cells, padded to the `longest` sample.
+    """
+
+    def __init__(self, shape: tuple[int, ...], axial: bool, width: int, layers: int, heads: int = 4) -> None:
         super().__init__()
+        self.longest: int | None = None
         self.axial, self.positions = axial, nn.Parameter(torch.randn(*shape, width))
-        self.embed, self.blocks = nn.Linear(1, width), nn.ModuleList(PlainBlock(width) for _ in range(layers))
+        self.embed = nn.Linear(1, width)
+        self.blocks = nn.ModuleList(PlainBlock(width, heads) for _ in range(layers))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 1))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, present: Tensor | None = None) -> Tensor:
+        if present is not None and not self.axial:
+            return self._on_present_cells(x, present.flatten(1))
         h = self.embed(x) + self.positions
         for index, block in enumerate(self.blocks):
             if self.axial:
                 axis = 1 + index % (h.ndim - 2)
                 lines = h.movedim(axis, -2)
-                h = block(lines.flatten(0, -3)).view(lines.shape).movedim(-2, axis)
+                keys = None if present is None else present.movedim(axis, -1).flatten(0, -2)
+                h = block(lines.flatten(0, -3), keys).view(lines.shape).movedim(-2, axis)
             else:
                 h = block(h.flatten(1, -2)).view(h.shape)
         return self.head(h)
+
+    def _on_present_cells(self, x: Tensor, present: Tensor) -> Tensor:
+        cells = (~present).byte().argsort(dim=1, stable=True)[:, : self.longest]
+        h = self.embed(x.flatten(1).gather(1, cells).unsqueeze(-1)) + self.positions.flatten(0, -2)[cells]
+        for block in self.blocks:
+            h = block(h, present.gather(1, cells))
+        y = self.head(h).squeeze(-1)
+        return y.new_zeros(present.shape).scatter(1, cells, y).view_as(x)
 
 
 class PeerModel(nn.Module):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tdtrain import Lattice, LatticeModel
 from tdtrain.costs.meter import FlopMeter, MemoryMeter
+from tdtrain.lattice import MaskIndex
 from tdtrain.ops import linear
 from tdtrain.processes import keep_freed_memory
 
@@ -44,7 +45,9 @@ class Bench(NamedTuple):
         for name in arguments.only:
             by_name[name](cls(torch.device(arguments.device), arguments.precision, arguments.repeats, clock))
 
-    def one_pass(self, model: nn.Module, shape: Sequence[int], present: Tensor | None = None) -> Pass:
+    def one_pass(
+        self, model: nn.Module, shape: Sequence[int], present: Tensor | MaskIndex | None = None
+    ) -> Pass:
         """On inputs of `shape` with one channel."""
         model, x = model.to(self.device), torch.randn(*shape, 1, device=self.device)
         inputs = (x,) if present is None else (x, present.to(self.device))

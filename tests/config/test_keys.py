@@ -89,6 +89,7 @@ SHOWN_BY = {
     # These must leave the result as it is, or need other hardware. Each names a test of what it does do.
     "out": "the_run_folder_is_hydras_and_out_wins",
     "compile": "a_run_compiled_by_inductor_equals_an_eager_one",
+    "unseen_by": "all_candidates_share_a_test_split_that_no_start_has_seen",
     "check_memory": "keys_that_leave_the_result_alone_do_their_job",
     "num_workers": "keys_that_leave_the_result_alone_do_their_job",
     "checkpoint.every_n_steps": "keys_that_leave_the_result_alone_do_their_job",

@@ -27,6 +27,7 @@ OTHER = {
         "test_path": "./nowhere",
     },
     **{"shape": [4, 4], "axis": 0, "occupancy": 0.7, "n_val": 3, "n_test": 3, "frames": 2, "substeps": 2},
+    "draws": "parts",
     **{"spread": 0.1, "drift": 0.1, "rollout": 2, "permutation": "shared", "n_pairs": 2, "n_values": 3},
     **{"swap": [0, 0], "tile": 2, "x": "y", "y": "x", "present": "holes", "missing": [1], "rank": 3},
     **{

@@ -129,9 +129,9 @@ def test_so_it_is_with_keys_that_imply_others(keys, capsys):
 
 
 def test_a_default_that_is_changed_in_silence_would_be_found(monkeypatch, capsys):
-    settle = tdtrain.training.fit.with_task_defaults
+    settle = tdtrain.training.build.with_task_defaults
     monkeypatch.setattr(
-        "tdtrain.training.fit.with_task_defaults", lambda *given: settle(*given).changed(optim={"lr": 9.0})
+        "tdtrain.training.build.with_task_defaults", lambda *given: settle(*given).changed(optim={"lr": 9.0})
     )
     assert untruths([], capsys) == {"optim.lr"}
 

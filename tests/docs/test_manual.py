@@ -7,8 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import datasets
+import numpy as np
 import pytest
 from commands import ROOT
+from PIL import Image
 
 import tdtrain
 from tdtrain.cli.main import main
@@ -67,6 +70,18 @@ def test_a_guide_can_be_followed_in_an_empty_folder(guide, monkeypatch):
             for line in filter(None, text.replace("\\\n", "").splitlines()):
                 run_command(shlex.split(line, comments=True))
     assert list(Path("outputs").glob("*/result.json"))
+
+
+@pytest.mark.slow
+def test_the_flow_matching_example_learns_to_draw_each_class(tmp_path):
+    example = ROOT / "docs/examples/flow_matching.py"
+    assert len(example.read_text().splitlines()) < 100
+    shades = [number % 2 for number in range(100)]
+    pictures = [Image.new("L", (28, 28), 255 * shade) for shade in shades]
+    datasets.Dataset.from_dict({"image": pictures, "label": shades}).to_parquet("pictures/train.parquet")
+    subprocess.run([sys.executable, example, "pictures", "flow", "60"], check=True)
+    dark, light, *_ = np.hsplit(np.asarray(Image.open("flow/samples.png").convert("L")), 10)
+    assert dark.mean() < 64 and light.mean() > 192
 
 
 def test_the_page_of_keys_is_up_to_date():

@@ -52,7 +52,8 @@ def test_several_processes_train_as_one_does(alone, tmp_path, devices):
 
 
 @pytest.mark.slow
-def test_two_torchrun_nodes_train_as_one_process_does(alone, tmp_path):
+@pytest.mark.parametrize("keys", [[], ["trainer.lattice_parallel=2", "trainer.strategy=fsdp"]])
+def test_two_torchrun_nodes_train_as_one_process_does(alone, tmp_path, keys):
     torchrun = [
         "-m",
         "torch.distributed.run",
@@ -61,7 +62,7 @@ def test_two_torchrun_nodes_train_as_one_process_does(alone, tmp_path):
         f"--master-port={free_port()}",
     ]
     nodes = [
-        start(tmp_path, *EXACT, "trainer.num_nodes=2", launcher=[*torchrun, f"--node-rank={i}"])
+        start(tmp_path, *EXACT, *keys, "trainer.num_nodes=2", launcher=[*torchrun, f"--node-rank={i}"])
         for i in range(2)
     ]
     for node in nodes:
