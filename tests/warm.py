@@ -12,6 +12,7 @@ import sys
 import threading
 from multiprocessing.reduction import DupFd
 from pathlib import Path
+from unittest import mock
 
 import torch
 from emulation import inherited_cards
@@ -114,3 +115,8 @@ def _execute(words, env):
     finally:
         threading._shutdown()  # in the interpreter's order; joblib stops its workers here
         atexit._run_exitfuncs()
+
+
+def cold_workers():
+    """Forked workers all hash strings alike, which hides collectives that follow the order of a set."""
+    return mock.patch("tdtrain.processes.Popen", subprocess.Popen)

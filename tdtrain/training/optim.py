@@ -94,7 +94,7 @@ def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
         weight
         for name in named.keys() - ends
         for weight in named[name]
-        if weight.is_floating_point() and min(len(weight), weight[0].numel()) >= NARROWEST
+        if weight.is_floating_point() and min(len(weight), weight.shape[1:].numel()) >= NARROWEST
     }
 
 

@@ -15,6 +15,7 @@ from patchy import patchy_grid
 from torch import nn
 from torch.nn import functional as F
 from torchmetrics import MeanAbsoluteError
+from warm import cold_workers
 
 import tdtrain
 from tdtrain.parallel.process_group import joined
@@ -169,7 +170,8 @@ def alone(tmp_path_factory):
 @pytest.fixture(scope="module", params=[2, 4], ids=["pair", "mesh"])
 def split(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("split")
-    call_on_devices(partial(train_all, folder, list(CASES), 2), request.param, 1)
+    with cold_workers():
+        call_on_devices(partial(train_all, folder, list(CASES), 2), request.param, 1)
     return folder
 
 

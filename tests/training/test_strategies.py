@@ -12,6 +12,7 @@ from commands import result, weight_bytes, weight_gap
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import distributed
+from warm import cold_workers
 
 import tdtrain
 from tdtrain.config.keys import merge
@@ -58,7 +59,8 @@ def assert_same_run(out, reference):
 def test_splits_and_shards_train_as_one_process_does(no_figures):
     accumulated = {"accumulate_grad_batches": 2}
     ways = {"mesh": SPLIT, "slabs": {"lattice_parallel": 4}, "shards": SHARDED, "both": SPLIT | SHARDED}
-    on_processes(4, lambda: [train(name, keys | accumulated) and None for name, keys in ways.items()])
+    with cold_workers():
+        on_processes(4, lambda: [train(name, keys | accumulated) and None for name, keys in ways.items()])
     train("alone", accumulated)
     for name in ways:
         assert_same_run(name, "alone")
