@@ -23,6 +23,7 @@ def test_help_lists_everything_without_the_slow_imports():
 
 
 @pytest.mark.parametrize("choice", [f"{group}={name}" for group in GROUPS for name in choices(group)])
+@pytest.mark.slow
 def test_every_config_is_accepted(choice):
     task = config_of(choice).task
     given = {key for key, value in task.options.items() if value != "auto"}
@@ -109,6 +110,7 @@ def test_a_path_is_taken_as_typed(name):
     assert parse([f"task.path=data/{name}"])[0].value() == f"data/{name}"
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_outside_the_checkout_and_installs_one_package(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True

@@ -108,6 +108,7 @@ def test_a_sweep_checks_every_job_first_and_survives_a_failed_one(refused):
     assert result(Path("b/lr0.01"))["steps"] == 12
 
 
+@pytest.mark.slow
 def test_joblib_runs_the_jobs_side_by_side():
     printed = shell(
         "-m", *QUICK, "seed=0,1", "out=runs/seed${seed}", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"

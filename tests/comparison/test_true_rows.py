@@ -144,6 +144,7 @@ class Planes(lightning.LightningDataModule):
 OWN = {"jobs": 1, "trainer": {"max_steps": 20}}
 
 
+@pytest.mark.slow
 def test_modules_of_your_own_are_compared_on_a_datamodule():
     candidates = {"fast": {"module": Line}, "still": {"module": Line, "module.lr": 1e-6}}
     comparison = tdtrain.compare(candidates=candidates, datamodule=Planes(), out="out", **OWN)

@@ -164,6 +164,7 @@ def no_findings(monkeypatch):
 
 
 @pytest.mark.parametrize(("key", "preset"), keys_of_presets(), ids=str)
+@pytest.mark.slow
 def test_a_key_has_an_effect(key, preset, caplog):
     if key in SHOWN_BY:
         tests = "".join(file.read_text() for file in Path(__file__).parent.parent.rglob("test_*.py"))

@@ -194,6 +194,7 @@ def digest(name, task):
 
 
 @pytest.mark.parametrize("name", presets.choices("task"))
+@pytest.mark.slow
 def test_each_key_of_a_task_has_an_effect(name, files, monkeypatch, caplog):
     monkeypatch.chdir(files)
     base = BASES.get(name, {"n_val": 4, "n_test": 4})

@@ -17,8 +17,15 @@ import tdtrain
 from tdtrain.cli.main import main
 
 pytestmark = [pytest.mark.usefixtures("no_figures"), pytest.mark.filterwarnings("ignore::UserWarning")]
-GUIDES = ["tutorial", "forecasting", "filling-gaps", "segmentation", "classification"]
-GUIDES += [pytest.param("simulation", marks=pytest.mark.slow)]
+GUIDES = [
+    "tutorial",
+    "forecasting",
+    "filling-gaps",
+    "segmentation",
+    "classification",
+    "simulation",
+    "pretraining",
+]
 SHORT = ["trainer.max_steps=2", "trainer.limit_val_batches=2", "trainer.limit_test_batches=2"]
 SHORTER = {"train": SHORT, "compare": [SHORT[0], "seeds=1", "lrs=0.01", "jobs=1"]}
 
@@ -55,6 +62,7 @@ def test_the_python_examples_learn(page):
 
 
 @pytest.mark.parametrize("guide", GUIDES)
+@pytest.mark.slow
 def test_a_guide_can_be_followed_in_an_empty_folder(guide, monkeypatch):
     train, names = tdtrain.train, {}
     short = {"max_steps": 2, "limit_val_batches": 2, "limit_test_batches": 2}
@@ -89,6 +97,7 @@ def test_the_page_of_keys_is_up_to_date():
     assert page == (ROOT / "docs/keys.md").read_text(), "Run `make docs`."
 
 
+@pytest.mark.slow
 def test_the_site_has_no_broken_link(tmp_path):
     pytest.importorskip("myst_parser")
     command = [sys.executable, "-m", "sphinx", "--quiet", "--fail-on-warning", ROOT / "docs", tmp_path]

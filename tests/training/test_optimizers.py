@@ -106,6 +106,7 @@ def test_the_ends_the_positions_and_the_dynamics_are_left_to_adamw():
     }
 
 
+@pytest.mark.slow
 def test_muon_resumes_exactly_and_does_not_depend_on_the_processes(tmp_path, stop_at):
     keys = [*SMALL_LATTICE, "optim=muon", "task.occupancy=0.6"]
     train(tmp_path / "whole", *keys)

@@ -225,6 +225,7 @@ def test_a_part_of_a_split_is_said_to_be_one(capsys):
     assert math.isfinite(unvalidated["test"]["mse"])
 
 
+@pytest.mark.slow
 def test_the_example_project_is_killed_on_two_processes_and_resumes_to_the_same_bits(tmp_path):
     project = ROOT / "docs/examples/project.py"
     assert len(project.read_text().splitlines()) < 80

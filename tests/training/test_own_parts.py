@@ -35,6 +35,7 @@ def test_the_example_passes_its_checks(examples, tmp_path, monkeypatch):
     assert {"check_mixer", "check_composition", "check_task"} <= names.keys()
 
 
+@pytest.mark.slow
 def test_own_parts_train_on_two_processes_resume_and_reload(examples, tmp_path, stop_at, refused):
     scores = train(tmp_path / "whole", *EXACT)
     stop_at(4)

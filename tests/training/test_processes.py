@@ -130,6 +130,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path, task, devices):
     assert [file.name for file in (broken / "checkpoints").iterdir()] == ["last.ckpt"]
 
 
+@pytest.mark.slow
 def test_a_live_run_holds_its_folder_and_one_death_ends_all(tmp_path, refused):
     endless = [*SMALL_LATTICE, "trainer.max_steps=10000000"]
     process = start(tmp_path, *endless, "trainer.devices=2")

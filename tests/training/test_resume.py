@@ -16,6 +16,7 @@ def interrupt(out, *arguments):
 
 
 @pytest.mark.parametrize("extra", [[], ["trainer.accumulate_grad_batches=3", "optim.ema=0.9"]])
+@pytest.mark.slow
 def test_a_stop_before_at_or_after_a_validation_or_at_the_end_changes_nothing(tmp_path, stop_at, extra):
     expected = train(tmp_path / "whole", *NOISY, *extra)
     for step in (4, 5, 6, 12):

@@ -104,6 +104,7 @@ def test_the_average_follows_its_recurrence(tmp_path, no_figures):
     assert (average - later[-1]).abs().max() > 1e-6
 
 
+@pytest.mark.slow
 def test_a_run_compiled_by_inductor_equals_an_eager_one(tmp_path):
     from torch._inductor import metrics
 
