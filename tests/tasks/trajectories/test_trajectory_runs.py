@@ -15,12 +15,12 @@ from tdtrain.tasks import Trajectories
 SMALL = {"model": {"d_model": 8, "n_layers": 2, "overlap": 1}, "trainer": {"name": "cpu", "max_steps": 2}}
 
 
-@pytest.mark.slow
 @pytest.fixture
 def quick(no_figures, monkeypatch):
     monkeypatch.setattr("tdtrain.tasks.trajectories.rollouts.animation", lambda *_: b"")
 
 
+@pytest.mark.slow
 def test_the_example_is_learned_and_its_rollout_scored_as_predict_gives_it(tmp_path):
     task = Trajectories(rollout=3)
     keys = {"model": {"d_model": 16, "n_layers": 2}, "trainer": {"name": "cpu", "max_steps": 50}}
