@@ -37,7 +37,9 @@ def encoder_cost(run: tdtrain.Run) -> None:
 
     passes = partial(encode, tables), partial(encode, None)
     (hidden, full), (flops, all_flops) = bench.seconds(*passes), map(bench.flops, passes)
-    print(f"The encoder takes {hidden / full:.2f} of a full one's time, {flops / all_flops:.2f} of its FLOPs.")
+    print(
+        f"The encoder takes {hidden / full:.2f} of a full one's time, {flops / all_flops:.2f} of its FLOPs."
+    )
 
 
 def main() -> None:

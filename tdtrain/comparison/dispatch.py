@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -78,10 +79,8 @@ class Dispatcher:
         columns = BarColumn(30), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
         terminal = console()
         shown = terminal.is_terminal or terminal.is_jupyter
-        with (
-            SignalFlag() as flag,
-            Progress(*columns, console=terminal, transient=True, disable=not shown) as bar,
-        ):
+        bar = Progress(*columns, console=terminal, transient=True, disable=not shown)
+        with SignalFlag() as flag, bar if shown else nullcontext():
             task, drawn = bar.add_task("", total=work), 0.0
             try:
                 while (due := self._due()) and not flag.signal:

@@ -15,6 +15,7 @@ from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.rules import StepWindows, Windows
 from tdtrain.lattice.window_lines import window_lines
 from tdtrain.ops import Lines, Ragged
+from tdtrain.ops.gate import is_exporting
 
 RowFunction = Callable[[Sequence[Tensor], Any, Tensor | None], Tensor]
 """Maps each input's rows `(M, L, D)`, `RowIndex.marks` and coordinates `(M or 1, L, axes)` to rows.
@@ -231,7 +232,7 @@ class Packing:
         assert self.layout is not None
         if self.per_sample:
             return self.layout.bucketed
-        return not (h.is_cpu or torch.compiler.is_exporting() or self.layout.rows(grouping).is_even)
+        return not (h.is_cpu or is_exporting() or self.layout.rows(grouping).is_even)
 
     def _map_ragged(
         self, function: RowFunction, inputs: Sequence[Tensor], grouping: Grouping, with_coords: bool

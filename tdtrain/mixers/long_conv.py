@@ -8,6 +8,7 @@ from tdtrain.lattice.limits import require_size
 from tdtrain.mixers.base import Mixer, Rows
 from tdtrain.mixers.encodings import shorter_way
 from tdtrain.ops import Linear
+from tdtrain.ops.gate import is_exporting
 from tdtrain.ops.precision import full_precision, lowered, without_autocast
 
 LONGEST_PRODUCT = 256  # up to this length, a matrix product is faster than the FFT
@@ -42,7 +43,7 @@ class LongConv(Mixer):
         value, gate = both.view(2, width, n_rows, length).unbind()
         if rows.mask is not None:
             value = torch.where(rows.mask, value, 0)
-        as_product = not torch.compiler.is_exporting() and length <= LONGEST_PRODUCT
+        as_product = not is_exporting() and length <= LONGEST_PRODUCT
         mixed = self._by_product(value, rows) if as_product else self._by_fft(value, rows)
         return self.out((mixed * F.silu(gate)).flatten(1).T).view(n_rows, length, width)
 

@@ -37,7 +37,7 @@ from tdtrain.models.regridding import NEEDS_ALL_CELLS, PLACES, Regridding
 from tdtrain.models.tubelets import Tubelets
 from tdtrain.models.unmet import Asked, refuse_options_of_others, refuse_unmet, unmet_arguments
 from tdtrain.ops import Linear
-from tdtrain.ops.gate import outside_graph
+from tdtrain.ops.gate import is_exporting, outside_graph
 from tdtrain.ops.precision import cast_together
 
 
@@ -228,7 +228,7 @@ class LatticeModel(nn.Module):
         `condition`, `(B, d_condition)`, is for a model that was built with that width.
         """
         check_input(self.lattice, x, present, self.d_input)
-        is_indexed = self.regridding is None and not torch.compiler.is_exporting()
+        is_indexed = self.regridding is None and not is_exporting()
         if present is not None and is_indexed and not self._is_ready(present, x):
             is_compiled = torch.compiler.is_dynamo_compiling()
             present = self._index_for_graph(present, x) if is_compiled else self._index(present, x)
@@ -252,7 +252,7 @@ class LatticeModel(nn.Module):
         """All that comes before the head. It neither checks nor regrids its input."""
         layouts = self.stack.layouts if self.class_token is None else [self.layout, *self.stack.layouts]
         mask = stem = exists = traced = None
-        if isinstance(present, Tensor) and torch.compiler.is_exporting():
+        if isinstance(present, Tensor) and is_exporting():
             mask, traced = present, self.mask_indexer().of_tokens(present)
         elif present is not None:
             index: Any = present if self._is_ready(present, x) else self._index(present, x)

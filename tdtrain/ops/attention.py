@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tdtrain.ops.gate import is_recorded, is_transformed
+from tdtrain.ops.gate import is_exporting, is_recorded, is_transformed
 from tdtrain.ops.kernel import twice_differentiable
 from tdtrain.ops.routes import Operation
 from tdtrain.ops.trial import Sample, leaf, sample
@@ -82,7 +82,7 @@ def _fused(
 
 def _within_cuda_limits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     # An exported program serves sizes that are not known yet, so it is never cut into pieces.
-    if not torch.compiler.is_exporting() and q.shape[0] > MOST_ROWS:
+    if not is_exporting() and q.shape[0] > MOST_ROWS:
         qs, ks, vs = (part.split(MOST_ROWS) for part in (q, k, v))
         masks = [mask] * len(qs) if mask is None or mask.shape[0] == 1 else mask.split(MOST_ROWS)
         return torch.cat(

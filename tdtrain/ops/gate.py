@@ -40,6 +40,12 @@ def outside_graph(function: Function) -> Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+@run_while_tracing
+def is_exporting() -> bool:
+    """Traced by the compiler of torch 2.9, torch's own function always says yes."""
+    return torch.compiler.is_exporting()
+
+
 def is_recorded() -> bool:
     """Whether operators are being compiled, exported or traced."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
@@ -57,7 +63,7 @@ def is_eager() -> bool:
 
 def has_values(x: Any) -> bool:
     """Whether operators on `x` compute, now or once they are compiled."""
-    if x.is_meta or torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if x.is_meta or is_exporting() or torch.jit.is_tracing():
         return False
     return torch.compiler.is_dynamo_compiling() or not isinstance(x, FakeTensor)
 
@@ -65,7 +71,7 @@ def has_values(x: Any) -> bool:
 def suits_engines(unwatched: bool = False) -> bool:
     """Whether a GPU's own kernels may run. An exported program must do without them."""
     if torch.compiler.is_compiling():
-        return not torch.compiler.is_exporting()
+        return not is_exporting()
     return is_eager() and not (unwatched and _is_watched())
 
 

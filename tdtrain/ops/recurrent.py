@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from tdtrain.ops.affine import MOST_WEIGHTS
-from tdtrain.ops.gate import has_hooks, is_recorded
+from tdtrain.ops.gate import has_hooks, is_exporting, is_recorded
 from tdtrain.ops.kernel import Gradients, Kernel
 from tdtrain.ops.library import addresses, call
 from tdtrain.ops.routes import Operation
@@ -47,7 +47,7 @@ def _cudnn(x: Tensor, cell: nn.LSTM | nn.GRU) -> Tensor:
     # cuDNN keeps nothing for a backward pass in eval mode. With no dropout, that is the only difference.
     was_training, cell.training = cell.training, cell.training or torch.is_grad_enabled()
     try:
-        if torch.compiler.is_exporting() or x.shape[1] <= MOST_STEPS:
+        if is_exporting() or x.shape[1] <= MOST_STEPS:
             return cell(x)[0]
         outputs, state = [], None
         for piece in x.split(MOST_STEPS, 1):

@@ -34,8 +34,9 @@ class _Output(nn.Module):
         super().__init__()
         self.model, self.names = model, names
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return output_and_loss(self.model(**dict(zip(self.names, inputs, strict=True))))[0]
+    def forward(self, x: Tensor, second: Tensor | None = None, third: Tensor | None = None) -> Tensor:
+        """Not `*inputs`, with which torch 2.9 cannot run the exported program."""
+        return output_and_loss(self.model(**dict(zip(self.names, (x, second, third), strict=False))))[0]
 
 
 def exported(model: ScaledModel, suffix: str, with_mask: bool) -> Exported:

@@ -175,7 +175,7 @@ def test_slurm_jobs_go_through_sbatch(tmp_path, monkeypatch):
     """The three commands are stand-ins that run submitit's real script here and now."""
     pytest.importorskip("submitit")
     scripts = {
-        "sbatch": 'export SLURM_JOB_ID=7; (sh "$1"; touch "$0.end") > /dev/null 2>&1 & echo job 7',
+        "sbatch": 'cp "$1" job; (SLURM_JOB_ID=7 sh job; touch "$0.end") > /dev/null 2>&1 & echo job 7',
         "srun": 'while [ "$2" != -u ]; do shift; done; exec "$@"',
         "squeue": f"[ -e {tmp_path}/sbatch.end ] || echo 7",
     }

@@ -1,5 +1,7 @@
 """Studies over the lattice's size and the model's."""
 
+from pathlib import Path
+
 import pytest
 
 import tdtrain
@@ -71,8 +73,10 @@ def test_a_shipped_study_is_one_command(name):
         f"{key}={values[0]}".replace(" ", "")
         for key, values in presets.preset("study", name)["sweep"].items()
     ]
-    short = ["trainer.max_steps=1", "seeds=1", "task.n_val=2", "task.n_test=2", "jobs=1"]
+    length = "budget.seconds=1" if "budget" in presets.preset("study", name) else "trainer.max_steps=1"
+    short = [length, "seeds=1", "task.n_val=2", "task.n_test=2", "jobs=1"]
     assert main(["compare", f"study={name}", *first, *short, "out=study"]) == 0
-    (comparison,) = tdtrain.Study("study").comparisons
+    (file,) = Path("study").rglob("comparison.json")
+    comparison = tdtrain.Comparison(file.parent)
     assert not comparison.result["left_out"]
     assert {row["status"] for row in comparison.rows} == {"finished"}

@@ -73,6 +73,8 @@ class Stored:
         return released.columns_of(run.predict(case.input, self.scratch / f"predicted{case.output}"))
 
     def train(self, **keys):
+        if self.stopped.name == "own_lattice_model" and "bias" not in torch.nn.LayerNorm(1).extra_repr():
+            pytest.skip("0.2 knew a model object by what its layers print, which differs in this torch")
         return tdtrain.train(**self.case.objects() | keys, trust_code=True)
 
 
