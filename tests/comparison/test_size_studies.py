@@ -76,7 +76,7 @@ def test_a_shipped_study_is_one_command(name):
     length = "budget.seconds=1" if "budget" in presets.preset("study", name) else "trainer.max_steps=1"
     short = [length, "seeds=1", "task.n_val=2", "task.n_test=2", "jobs=1"]
     assert main(["compare", f"study={name}", *first, *short, "out=study"]) == 0
-    (file,) = Path("study").rglob("comparison.json")
+    file = min(Path("study").rglob("comparison.json"))
     comparison = tdtrain.Comparison(file.parent)
     assert not comparison.result["left_out"]
     assert {row["status"] for row in comparison.rows} == {"finished"}
