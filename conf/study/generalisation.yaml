@@ -19,5 +19,5 @@ model:
 batch_size: 8
 trainer:
   max_steps: 300
-seeds: 2
+seeds: 3
 lrs: [0.01]

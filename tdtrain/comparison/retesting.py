@@ -13,6 +13,7 @@ from tdtrain.config.build import task_class, task_options
 from tdtrain.config.keys import plain
 from tdtrain.config.schema import Config
 from tdtrain.data.evaluator import SplitBatches, predicting, score_split
+from tdtrain.data.task import Split
 from tdtrain.errors import UsageError, without_notes
 from tdtrain.runs.digests import data_digest, object_digest
 from tdtrain.runs.folder import read_arrays, write_arrays
@@ -23,7 +24,10 @@ TEST = "test"
 
 
 class RetestedFolder(ComparisonFolder):
-    """The runs in `path` with their own validation scores, and new test scores that are kept in `out`."""
+    """The runs in `path` with new scores, which are kept in `out`.
+
+    A generated task has a validation split for any keys, so the best candidate is chosen under those too.
+    """
 
     def __init__(
         self, path: Path, out: Path, keys: dict[str, Any], configs: Mapping[str, Config], device: str
@@ -36,7 +40,7 @@ class RetestedFolder(ComparisonFolder):
 
     def scores(self, run: Trial, by_sample: bool) -> dict[str, np.ndarray]:
         own, tested = super().scores(run, by_sample), self._test_scores(run)
-        names = [key.removeprefix("test/") for key in own if key in tested]
+        names = [key.removeprefix("test/") for key in own if key in tested and key.startswith("test/")]
         return {key: (own | tested)[key] for name in names for key in (f"val/{name}", f"test/{name}")}
 
     def test_score(self, run: Trial) -> float | None:
@@ -63,9 +67,15 @@ class RetestedFolder(ComparisonFolder):
         with without_notes():
             task = run._task.to_evaluate(self.keys)
         model = predicting(run._on(task.description.lattice, None), task.objective)
-        batches = SplitBatches(task, "test", config.batch_size)
-        scores = score_split(batches, {"model": model} | task.baselines(), {}, run.device)
-        return {f"test/{name}": torch.stack(score.per_sample).numpy() for name, score in scores.items()}
+        splits: list[Split] = ["val", "test"] if task.is_generated else ["test"]
+        predictors = {"model": model} | task.baselines()
+        return {
+            f"{split}/{name}": torch.stack(score.per_sample).numpy()
+            for split in splits
+            for name, score in score_split(
+                SplitBatches(task, split, config.batch_size), predictors, {}, run.device
+            ).items()
+        }
 
 
 def require_testable(keys: Mapping[str, Any], config: Config) -> None:

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn import functional as F
 
 import tdtrain
 from tdtrain import UsageError
@@ -11,6 +13,7 @@ from tdtrain.comparison.scaling import power_laws, scaling_figures
 from tdtrain.comparison.study import with_preset
 from tdtrain.comparison.study_plots import Series
 from tdtrain.config import presets
+from tdtrain.tasks import Cumsum
 
 TASK = {"name": "cumsum", "shape": [3, 3], "n_val": 4, "n_test": 4}
 
@@ -48,7 +51,9 @@ def test_one_trained_model_is_scored_on_several_lattices():
         scores = [run.evaluate(shape=setting["test.shape"])["test"]["mse"] for run in runs]
         assert [run["test"] for run in row["runs"]] == pytest.approx(scores)
         assert row["test"]["mean"] == pytest.approx(sum(scores) / 2)
-        assert row["val"]["mean"] == pytest.approx(sum(run.result["val"]["mse"] for run in runs) / 2)
+        larger = Cumsum(shape=setting["test.shape"], n_val=4).batch("val", torch.arange(4))
+        errors = [F.mse_loss(run.predict(larger.x), larger.y).item() for run in runs]
+        assert row["val"]["mean"] == pytest.approx(sum(errors) / 2, rel=1e-5)
     assert len(study.slopes) == 2 * 2
     assert (study.path / "figures" / "scaling.png").exists()
     assert tdtrain.compare(out="study").table.equals(study.table)
