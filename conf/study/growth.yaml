@@ -10,6 +10,6 @@ task:
   n_test: 32
 batch_size: 8
 budget:
-  seconds: 10
+  seconds: 6
 seeds: 3
 lrs: [0.01]

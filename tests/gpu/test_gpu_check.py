@@ -58,6 +58,6 @@ def test_on_a_cpu_every_row_passes_without_wandb_and_datasets(tmp_path):
     command = [sys.executable, ROOT / "scripts/gpu_check.py", "--report", report, "--seconds", "3000"]
     finished = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert finished.returncode == 0, report.read_text()
-    assert list(results(report).values()) == ["ok"] * 8
+    assert list(results(report).values()) == ["ok"] * 9
     assert "torch finds no GPU" in report.read_text()
     assert "wandb is not installed" in report.read_text()
