@@ -69,7 +69,7 @@ class Mamba(TwoScans):
         if rows.causal:
             first, second = self.scan(x, x, rows.spacing, ragged)
         else:
-            reversal = ragged.reversal
+            reversal = ragged.reversal()
             first, second = self.scan(x, x.index_select(0, reversal), rows.spacing, ragged)
             second = second.index_select(0, reversal)
         return (torch.cat([first, second], -1) + stain).unsqueeze(0)

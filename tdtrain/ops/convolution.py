@@ -42,7 +42,7 @@ def depthwise_conv(
 
 def ragged_conv(x: Tensor, weight: Tensor, bias: Tensor, ragged: Ragged) -> Tensor:
     """The causal `depthwise_conv` of lines that lie end to end, `(N, D)`. The input must be finite."""
-    taps, place = weight.shape[1], ragged.place.unsqueeze(1)
+    taps, place = weight.shape[1], ragged.place().unsqueeze(1)
     longer, weight = F.pad(x, (0, 0, taps - 1, 0)), weight.to(x.dtype)
     y = torch.addcmul(bias.to(x.dtype), x, weight[:, -1])
     for lag in range(1, taps):

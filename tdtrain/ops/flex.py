@@ -61,9 +61,9 @@ def _block_mask(ragged: Ragged, sight: Sight) -> Any:
 
     own = torch.arange((n + BLOCK - 1) // BLOCK, device=device)
     # Spare slots need only meet those of their own block.
-    lowest = torch.where(line[own * BLOCK] < ragged.n_lines, ragged.starts[line[own * BLOCK]] // BLOCK, own)
+    lowest = torch.where(line[own * BLOCK] < ragged.n_lines(), ragged.starts[line[own * BLOCK]] // BLOCK, own)
     last_line = line[(own * BLOCK + BLOCK - 1).clamp(max=n - 1)]
-    ends = ragged.starts[(last_line + 1).clamp(max=ragged.n_lines)]
+    ends = ragged.starts[(last_line + 1).clamp(max=ragged.n_lines())]
     highest = torch.maximum((ends - 1) // BLOCK, own)
 
     def between(first: Tensor, last: Tensor) -> tuple[Tensor, Tensor, None, None]:

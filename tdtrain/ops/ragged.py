@@ -16,7 +16,7 @@ class Ragged(NamedTuple):
     """Where the lines lie among N slots. A line may be empty, and slots after the last line are spare.
 
     Without `buckets`, masks change only the tables' values, N and the length of `places`. So one compiled
-    graph serves them all.
+    graph serves them all. It has no properties, which the compiler of torch 2.9 cannot follow on a tuple.
     """
 
     starts: Tensor
@@ -56,35 +56,31 @@ class Ragged(NamedTuple):
         turn = _count(times, self.line.device).unsqueeze(1)
         return Ragged(
             F.pad((self.starts[1:] + turn * self.line.shape[0]).flatten(), (1, 0)),
-            (self.line + turn * self.n_lines).flatten(),
-            (self.by_length.unsqueeze(1) + turn.T * self.n_lines).flatten(),
+            (self.line + turn * self.n_lines()).flatten(),
+            (self.by_length.unsqueeze(1) + turn.T * self.n_lines()).flatten(),
             self.places,
             self.most,
             tuple((lines * times, length) for lines, length in self.buckets),
         )
 
-    @property
     def n_lines(self) -> int:
         return self.starts.shape[0] - 1
 
-    @property
     def slots(self) -> Tensor:
         return _count(self.line.shape[0], self.line.device)
 
-    @property
     def place(self) -> Tensor:
         """Each slot's, in its line."""
-        return self.slots - self.starts[self.line]
+        return self.slots() - self.starts[self.line]
 
-    @property
     def reversal(self) -> Tensor:
         """The order of slots that turns each line round."""
         ends = F.pad(self.starts[1:], (0, 1))[self.line]
-        return torch.where(self.line < self.n_lines, ends - 1 - self.place, self.slots)
+        return torch.where(self.line < self.n_lines(), ends - 1 - self.place(), self.slots())
 
     def without_spare(self, x: Tensor) -> Tensor:
         """`(N, ...)` with 0 in the spare slots, and no gradient from them."""
-        return torch.where((self.line < self.n_lines).view(-1, *[1] * (x.ndim - 1)), x, 0)
+        return torch.where((self.line < self.n_lines()).view(-1, *[1] * (x.ndim - 1)), x, 0)
 
     def quarantined(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """`(N, ...)` made finite, and what to add to a result: NaN along each line that was not, else 0.
@@ -105,7 +101,7 @@ class PaddedLines:
     """
 
     def __init__(self, ragged: Ragged) -> None:
-        self.ragged, self.shapes = ragged, ragged.buckets or ((ragged.n_lines, ragged.places.shape[0]),)
+        self.ragged, self.shapes = ragged, ragged.buckets or ((ragged.n_lines(), ragged.places.shape[0]),)
         self.slots: list[Tensor] = []
         self.is_own: list[Tensor] = []
         firsts, ends = (edge[ragged.by_length].unsqueeze(1) for edge in (ragged.starts, ragged.starts[1:]))
@@ -116,10 +112,10 @@ class PaddedLines:
             self.is_own.append(slots < own_ends)
             row_starts.append(torch.arange(rows, device=slots.device) * length + start)
             row, start = row + rows, start + rows * length
-        of_lines = ragged.by_length.new_zeros(ragged.n_lines + 1)
+        of_lines = ragged.by_length.new_zeros(ragged.n_lines() + 1)
         of_lines = of_lines.scatter(0, ragged.by_length[:row], torch.cat(row_starts))
         self._there = torch.cat([slots.flatten() for slots in self.slots])
-        self._back = ragged.without_spare(of_lines[ragged.line] + ragged.place)
+        self._back = ragged.without_spare(of_lines[ragged.line] + ragged.place())
 
     def rows(self, x: Tensor) -> list[Tensor]:
         """`(N, ...)` to each block's `(rows, length, ...)`."""

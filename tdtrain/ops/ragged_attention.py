@@ -52,7 +52,9 @@ def attend_ragged(q: Tensor, k: Tensor, v: Tensor, ragged: Ragged, sight: Sight)
     (k, stain_of_k), (v, stain_of_v) = ragged.quarantined(k), ragged.quarantined(v)
     tiles = _Tiles(queries, inside, inside == keys, ragged.line, sight)
     mixed = tiles.attend(_picked(q, queries), _picked(k, inside), _picked(v, inside), ragged.most)
-    return ragged.without_spare(mixed.flatten(0, 1).index_select(0, ragged.slots) + (stain_of_k + stain_of_v))
+    return ragged.without_spare(
+        mixed.flatten(0, 1).index_select(0, ragged.slots()) + (stain_of_k + stain_of_v)
+    )
 
 
 def _picked(x: Tensor, slots: Tensor) -> Tensor:
@@ -104,14 +106,14 @@ class _Tiles(NamedTuple):
 def _samples(dtype: torch.dtype, width: int) -> Iterator[Sample]:
     ragged = sample_lines(3, 0, 140, 1, 17, 0, 130, 0)
     n, precise = len(ragged.line), torch.promote_types(dtype, torch.float32)
-    by_offset = Sight(True, ragged.place // 4, (leaf(2, 9, dtype=precise),), (ragged.place % 7,))
+    by_offset = Sight(True, ragged.place() // 4, (leaf(2, 9, dtype=precise),), (ragged.place() % 7,))
     for sight in (Sight(), Sight(causal=True), by_offset):
         yield sample(*(leaf(n, 2, width, dtype=dtype) for _ in range(3)), ragged, sight)
 
 
 def _suits_varlen(q: Tensor, k: Tensor, v: Tensor, ragged: Ragged, sight: Sight) -> bool:
-    scratch = ragged.n_lines * q.shape[1] * q.shape[2] * SCRATCH_FOR_A_LINE
-    fits = q.shape[2] <= WIDEST_HEAD and ragged.n_lines <= MOST_ROWS and scratch <= MOST_SCRATCH
+    scratch = ragged.n_lines() * q.shape[1] * q.shape[2] * SCRATCH_FOR_A_LINE
+    fits = q.shape[2] <= WIDEST_HEAD and ragged.n_lines() <= MOST_ROWS and scratch <= MOST_SCRATCH
     return HAS_VARLEN and fits and not sight.needs_scores and suits_engines() and has_ampere(q.device)
 
 

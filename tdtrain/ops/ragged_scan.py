@@ -39,7 +39,7 @@ def scan_ragged(
     states = _decayed_cumsum(added.flatten(-2).flatten(1, 2), total.flatten(1), last.flatten(), ragged.most)
     reading = c * _carried_share(line, log_decay).unsqueeze(-1)
     y = scores.to(x.dtype) @ x + reading.to(x.dtype) @ _previous(states).view(added.shape)
-    return ragged.without_spare(y.movedim(3, 1).flatten(0, 1).index_select(0, ragged.slots))
+    return ragged.without_spare(y.movedim(3, 1).flatten(0, 1).index_select(0, ragged.slots()))
 
 
 def _decayed_cumsum(values: Tensor, log_decay: Tensor, line: Tensor, longest: int) -> Tensor:

@@ -1,8 +1,10 @@
 """NCCL's two rules that Gloo lacks: it takes only tensors on a card, and leaving it is a collective."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 from torch import distributed
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
 from emulation.operators import tensors_in
@@ -17,6 +19,7 @@ COLLECTIVES = (
 )
 
 
+@contextmanager
 def nccl_over_gloo():
     """Inside it, a default process group that asks for NCCL runs on Gloo, under NCCL's rules."""
     nccl_groups = []
@@ -44,12 +47,18 @@ def nccl_over_gloo():
 
         return checked
 
-    return mock.patch.multiple(
+    def new_group(*args, backend=None, **options):
+        """A device mesh that finds Gloo beside a card asks for NCCL as well."""
+        return c10d.new_group(*args, **options)
+
+    collectives = mock.patch.multiple(
         distributed,
         init_process_group=init_process_group,
         destroy_process_group=destroy_process_group,
         **{name: on_cards_only(getattr(distributed, name)) for name in COLLECTIVES},
     )
+    with collectives, mock.patch.object(device_mesh, "new_group", new_group):
+        yield
 
 
 def _wait_for_all_to_leave():

@@ -66,8 +66,8 @@ def scan_by_steps(x, dt, a, b, c, skip, ragged):
 
 
 def sights(ragged, dtype=torch.float64):
-    bias = {"tables": (leaf(2, 9, dtype=dtype),), "coords": (ragged.place * 2 % 7,)}
-    by_step = Sight(True, ragged.place // 3)
+    bias = {"tables": (leaf(2, 9, dtype=dtype),), "coords": (ragged.place() * 2 % 7,)}
+    by_step = Sight(True, ragged.place() // 3)
     return [Sight(), Sight(True), by_step, Sight(**bias), Sight(True, **bias), by_step._replace(**bias)]
 
 
@@ -110,7 +110,7 @@ def test_the_convolution_and_the_reversal_stay_within_lines():
     x, weight, bias = (leaf(*shape, dtype=torch.float64) for shape in ((20, 3), (3, 4), (3,)))
     expected = line_by_line(lambda _, x: depthwise_conv(x[None], weight, bias, causal=True)[0], ragged, x)
     assert_same(ragged_conv(x, weight, bias, ragged), expected, [x, weight, bias])
-    assert_exact(x[ragged.reversal], line_by_line(lambda _, x: x.flip(0), ragged, x))
+    assert_exact(x[ragged.reversal()], line_by_line(lambda _, x: x.flip(0), ragged, x))
 
 
 def test_a_nan_stays_in_its_line():
@@ -164,7 +164,7 @@ def test_varlen_passes_its_check_only_if_it_leaves_out_what_the_kernel_never_wri
 )
 def test_flex_lists_every_block_that_holds_a_score_once_for_each_pass(lengths, kind, spare):
     ragged = sample_lines(*lengths, spare=spare)
-    mask, slots = _block_mask(ragged, sights(ragged)[kind]), ragged.slots.long()
+    mask, slots = _block_mask(ragged, sights(ragged)[kind]), ragged.slots().long()
     seen = mask.mask_mod(0, 0, slots[:, None], slots) & (ragged.line < len(lengths))
     needed = set(
         map(
