@@ -35,6 +35,11 @@ class Series(NamedTuple):
     def positions(self) -> list[float]:
         return self.values if self.is_numeric else list(range(len(self.values)))
 
+    @property
+    def has_order(self) -> bool:
+        """Between names, such as those of two tasks, a line would mean nothing."""
+        return not all(isinstance(value, str) for value in self.values)
+
     def points(self, name: str, kind: str = "candidate") -> list[tuple[float, dict[str, Any]]]:
         pairs = zip(self.positions, self.results, strict=True)
         rows = ((x, row) for x, result in pairs for row in result["rows"] if _is_scored(row))
@@ -68,35 +73,39 @@ def study_figures(all_series: list[Series]) -> dict[str, Figure]:
 
 def _draw_scores(axes: Axes, series: Series, colours: dict[str, str]) -> None:
     means: list[float] = []
+    gap = 0 if series.is_numeric else (0.12 if series.has_order else 0.5) / len(colours)
+    aside = {name: gap * (index - (len(colours) - 1) / 2) for index, name in enumerate(colours)}
     for name, colour in colours.items():
         points = series.points(name)
         means += (own := [row["test"]["mean"] for _, row in points])
-        axes.plot([x for x, _ in points], own, "o-", color=colour, gid=name)
+        marks = "o-" if series.has_order else "o"
+        axes.plot([x + aside[name] for x, _ in points], own, marks, color=colour, gid=name)
     baselines = {
         row["name"]: None for result in series.results for row in result["rows"] if row["kind"] == "baseline"
     }
     for name, style in zip(baselines, itertools.cycle(DASHES)):
         levels = {x: row["test"]["mean"] for x, row in series.points(name, "baseline")}
         if means and any(abs(level) <= FAR * max(map(abs, means)) for level in levels.values()):
-            axes.plot([*levels], [*levels.values()], color=GREY, linestyle=style, linewidth=1, gid=name)
+            short = [([x - 0.3, x + 0.3], [level] * 2) for x, level in levels.items()]
+            for line in [([*levels], [*levels.values()])] if series.has_order else short:
+                axes.plot(*line, color=GREY, linestyle=style, linewidth=1, gid=name)
     if means and 0 < WIDE * min(means) < max(means):
         logarithmic(axes)
     axes.margins(y=0.12)
     axes.set_ylim(axes.get_ylim())  # the wide interval of few seeds must not flatten the lines
     for name, colour in colours.items():
         for x, row in series.points(name):
-            axes.plot(
-                [x, x], [row["test"]["low"], row["test"]["high"]], color=colour, linewidth=1.2, alpha=0.6
-            )
+            ends = [row["test"]["low"], row["test"]["high"]]
+            axes.plot([x + aside[name]] * 2, ends, color=colour, linewidth=1.2, alpha=0.6)
     leaders = [
         (x, result["verdict"]["best"]) for x, result in zip(series.positions, series.results, strict=True)
     ]
     for x, name in leaders:
         if leader := dict(series.points(name)).get(x):
-            mean = leader["test"]["mean"]
-            axes.plot(x, mean, "o", markersize=13, fillstyle="none", color="black", gid="best on validation")
+            centre = x + aside[name], leader["test"]["mean"]
+            axes.plot(*centre, "o", markersize=13, fillstyle="none", color="black", gid="best on validation")
     for (start, old), (end, new) in itertools.pairwise(leaders):
-        if old and new and old != new:
+        if old and new and old != new and series.has_order:
             axes.axvspan(start, end, color="0.93", zorder=0)
     axes.set_ylabel(
         literal(f"test {' or '.join(dict.fromkeys(result['metric'] for result in series.results))}")
