@@ -23,6 +23,12 @@ CASES = {
         for count in (2, 4)
         for way in (f"trainer.lattice_parallel={count}", "trainer.lattice_parallel=2 trainer.strategy=fsdp")
     },
+    **{
+        f"task.shape=[128,128,128] model.n_layers=3 trainer.devices={n} trainer.lattice_parallel={n}": [
+            "axial/attention"
+        ]
+        for n in (1, 2)
+    },
 }
 SHORT_RUN = ["task=cumsum", "trainer=cpu", "trainer.max_steps=4", "task.n_val=1", "task.n_test=1"]
 
