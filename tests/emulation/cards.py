@@ -32,6 +32,7 @@ def emulated_cards(count=1):
         stack.enter_context(mock.patch.dict(os.environ, variables))
         stack.enter_context(mock.patch.multiple(torch.cuda, **runtime.functions()))
         stack.enter_context(mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda tensor: False))
+        stack.enter_context(mock.patch.object(torch.accelerator, "current_stream", Idle))
         stack.enter_context(_pinning_loaders())
         stack.enter_context(nccl_over_gloo())
         stack.enter_context(flash_attention())
@@ -124,7 +125,7 @@ class Idle:
     """A stream or an event of a card that has always finished its work."""
 
     def __getattr__(self, name):
-        return _always(self)
+        return _always(name != "is_capturing" and self)
 
 
 def _always(value):
