@@ -88,6 +88,6 @@ def test_with_a_card_each_preset_is_trained_and_one_that_crashes_is_a_row(monkey
 def test_with_a_card_each_precision_is_compared_on_it(monkeypatch):
     for name in MIXERS.keys() - {"lstm"}:
         monkeypatch.delitem(MIXERS, name)
-    results = {row.check: row.result for row in numerics.check_mixers()}
-    assert {"lstm, cuda:0, float32", "lstm, cuda:0, float16"} <= results.keys()
-    assert set(results.values()) == {"ok"}
+    rows = {row.check: row for row in numerics.check_mixers()}
+    assert {"lstm, cuda:0, float32", "lstm, cuda:0, float16"} <= rows.keys()
+    assert not [row.detail for row in rows.values() if row.result != "ok"]
