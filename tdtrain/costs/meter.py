@@ -1,14 +1,16 @@
 """Counting the memory and arithmetic of whatever torch operations run, a user's own included."""
 
 import math
+import re
 import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 
@@ -89,3 +91,15 @@ class MemoryMeter(TorchDispatchMode):
 def _storages(values: Any) -> list[Any]:
     tensors = (value for value in tree_leaves(values) if isinstance(value, Tensor))
     return [tensor.untyped_storage() for tensor in tensors if not (tensor.is_sparse or tensor.is_mkldnn)]
+
+
+class WithoutProducts(TorchDispatchMode):
+    """Matrix products give zeros. A CPU may take twenty times as long over a GPU's half precision."""
+
+    PRODUCTS = re.compile(r"(add|b|baddb)?mm|_scaled_dot_product_flash_attention_for_cpu(_backward)?")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.PRODUCTS.fullmatch(func.overloadpacket.__name__):
+            return func(*args, **kwargs or {})
+        args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta"), (args, kwargs or {}))
+        return tree_map_only(Tensor, lambda y: torch.zeros_like(y, device="cpu"), func(*args, **kwargs))

@@ -6,7 +6,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tdtrain.config.architecture import Architecture
-from tdtrain.costs.meter import FlopMeter, MemoryMeter
+from tdtrain.costs.meter import FlopMeter, MemoryMeter, WithoutProducts
 from tdtrain.data.calling import stand_in_inputs
 from tdtrain.data.description import Description
 from tdtrain.data.scaled_model import ScaledModel
@@ -104,7 +104,7 @@ class Probe:
 
     def read(self, batch_size: int, timed: bool = False) -> Measurement:
         """Unless `timed`, the seconds include the meter's own."""
-        with self._undisturbed(), torch.enable_grad():
+        with self._undisturbed(), torch.enable_grad(), WithoutProducts() if self.stands_in else nullcontext():
             model = self._build(self.description).to(self.device)
             model = model.double() if self.precision == "64-true" else model
             for parameter in model.parameters():  # so that the meter leaves these to the weights' share

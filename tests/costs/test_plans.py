@@ -1,6 +1,7 @@
 """`cost` for several processes, which need not exist."""
 
 import math
+from contextlib import nullcontext
 
 import lightning
 import pytest
@@ -95,3 +96,12 @@ def test_a_refusal_names_the_least_split_that_would_fit(monkeypatch):
         plan({"name": "cpu", "lattice_parallel": count}).tensor_memory[0] for count in (least - 1, least)
     ]
     assert needs[1] <= room < 1.1 * needs[0]
+
+
+def test_skipping_the_products_changes_no_figure_of_a_plan(monkeypatch):
+    monkeypatch.setattr(estimate, "PROBE_SECONDS", 1e6)
+    figures = ["flops", "tensor_memory", "sent_bytes"]
+    keys = {"task": {"name": "cumsum", "shape": [6, 20], "occupancy": 0.5}}
+    skipped = plan({"name": "gpu", "lattice_parallel": 2}, **keys)[figures]
+    monkeypatch.setattr("tdtrain.costs.probe.WithoutProducts", nullcontext)
+    assert plan({"name": "gpu", "lattice_parallel": 2}, **keys)[figures].equals(skipped)
