@@ -18,7 +18,7 @@ from tdtrain.config.schema import Config
 from tdtrain.config.splitting import require_splittable
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import Interrupted, UsageError, suggestion
-from tdtrain.processes import call_on_devices
+from tdtrain.processes import call_on_devices, lasting_imports
 from tdtrain.terminal import say
 
 if TYPE_CHECKING:
@@ -65,11 +65,12 @@ def train(task: Any = None, **keys: Any) -> "Run":
         request = Request({"task": task} | keys)
         config = planned(request)
 
-        from tdtrain.runs.digests import using
-        from tdtrain.runs.folder import RunFolder
-        from tdtrain.runs.resume import run_status, say_kept_settings
-        from tdtrain.runs.run import Run
-        from tdtrain.runs.scores import say_scores
+        with lasting_imports():
+            from tdtrain.runs.digests import using
+            from tdtrain.runs.folder import RunFolder
+            from tdtrain.runs.resume import run_status, say_kept_settings
+            from tdtrain.runs.run import Run
+            from tdtrain.runs.scores import say_scores
 
         folder, ranks = RunFolder(config.out or new_run_folder(config.values())), DistInfo.detect()
         digests = stack.enter_context(using(config))

@@ -14,8 +14,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from subprocess import PIPE, Popen, TimeoutExpired
@@ -29,6 +29,7 @@ from tdtrain.terminal import is_printing, printing
 
 INSIST_SECONDS = 2.0  # a launcher and a terminal may both pass on one Ctrl-C
 GRACE_SECONDS = 5  # for the others to end by themselves once one has failed, and then for each to exit
+OWN_THRESHOLD = 50_000  # of the collector. At Python's default, collecting takes a fifth of the start-up
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # submitit's warnings of a time limit
 
@@ -229,8 +230,22 @@ def own_process() -> None:
     # Until there is work to save, a signal just ends it. An exception could be swallowed by an import.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda received, frame: os._exit(128 + received))
-    gc.set_threshold(50_000)  # at Python's default, collecting takes a fifth of the start-up
+    gc.set_threshold(OWN_THRESHOLD)
     keep_freed_memory()
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """In a process of tdtrain's own, the collector never searches what torch's first import makes."""
+    if "torch" in sys.modules or gc.get_threshold()[0] != OWN_THRESHOLD:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def keep_freed_memory() -> None:
