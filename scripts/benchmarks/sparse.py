@@ -74,7 +74,7 @@ def graphs(arguments: argparse.Namespace) -> None:
             torch.compiler.reset()
             counters.clear()
             # The kernel has a mixer only along time.
-            task = {"name": "recall" if composition == "kernel" else "occupancy", "mask": "per_sample"}
+            task = {"name": "diffusion" if composition == "kernel" else "occupancy"}
             model = {"name": composition, "d_model": 16, "n_layers": 2}
             trainer = {"max_steps": 200, "enable_progress_bar": False}
             compiler = partial(torch.compile, backend=arguments.backend)

@@ -55,9 +55,11 @@ def study_figures(all_series: list[Series]) -> dict[str, Figure]:
     if not names:
         return {}
     colours, shown = {name: f"C{index}" for index, name in enumerate(names)}, all_series[:MOST_PANELS]
+    baselines = dict.fromkeys(row["name"] for row in rows if row["kind"] == "baseline")
+    dashes = dict(zip(baselines, itertools.cycle(DASHES)))
     score, cost = new_figure(9, 0.6 + 3.4 * len(shown)), new_figure(9, 0.6 + 2.6 * len(shown))
     for series, axes in zip(shown, score.subplots(len(shown), squeeze=False)[:, 0], strict=True):
-        _draw_scores(axes, series, colours)
+        _draw_scores(axes, series, colours, dashes)
     for series, panels in zip(shown, cost.subplots(len(shown), len(COSTS), squeeze=False), strict=True):
         for axes, key in zip(panels, COSTS, strict=True):
             _draw_cost(axes, series, colours, key)
@@ -71,7 +73,7 @@ def study_figures(all_series: list[Series]) -> dict[str, Figure]:
     return {"score": tidied(score), "cost": tidied(cost)}
 
 
-def _draw_scores(axes: Axes, series: Series, colours: dict[str, str]) -> None:
+def _draw_scores(axes: Axes, series: Series, colours: dict[str, str], dashes: dict[str, Any]) -> None:
     means: list[float] = []
     gap = 0 if series.is_numeric else (0.12 if series.has_order else 0.5) / len(colours)
     aside = {name: gap * (index - (len(colours) - 1) / 2) for index, name in enumerate(colours)}
@@ -80,10 +82,7 @@ def _draw_scores(axes: Axes, series: Series, colours: dict[str, str]) -> None:
         means += (own := [row["test"]["mean"] for _, row in points])
         marks = "o-" if series.has_order else "o"
         axes.plot([x + aside[name] for x, _ in points], own, marks, color=colour, gid=name)
-    baselines = {
-        row["name"]: None for result in series.results for row in result["rows"] if row["kind"] == "baseline"
-    }
-    for name, style in zip(baselines, itertools.cycle(DASHES)):
+    for name, style in dashes.items():
         levels = {x: row["test"]["mean"] for x, row in series.points(name, "baseline")}
         if means and any(abs(level) <= FAR * max(map(abs, means)) for level in levels.values()):
             short = [([x - 0.3, x + 0.3], [level] * 2) for x, level in levels.items()]
