@@ -5,6 +5,7 @@ import statistics
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import datasets
 import numpy as np
@@ -24,7 +25,8 @@ def read(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
 
 def encoder_cost(run: tdtrain.Run) -> None:
     """A forward and backward pass of the encoder on a batch of 64, with a quarter of its patches."""
-    bench, model = Bench(repeats=31, clock=time.process_time), run.model.model.requires_grad_()
+    bench = Bench(repeats=31, clock=time.process_time)
+    model: Any = run.model.model.requires_grad_()
     x, patch = torch.randn(64, 28, 28, 1), run.config["model"]["patch"]
     luck = torch.rand(64, 28 // patch, 28 // patch)
     kept = luck <= luck.flatten(1).quantile(0.25, 1, interpolation="lower").view(-1, 1, 1)

@@ -71,7 +71,8 @@ def test_two_torchrun_nodes_train_as_one_process_does(alone, tmp_path, keys):
 
 
 @pytest.mark.slow
-def test_slurm_tasks_train_as_one_process_does_even_if_one_has_no_sample(tmp_path):
+@pytest.mark.parametrize("keys", [[], ["trainer.lattice_parallel=2"]])
+def test_slurm_tasks_train_as_one_process_does_even_if_one_has_no_sample(tmp_path, keys):
     train(tmp_path / "alone", *EXACT, "batch_size=1")
     job = {
         "SLURM_NTASKS": "2",
@@ -82,7 +83,7 @@ def test_slurm_tasks_train_as_one_process_does_even_if_one_has_no_sample(tmp_pat
     }
     job |= {"SLURM_NTASKS_PER_NODE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     ranks = [os.environ | job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
-    for task in [start(tmp_path / "slurm", *EXACT, "batch_size=1", env=env) for env in ranks]:
+    for task in [start(tmp_path / "slurm", *EXACT, "batch_size=1", *keys, env=env) for env in ranks]:
         finish(task)
     assert_same_run(tmp_path / "slurm", tmp_path / "alone")
 
