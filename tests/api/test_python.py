@@ -255,6 +255,7 @@ def test_init_from_alone_brings_the_task_and_the_model(frame):
     assert second.result["test"] == first.result["test"]
 
 
+@pytest.mark.slow
 def test_compare_takes_names_classes_and_keys():
     candidates = {"shallow": {"model": {"name": "axial", "n_layers": 2}, "mixer": "lstm"}, "mine": Pointwise}
     keys = {"model": {"d_model": 8}, "trainer": {"max_steps": 20}, "seeds": 2, "lrs": 0.02, "jobs": 1}

@@ -32,6 +32,7 @@ def test_a_generated_task_is_larger_unless_the_user_says_finer():
     assert chosen(description, model={"regrid": "starts"})["other_shape"] == "finer"
 
 
+@pytest.mark.slow
 def test_a_run_takes_a_larger_lattice_for_one_unless_told_otherwise():
     run, x = train(model=ONE_WAY, mixer="lstm", out="run"), torch.randn(2, 8, 8, 1)
     assert run.config["model"]["other_shape"] == "larger"

@@ -163,6 +163,7 @@ def test_tensorboard_gets_the_curves_and_the_test_scores():
         },
     ],
 )
+@pytest.mark.slow
 def test_epochs_and_own_schedulers_resume_exactly(keys):
     def run(out, *callbacks):
         usual = {

@@ -43,7 +43,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize("devices", [2, 3])
+@pytest.mark.parametrize("devices", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_several_processes_train_as_one_does(alone, tmp_path, devices):
     printed, errors = finish(start(tmp_path, *EXACT, f"trainer.devices={devices}", "logger=wandb"))
     assert_same_run(tmp_path, alone)

@@ -59,6 +59,7 @@ def test_a_finished_run_is_reported_and_left_alone(tmp_path, capsys):
 @pytest.mark.parametrize(
     "change", ["optim.lr=0.5", "seed=1", "task.seed=1", "trainer.max_steps=13", "batch_size=5"]
 )
+@pytest.mark.slow
 def test_a_change_that_alters_the_result_is_refused_by_name(tmp_path, stop_at, refused, change):
     stop_at(2)
     interrupt(tmp_path, *NOISY)
