@@ -65,7 +65,7 @@ def train(task: Any = None, **keys: Any) -> "Run":
         request = Request({"task": task} | keys)
         config = planned(request)
 
-        with lasting_imports():
+        with lasting_imports("torch"):
             from tdtrain.runs.digests import using
             from tdtrain.runs.folder import RunFolder
             from tdtrain.runs.resume import run_status, say_kept_settings
@@ -196,7 +196,8 @@ def _require_a_verdict(comparisons: list["Comparison"]) -> None:
 
 
 def _fit(config: Config, digests: dict[str, str]) -> Path:
-    from tdtrain.training.fit import fit
+    with lasting_imports("lightning"):
+        from tdtrain.training.fit import fit
 
     return fit(config, digests)
 

@@ -235,9 +235,9 @@ def own_process() -> None:
 
 
 @contextmanager
-def lasting_imports() -> Iterator[None]:
-    """In a process of tdtrain's own, the collector never searches what torch's first import makes."""
-    if "torch" in sys.modules or gc.get_threshold()[0] != OWN_THRESHOLD:
+def lasting_imports(library: str) -> Iterator[None]:
+    """In a process of tdtrain's own, the collector never searches what a library's first import makes."""
+    if library in sys.modules or gc.get_threshold()[0] != OWN_THRESHOLD:
         yield
         return
     gc.disable()

@@ -123,8 +123,7 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
         train = self.pools["train"].pictures
         if len(train) == len(train.images):
             return self
-        task = object.__new__(type(self))
-        vars(task).update(vars(self), _with_unlabelled=True)
+        task = self._shallow_copy(_with_unlabelled=True)
         with without_notes():
             task._fit(task._divide(task.read()))
         return task

@@ -256,8 +256,7 @@ class SampleTask(Task, Generic[Pool]):
 
     def _testing(self, is_fair: Callable[[Catalog], np.ndarray], *seen: Seen) -> Self:
         """A copy with only such test samples. Where the data has others, they take the place of the rest."""
-        task = object.__new__(type(self))  # `copy` would go through a subclass's form for pickling
-        vars(task).update(vars(self))
+        task = self._shallow_copy()
         if not is_fair(self._tested).all():
             found = self._catalogs({home: self.pools[split] for split, home in self._homes.items()})
             catalogs = {split: found[home] for split, home in self._homes.items()}

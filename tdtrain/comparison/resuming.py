@@ -91,9 +91,9 @@ def candidate_configs(
 
 
 def _new_config(request: Candidate) -> Config:
-    config = request.config(allow_missing=True)
     if "init_from" not in request.own:
         return request.config()
+    config = request.config(allow_missing=True)
     if config.uses("task") and identity("task", request.given.get("task")) is None:
         raise UsageError("Name the task with task=. A candidate's init_from brings only its model.")
     return new_config(request)

@@ -12,7 +12,7 @@ from torch import nn
 
 from tdtrain.compose import COMPOSITIONS, Composition
 from tdtrain.compose.stack import is_worth_recomputing
-from tdtrain.config.devices import process_count
+from tdtrain.config.devices import world_size
 from tdtrain.config.keys import TARGET, plain
 from tdtrain.config.schema import Config, ModelConfig
 from tdtrain.config.targets import (
@@ -265,7 +265,7 @@ def _other_shape(options: dict[str, Any], description: Description) -> str:
 def _recomputes(config: Config, description: Description, options: dict[str, Any]) -> bool:
     lattice, patch = description.lattice, options["patch"]
     cells = config.batch_size * description.steps * description.occupancy * lattice.n_valid
-    cells /= process_count(config.trainer) * config.trainer.num_nodes * options["time_patch"]
+    cells /= world_size(config.trainer) * options["time_patch"]
     tokens = cells / (patch**lattice.rank if isinstance(patch, int) else math.prod(patch))
     blocks = options["n_layers"] * (1 + bool(options["mlp_ratio"]))
     return is_worth_recomputing(

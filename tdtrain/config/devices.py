@@ -23,6 +23,10 @@ def process_count(trainer: TrainerConfig) -> int:
     return int(trainer.devices)
 
 
+def world_size(trainer: TrainerConfig) -> int:
+    return process_count(trainer) * trainer.num_nodes
+
+
 def resolve_devices(trainer: TrainerConfig, ranks: DistInfo) -> TrainerConfig:
     """With no `auto` left. Under a launcher, its counts fill in for the defaults."""
     trainer = trainer.model_copy(update={"lattice_parallel": _lattice_parallel(trainer)})

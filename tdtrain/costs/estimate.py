@@ -45,8 +45,9 @@ class Cost(NamedTuple):
 
 def estimate(probe: Probe, batch_size: int, processes: Processes = ALONE) -> Cost:
     """For the fullest process, whose batch has `batch_size` samples."""
-    parameters, weights, *sent = weights_of(whole := with_parts(probe, 1), processes)
-    if weights_of(whole, ALONE).memory > (free := free_memory(probe.device)) / 2:
+    skeleton = (whole := with_parts(probe, 1)).skeleton()
+    parameters, weights, *sent = weights_of(whole, processes, skeleton)
+    if weights_of(whole, ALONE, skeleton).memory > (free := free_memory(probe.device)) / 2:
         return Cost(probe.tokens, parameters, math.nan, weights, weights, math.nan, True, *sent)
     room, ladder = _room(free), probe.ladder()
     timed = not (probe.stands_in or isinstance(probe, SlabProbe))

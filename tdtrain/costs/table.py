@@ -7,7 +7,7 @@ import torch
 
 from tdtrain.compose.stack import USUAL_CARD
 from tdtrain.config.build import build_task, with_task_defaults
-from tdtrain.config.devices import planned_devices, process_count, shards_weights
+from tdtrain.config.devices import planned_devices, shards_weights, world_size
 from tdtrain.config.request import Request
 from tdtrain.config.splitting import require_splittable
 from tdtrain.costs.estimate import estimate, least_split, process_memory
@@ -48,7 +48,7 @@ def cost_table(candidates: Mapping[str, Request]) -> "pd.DataFrame":
         torch.device("cuda" if on_gpu and not is_absent else "cpu"),
         trainer.accumulate_grad_batches,
     )
-    processes = Processes(process_count(trainer) * trainer.num_nodes, shards_weights(trainer))
+    processes = Processes(world_size(trainer), shards_weights(trainer))
     batch_size = -(-shared.batch_size * trainer.lattice_parallel // processes.world_size)
     base, free = 0 if on_gpu else process_memory(), USUAL_CARD if is_absent else free_memory(device)
     rows: list[dict[str, Any]] = []

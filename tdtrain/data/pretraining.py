@@ -16,8 +16,8 @@ from tdtrain.data.scaled_model import ScaledModel
 from tdtrain.data.task import Findings, Predict, Split, Task
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.scales import coarsened
 from tdtrain.lattice.slab import Slab
-from tdtrain.models.patches import cut_patches
 
 ABOUT_TARGETS = ("classes", "target", "targets", "output")  # lines of a task's summary
 NOT_TO_LEARN = "not_to_learn"
@@ -52,7 +52,7 @@ class Masking(NamedTuple):
         Only blocks that have a cell count. One always stays visible, and of several one is always hidden.
         """
         sizes = [min(size, length) for size, length in zip(self.block, exists.shape[1:], strict=True)]
-        blocks = cut_patches(exists.unsqueeze(-1), sizes).any(-1).flatten(1)
+        blocks = coarsened(exists, sizes).flatten(1)
         count = blocks.sum(1, keepdim=True)
         wanted = (self.ratio * count.double()).round().clamp(min=1).minimum(count - 1)
         rank = torch.where(blocks, luck.flatten(1), 2).argsort(dim=1, stable=True).argsort(1)

@@ -149,8 +149,11 @@ class Task(ABC):
 
     def shared(self, share: Share) -> Self:
         """A copy whose batches hold that share of each sample."""
+        return self._shallow_copy(share=share, _unshared=self.unshared())
+
+    def _shallow_copy(self, **attributes: Any) -> Self:
         task = object.__new__(type(self))  # `copy` would go through a subclass's form for pickling
-        vars(task).update(vars(self), share=share, _unshared=self.unshared())
+        vars(task).update(vars(self), **attributes)
         return task
 
     def unshared(self) -> Self:

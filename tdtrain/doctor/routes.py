@@ -6,6 +6,7 @@ import torch
 
 import tdtrain.ops.resampling  # noqa: F401  # only a task imports it
 from tdtrain.doctor.checkup import Finding
+from tdtrain.ops.gate import has_ampere
 from tdtrain.ops.routes import OPERATIONS
 from tdtrain.ops.trial import Setting
 
@@ -15,8 +16,8 @@ def check_routes() -> Iterator[Finding]:
     yield _finding(Setting(torch.device("cpu"), torch.float32))
     cards = {torch.cuda.get_device_name(index): index for index in reversed(range(torch.cuda.device_count()))}
     for index in sorted(cards.values()):
-        has_bf16 = torch.cuda.get_device_capability(index) >= (8, 0)
-        yield _finding(Setting(torch.device("cuda", index), torch.bfloat16 if has_bf16 else torch.float32))
+        card = torch.device("cuda", index)
+        yield _finding(Setting(card, torch.bfloat16 if has_ampere(card) else torch.float32))
 
 
 def _finding(setting: Setting) -> Finding:

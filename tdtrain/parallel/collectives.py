@@ -3,15 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed._functional_collectives as functional
 from torch import Tensor
 from torch.distributed import ProcessGroup
-
-from tdtrain.lattice.slab import Slab
 
 Order = tuple[Tensor, Tensor]
 """A permutation and its inverse."""
@@ -60,13 +57,6 @@ class Transfer(NamedTuple):
 
     def reversed(self) -> "Transfer":
         return Transfer(self.after, self.received, self.sent, self.before)
-
-
-def gathered(y: Tensor, slab: Slab, dim: int, group: ProcessGroup) -> Tensor:
-    """The whole of a tensor that is cut along `dim`, on the first process. On the others it has length 0."""
-    sent = [y.shape[dim]] + [0] * (slab.count - 1)
-    received = [0 if slab.index else stop - start for start, stop in pairwise(slab.edges)]
-    return exchanged(y.movedim(dim, 0), sent, received, group).movedim(0, dim)
 
 
 def ring_sum_bytes(size: float, count: int) -> float:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from tdtrain.lattice.geometry import Lattice
+from tdtrain.lattice.grouping import inverse
 from tdtrain.lattice.layout import Grouping, Layout
 from tdtrain.lattice.mask_index import MaskIndex
 from tdtrain.lattice.packing import Packing, RowFunction, needs_index
@@ -177,9 +178,7 @@ class SlabPacking(Packing):
         if (keys[1:] >= keys[:-1]).all():
             return None
         order = keys.argsort(stable=True)
-        return self.placed(order), self.placed(
-            torch.empty_like(order).index_put_((order,), torch.arange(len(keys)))
-        )
+        return self.placed(order), self.placed(inverse(order))
 
     def placed(self, table: Tensor) -> Tensor:
         return send(table, self.partition.device)

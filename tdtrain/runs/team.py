@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
 
-from tdtrain.config.devices import PLACEMENT_KEYS, own_device, process_count, resolve_devices
+from tdtrain.config.devices import PLACEMENT_KEYS, own_device, process_count, resolve_devices, world_size
 from tdtrain.config.request import Request
 from tdtrain.config.schema import TrainerConfig
 from tdtrain.data.scaled_model import ScaledModel
@@ -18,7 +18,6 @@ from tdtrain.data.task import Forward, Task
 from tdtrain.distributed import DistInfo
 from tdtrain.errors import UsageError, require_choice
 from tdtrain.parallel import Slab, split_model
-from tdtrain.parallel.process_group import PATIENCE, joined
 from tdtrain.processes import call_on_devices
 
 Value = TypeVar("Value")
@@ -59,6 +58,8 @@ class ProcessTeam(Team):
     """Groups of `size` processes with neighbouring ranks."""
 
     def __init__(self, size: int, device: torch.device) -> None:
+        from tdtrain.parallel.process_group import PATIENCE
+
         self.size, self.device, self.is_first = size, device, distributed.get_rank() == 0
         self.rank, self.world = distributed.get_rank() // size, distributed.get_world_size() // size
         if size > 1:
@@ -117,23 +118,21 @@ def team_keys(trainer: str | Mapping[str, Any], device: torch.device, one_group:
     if keys.devices == 1 and "devices" not in given and not ranks.launcher:
         keys = keys.model_copy(update={"devices": -(-keys.lattice_parallel // keys.num_nodes)})
     keys = resolve_devices(keys, ranks)
-    if one_group and team_size(keys) != keys.lattice_parallel:
+    if one_group and world_size(keys) != keys.lattice_parallel:
         raise UsageError(
-            f"predict takes the samples in turn, so all its {team_size(keys)} processes must share each. "
+            f"predict takes the samples in turn, so all its {world_size(keys)} processes must share each. "
             "Make trainer.lattice_parallel and trainer.devices agree."
         )
     return keys
 
 
-def team_size(keys: TrainerConfig) -> int:
-    return process_count(keys) * keys.num_nodes
-
-
 def in_team(keys: TrainerConfig, work: Callable[[Team], Value]) -> Value:
     """Start the processes, unless a launcher has. Returns what this one's work does, or the first one's."""
-    if not DistInfo.detect().launcher and team_size(keys) > 1:
+    if not DistInfo.detect().launcher and world_size(keys) > 1:
         return call_on_devices(partial(in_team, keys, work), process_count(keys), keys.num_nodes)
+    from tdtrain.parallel.process_group import joined  # it brings Lightning, which one process does without
+
     with joined(device := own_device(keys)) as peers:
-        done = work(ProcessTeam(keys.lattice_parallel, device) if team_size(keys) > 1 else Team(device))
+        done = work(ProcessTeam(keys.lattice_parallel, device) if world_size(keys) > 1 else Team(device))
         peers.meet()
         return done
