@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdtrain.ops.kernel import Gradients, Kernel
-from tdtrain.ops.library import call
+from tdtrain.ops.library import call, instruction_set
 from tdtrain.ops.precision import lowered
 from tdtrain.ops.routes import Operation
 from tdtrain.ops.trial import Sample, leaf, sample
 
 MOST_WEIGHTS = 2**18  # the kernel keeps the whole matrix in the cache; a BLAS is better at larger ones
+MOST_WEIGHTS_AVX2 = 2**14  # with registers of half the width, the BLAS catches up sooner
 
 
 @Operation
@@ -49,7 +50,7 @@ class Affine(Kernel):
     def fits(self, *tensors: Any) -> bool:
         x, weight, bias, gain, shift, residual = tensors
         return (
-            weight.numel() <= MOST_WEIGHTS
+            weight.numel() <= (MOST_WEIGHTS if instruction_set() == "AVX512" else MOST_WEIGHTS_AVX2)
             and weight.ndim == 2
             and x.shape[-1:] == weight.shape[1:]
             and (bias is None or bias.shape == weight.shape[:1])
