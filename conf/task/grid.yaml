@@ -23,6 +23,8 @@ task:
   time_tokens: 1
   anchor: auto
   mix: true
+  periodic: auto
+  weights: null
   recency: auto
   loss: z_mae
   metric: auto
@@ -42,6 +44,7 @@ model:
   d_model: ${auto:32}
   n_layers: ${auto:3}
   dropout: ${auto:0.0}
+  overlap: ${auto:0}
 optim:
   lr: ${auto:0.003}
   weight_decay: 0.1

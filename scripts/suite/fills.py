@@ -39,7 +39,7 @@ def lightgbm(problem: "Fills", leaves: int) -> float:
         z = (seen - mean) / std
         others = z.drop(columns=name)
         weights = ((observed - mean) / std).corr()[name].drop(name).clip(0).fillna(0) ** 8 + 1e-9
-        near = ((others * weights).sum(axis=1) / (others.notna() @ weights)).interpolate(
+        near = ((others * weights).sum(axis=1) / (others.notna() * weights).sum(axis=1)).interpolate(
             limit_direction="both"
         )
         line, guess = (base + (z[name] - base).interpolate(limit_direction="both") for base in (0, near))

@@ -32,7 +32,11 @@ def describe(
     """All `sources` are checked. Only the rows `train` of the first are fitted to."""
     main = sources[0]
     assert main.y is not None
-    cells, pooled = main.x.shape[1:-1], not main.is_per_cell()
+    cells, pooled, upsampling = main.target_cells, not main.is_per_cell(), main.upsampling
+    if upsampling and (time or kind == "classification" or main.y.dtype.kind not in "iuf"):
+        raise UsageError(
+            f"In {main.source}, y is on a finer grid than x. That needs numbers as targets, and no task.time."
+        )
     masks = [np.asarray(source.mask) for source in sources]
     fixed = not time and masks[0].shape == cells and np.array_equal(masks[0], masks[-1])
     described = Description(
@@ -43,6 +47,8 @@ def describe(
         missing_inputs=sum(map(check_inputs, sources)) > 0,
         input_scaling=Scaling.fit(observed_inputs(main, rows) for rows in chunks(main, train)),
         steps=cells[0] if time else 1,
+        upsampling=upsampling,
+        sample_shape=list(main.x.shape[1:]) if upsampling else None,
         occupancy=1.0 if fixed or main.mask is None else float(np.count_nonzero(main.mask) / main.mask.size),
     )
     if not _has_classes(main, kind):

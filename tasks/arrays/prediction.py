@@ -1,5 +1,6 @@
 """A trained run on other arrays."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,6 +24,13 @@ def fitted(samples: Samples, trained: Description) -> tuple[Samples, Lattice]:
     """`samples` under the run's mask, and their grid: the run's, or a finer or coarser one."""
     lattice = trained.lattice
     shape = samples.x.shape[1 + lattice.time : -1]
+    if trained.upsampling:
+        if list(samples.x.shape[1:]) != trained.sample_shape or samples.mask is not None:
+            raise UsageError(
+                f"x in {samples.source} has samples of shape {samples.x.shape[1:]}, and the run upsamples "
+                f"those of {trained.sample_shape}, with every cell present."
+            )
+        shape = lattice.shape
     scales = [new / old for new, old in zip(shape, lattice.shape, strict=True) if new != old or old > 1]
     even = max(scales, default=1) <= 1.1 * min(scales, default=1) and (
         shape == lattice.shape or 1 not in scales
@@ -38,8 +46,9 @@ def fitted(samples: Samples, trained: Description) -> tuple[Samples, Lattice]:
         )
     if samples.y is not None:
         per_cell = samples.is_per_cell()
-        outputs = samples.y[0].size // (samples.x[0, ..., 0].size if per_cell else 1)
-        if per_cell == trained.pooled or outputs != (1 if trained.classes else trained.d_output):
+        outputs = samples.y[0].size // (math.prod(samples.target_cells) if per_cell else 1)
+        is_alike = per_cell != trained.pooled and samples.upsampling == trained.upsampling
+        if not is_alike or outputs != (1 if trained.classes else trained.d_output):
             raise UsageError(
                 f"y in {samples.source} has shape {samples.y.shape}, unlike the targets of the run."
             )

@@ -34,15 +34,30 @@ class Samples(NamedTuple):
         """`(N, *cells)`."""
         return None if self.mask is None else np.broadcast_to(self.mask, self.x.shape[:-1])
 
+    @property
+    def upsampling(self) -> list[int] | None:
+        """Along each axis, how many times as fine `y` is, if it is."""
+        assert self.y is not None
+        coarse = np.array(self.x.shape[1:-1])
+        if self.y.ndim < 3 or self.y.ndim not in (self.x.ndim - 1, self.x.ndim):
+            return None
+        factors, rest = np.divmod(self.y.shape[1 : self.x.ndim - 1], coarse)
+        return factors.tolist() if factors.max() > 1 and not rest.any() else None
+
+    @property
+    def target_cells(self) -> tuple[int, ...]:
+        return tuple(np.multiply(self.x.shape[1:-1], self.upsampling or 1).tolist())
+
     def is_per_cell(self) -> bool:
         assert self.y is not None
         cells = self.x.shape[:-1]
-        if cells in (self.y.shape, self.y.shape[:-1]):
+        if cells in (self.y.shape, self.y.shape[:-1]) or self.upsampling:
             return True
         if self.y.ndim > 2:
             raise UsageError(
                 f"In {self.source}, x lies on {cells[1:]} and y has shape {self.y.shape}. y needs values "
-                "for each sample or cell, with channels last. If they come first, set "
+                "for each sample, for each cell, or on a grid that is finer by whole factors, with channels "
+                "last. If they come first, set "
                 "task.channels_first=true. If the axes are miscounted, set task.rank."
             )
         return False
@@ -117,7 +132,10 @@ class ArrayReader(NamedTuple):
             raise UsageError(f"present in {source} must be boolean with shape {shapes[0]} or {shapes[1]}.")
         if mask is not None and not mask.any():
             raise UsageError(f"present in {source} is an empty mask: no cell exists.")
-        return Samples(source, x, y, mask, self.own_marks._replace(missing=self.missing))
+        samples = Samples(source, x, y, mask, self.own_marks._replace(missing=self.missing))
+        if mask is not None and y is not None and samples.upsampling:
+            raise UsageError(f"In {source}, y is on a finer grid than x, so use NaN in place of present.")
+        return samples
 
     def _targets(self, values: Any, source: str) -> np.ndarray:
         """Labels keep their type, which says that they are labels, and so keep their mask too."""
@@ -149,4 +167,6 @@ def _guess_rank(x: np.ndarray, y: np.ndarray | None) -> int:
             return x.ndim - 2
         if y.shape[:-1] == x.shape:
             return x.ndim - 1
+        if x.ndim == y.ndim > 2 and y.shape[-1] > max(x.shape[-1], MAX_GUESSED_CHANNELS) and x.shape[-1] > 1:
+            return x.ndim - 1  # the last axis is finer too
     return x.ndim - 1 - (x.ndim > 2 and x.shape[-1] <= MAX_GUESSED_CHANNELS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,13 +29,14 @@ from tdtrain.lattice.geometry import Lattice
 
 from ..samples.augmentation import augmented, is_pictures
 from ..samples.catalog import Catalog
-from ..samples.class_scores import class_scores
+from ..samples.class_scores import add_class_scores
 from ..samples.defaults import NO_MOVES, harmless_moves, sample_defaults
 from ..samples.keys import SplitKeys
 from ..samples.simple_models import simple_models
 from ..samples.summary import channel_summary, chosen_units
 from ..samples.symmetries import Symmetries
 from ..samples.task import SampleTask
+from .coarse import stencil_baseline, with_stencil
 from .describing import catalog_of, describe
 from .files import portable
 from .labels import classes_at
@@ -78,6 +79,7 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         test_path: the same, to be the test split.
         x: `(N, *shape[, C])`, as an array, a tensor or a name in the file. NaN is a missing input.
         y: `(N, *shape[, K])` for each cell, or `(N[, K])` for each sample. NaN is not scored.
+            Its grid may be finer than that of `x` by whole factors.
             `pretrain` needs none, and `null` leaves a file's other arrays unread.
         present: `(N, *shape)` or `shape`, false where a cell is absent. A file's `present` needs no naming.
         channels_first: the channels of `x` and `y` come right after the samples, as in PyTorch.
@@ -161,6 +163,9 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
                 "task.flip and task.crop are for whole 2-D samples with one target each, and shift by at "
                 "most their side. For fields, use task.symmetries."
             )
+        if described.upsampling:
+            self._require_defaults(("symmetries",), "y is on a finer grid, where places may differ")
+            described = with_stencil(replace(described, lattice=lattice), main, self.rows["train"])
         return replace(
             described,
             lattice=lattice,
@@ -215,7 +220,7 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
 
     @property
     def makes_slabs(self) -> bool:
-        return type(self) is Arrays
+        return type(self) is Arrays and not self.description.upsampling
 
     def batch(self, split: Split, samples: Tensor) -> Batch:
         source, rows, lattice = self.pools[split], self.rows[split][samples.numpy()], self.description.lattice
@@ -238,6 +243,9 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         return batch._replace(**dict(zip(on_cells, moved, strict=True)))  # type: ignore[arg-type]
 
     def defaults(self) -> dict[str, Any]:
+        if factors := self.description.upsampling:  # a token for each coarse cell
+            model = {"patch": factors, "overlap": max(factors), "d_model": 64}
+            return sample_defaults(self) | {"model": model, "optim": {"lr": 0.003, "ema": 0.99}}
         moves = NO_MOVES if self.symmetries.moves else harmless_moves(self, self._background)
         return sample_defaults(self) | {"task": moves}
 
@@ -251,8 +259,10 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         baselines = {
             "chance": constant_baseline(torch.tensor(described.output_scaling.mean, dtype=torch.float64))
         }
+        if described.upsampling:
+            fitted["stencil"] = partial(stencil_baseline, described)
         field = described.arrays.get("mean_field")
-        if field is not None and field.shape[:-1] == self.pools["test"].x.shape[1:-1]:
+        if field is not None and field.shape[:-1] == self.pools["test"].target_cells:
             baselines["mean_field"] = constant_baseline(
                 torch.tensor(self.share.cut(field, described.lattice.time))
             )
@@ -264,7 +274,7 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
     def findings(self, predict: Predict, batch_size: int) -> Findings:
         findings = super().findings(predict, batch_size)
         if self.classes:
-            findings.tables["classes"] = class_scores(self, predict, batch_size, self.classes)
+            add_class_scores(findings, self, predict, batch_size, self.classes)
         return findings
 
     @cached_property

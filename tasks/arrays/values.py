@@ -47,7 +47,7 @@ def numbers_at(source: Samples, rows: np.ndarray) -> np.ndarray:
     assert source.y is not None
     if not source.is_per_cell():
         return _floats(source.y[rows].reshape(len(rows), -1), source)
-    y = source.y[rows].reshape(len(rows), *source.x.shape[1:-1], -1)
+    y = source.y[rows].reshape(len(rows), *source.target_cells, -1)
     return _masked(_floats(y, source), source, rows)
 
 

@@ -19,7 +19,7 @@ from tdtrain.errors import UsageError, note
 
 from ..arrays.labels import MAX_CLASSES
 from ..samples.catalog import Catalog
-from ..samples.class_scores import class_scores
+from ..samples.class_scores import add_class_scores
 from ..samples.defaults import sample_defaults
 from ..samples.keys import SampleKeys
 from ..samples.simple_models import simple_models
@@ -196,7 +196,7 @@ class Datasets(SampleTask[DatasetReader], keys=DatasetKeys):
         findings = super().findings(predict, batch_size) if has_channels else Findings()
         if self.n_classes:
             classes = self.description.classes or range(self.n_classes)
-            findings.tables["classes"] = class_scores(self, predict, batch_size, classes)
+            add_class_scores(findings, self, predict, batch_size, classes)
         return findings
 
     @cached_property

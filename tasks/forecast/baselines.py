@@ -9,9 +9,9 @@ from .windows import Windows, WindowSpec, divide
 
 Anchor = Literal["persistence", "seasonal", "mean", "linear", "local"]
 BASELINES: tuple[Anchor, ...] = ("persistence", "seasonal", "mean", "linear")
+MEDIAN = "the baselines' median"
 RIDGE_PENALTY = 1.0
-# A regression's memory grows with the square of its inputs, so of a longer context it takes the end.
-MOST_LAGS, LAGS_OF_LONGER = 2048, 1024
+MOST_LAGS = 2048  # a regression's memory grows with their square, so of a longer context it takes the end
 
 
 class Ridges(NamedTuple):
@@ -25,7 +25,7 @@ class Ridges(NamedTuple):
     @classmethod
     def fit(cls, examples: Iterable[tuple[Windows, np.ndarray]], spec: WindowSpec) -> Self:
         """Among partly observed horizons, a missing target takes the value before it."""
-        lags = spec.context if spec.context <= MOST_LAGS else LAGS_OF_LONGER
+        lags = min(spec.context, MOST_LAGS)
         width = lags + 1
         products = np.zeros((2, width, width + spec.horizon))
         for windows, targets in examples:

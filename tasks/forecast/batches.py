@@ -12,18 +12,18 @@ import torch
 
 from tdtrain.data.batch import Batch
 
+from ..migrate.retired import profile_at
 from ..panels.attributes import label_codes
 from ..panels.bounds import Bounds, BoundsKey
 from ..panels.observations import Observations
 from ..panels.panel import Panel
 from ..panels.scores import Quantities
 from .baselines import simple_forecast
+from .climatology import Climatology
 from .features import correction_scale, token_ends
 from .preprocessor import Preprocessor
-from .profiles import Profiles
 from .series_features import change_scale, history_features, joined, lead_features
 from .smoothing import SMOOTHERS, smoothed_forecasts, typical
-from .volatility import recent_volatility
 from .windows import PickedSeries, Picks, Scales, Windows, divide
 
 Source = Observations | PickedSeries
@@ -34,18 +34,13 @@ def batcher_for(fitted: Preprocessor, panel: Panel, **options: Any) -> "Batcher"
 
 
 class Batcher(ABC):
-    """`panel` may have more series than the run that `fitted` is from.
-
-    Training is on its first `training_steps`.
-    """
+    """`panel` may have more series than the run that `fitted` is from."""
 
     n_targets: int
     """Of one window. Its other channels are the past and then the future covariates."""
 
-    def __init__(
-        self, fitted: Preprocessor, panel: Panel, training_steps: int = 0, bounds: BoundsKey = "auto"
-    ) -> None:
-        self.fitted, self.panel, self.index, self.training_steps = fitted, panel, panel.index, training_steps
+    def __init__(self, fitted: Preprocessor, panel: Panel, bounds: BoundsKey = "auto") -> None:
+        self.fitted, self.panel, self.index = fitted, panel, panel.index
         self._keys, n_targets = fitted.index.keys_in(panel.index), len(panel.index.targets)
         self.known = (self._keys[:, None] * n_targets + np.arange(len(fitted.index.targets))).ravel()
         """Where the run's own series are among the panel's."""
@@ -86,8 +81,13 @@ class Batcher(ABC):
         fitted, (source, everything) = self.fitted, self._read(picks)
         windows = everything.channels(slice(self.n_targets))
         scale, (floor, ceiling) = self.scale(windows, picks), self._limits(picks)
-        names = {*baselines, fitted.anchor, fitted.choice.baseline or fitted.anchor}
-        extra = {name: simple_forecast(name, windows, fitted.ridges) for name in sorted(names - {*SMOOTHERS})}
+        names = {*baselines, *fitted.used_baselines}
+        simple = sorted(names - {*SMOOTHERS, *Climatology.NAMES})
+        extra = {name: simple_forecast(name, windows, fitted.ridges) for name in simple}
+        if names & {*Climatology.NAMES}:
+            own = fitted.climatology._replace(departures=self._of(self._departures, picks))
+            found = own.forecasts(windows, picks.origins, self.panel.calendar)
+            extra |= {name: forecast.clip(floor, ceiling) for name, forecast in found.items()}
         if smoothers := [name for name in SMOOTHERS if name in names]:
             found = smoothed_forecasts(
                 windows, self._of(self._constants, picks), fitted.spec.season, smoothers
@@ -96,8 +96,8 @@ class Batcher(ABC):
         extra |= {"scale": scale, "std": windows.std, "level": windows.level, "spread": windows.spread}
         extra |= {"floor": floor, "ceiling": ceiling, "series": self.series(picks)}
         extra["origin"] = picks.origins[:, None, None, None]
-        if fitted.quantiles:
-            extra["volatility"] = recent_volatility(windows, fitted.spec.season, scale)
+        if scaling := fitted.calibration and fitted.calibration.volatility:
+            extra["volatility"] = scaling.volatility(windows, fitted.spec.season, scale)
 
         def by_series(array: np.ndarray) -> torch.Tensor:
             whole = np.broadcast_to(array, (*scale.shape[:-1], array.shape[-1]))
@@ -198,6 +198,10 @@ class Batcher(ABC):
         return self._placed(self.fitted.constants, typical(self.fitted.constants))
 
     @cached_property
+    def _departures(self) -> np.ndarray:
+        return self._placed(self.fitted.climatology.departures, 0)
+
+    @cached_property
     def _attributes(self) -> np.ndarray:
         """`(keys, features)`."""
         return self.fitted.attributes.of_statics(self.fitted.covariates.with_known_statics(self.panel))
@@ -284,15 +288,12 @@ class SeriesBatcher(Batcher):
         codes = np.where(picks.is_cut[:, None, None] & self._is_rarest, 0, self._labels[picks.series])
         own = self._attributes[picks.series // len(self.index.targets)], codes.sum(1)
         parts = [part[:, None, None, None] for part in own]
-        if self.fitted.inputs.profile:
-            parts.append(np.arcsinh(divide(self._profiles.at(picks), scale))[:, None])
+        if self.fitted.profiles is not None:
+            usual = profile_at(
+                self._placed(self.fitted.profiles, 0), picks, self.panel.calendar, self.fitted.spec
+            )
+            parts.append(np.arcsinh(divide(usual, scale))[:, None])
         return parts
-
-    @cached_property
-    def _profiles(self) -> Profiles:
-        return Profiles(
-            self._placed(self.fitted.profile, 0), self.panel, self.fitted.spec, self.training_steps
-        )
 
     @cached_property
     def _labels(self) -> np.ndarray:

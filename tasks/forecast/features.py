@@ -22,8 +22,6 @@ class Inputs(NamedTuple):
     """Only if training has missing inputs: without them a model cannot learn what their flags mean."""
     levels: bool
     """Where targets lie in their training range. It misleads a model once they leave that range."""
-    profile: bool
-    """The series' usual shape over a season."""
 
     def dates(self, calendar: Calendar, steps: np.ndarray) -> np.ndarray:
         """`(*steps.shape, features)`."""

@@ -9,7 +9,6 @@ from matplotlib.ticker import MaxNLocator
 
 from tdtrain.figures.style import literal, new_figure
 
-from ..panels.series import SeriesIndex
 from ..panels.time.calendars import Calendar
 
 MOST_LABELS = 20
@@ -38,7 +37,7 @@ def forecast_figure(
             plot.fill_between(
                 steps, forecast[:, 1], forecast[:, -1], color="C0", alpha=0.25, linewidth=0, label=band
             )
-        plot.set_title(_short(title, 2 * MOST_LETTERS), loc="left", fontsize="medium")
+        plot.set_title(short(title, 2 * MOST_LETTERS), loc="left", fontsize="medium")
     ticks = np.unique(np.linspace(steps[0], steps[-1], 5).astype(int))
     plots[-1].set_xticks(ticks, [calendar.name(step) for step in ticks], fontsize="small")
     figure.legend(*plots[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
@@ -82,40 +81,14 @@ def label_figure(table: pd.DataFrame, error: str, baseline: str) -> Figure:
         places = np.arange(len(worst))
         plot.barh(places, worst[f"{error}_model"], color="C0", label="model")
         plot.plot(worst[f"{error}_{baseline}"], places, "|", color="0.1", markersize=10, label=baseline)
-        plot.set_yticks(places, [_short(label) for label in worst["label"]], fontsize="small")
+        plot.set_yticks(places, [short(label) for label in worst["label"]], fontsize="small")
         part = f": the worst {len(worst)} of {len(rows):,}" if len(worst) < len(rows) else ""
-        plot.set_title(_short(axis) + part, loc="left", fontsize="medium")
+        plot.set_title(short(axis) + part, loc="left", fontsize="medium")
     plots[-1].set_xlabel(TITLES[error])
     figure.legend(*plots[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
     return figure
 
 
-def error_map(
-    index: SeriesIndex, axes: list[str], error: str, totals: np.ndarray, counts: np.ndarray
-) -> Figure:
-    """The MAE over two axes, from each series' total error and number of targets."""
-    down, across = axes
-    places = index.places()
-    sums = np.zeros((2, index.sizes[down], index.sizes[across]))
-    for cells, values in zip(sums, (totals, counts), strict=True):
-        np.add.at(cells, (places[down], places[across]), values)
-    figure = new_figure(9, 5)
-    plot = figure.subplots()
-    errors = sums[0] / np.where(sums[1] > 0, sums[1], np.nan)
-    figure.colorbar(
-        plot.imshow(errors, origin="lower", aspect="auto", interpolation="nearest"), label=TITLES[error]
-    )
-    for axis, name in ((plot.yaxis, down), (plot.xaxis, across)):
-        labels = index.axes[name]
-        ticks = np.arange(0, len(labels), -(-len(labels) // MOST_LABELS))
-        axis.set_ticks(ticks, [_short(labels[i], MOST_LETTERS // 2) for i in ticks], fontsize="small")
-        axis.set_label_text(_short(name))
-        if not isinstance(labels[0], str) and labels[0] > labels[-1]:  # north stays up
-            axis.set_inverted(True)
-    plot.tick_params("x", labelrotation=90)
-    return figure
-
-
-def _short(label: object, most: int = MOST_LETTERS) -> str:
+def short(label: object, most: int = MOST_LETTERS) -> str:
     text = f"{label:g}" if isinstance(label, float) else str(label)
     return literal(text if len(text) <= most else f"{text[: most - 1]}…")

@@ -9,16 +9,16 @@ from matplotlib.figure import Figure
 from tdtrain.data.batch import Batch
 from tdtrain.data.task import Findings, Predict
 
-from ..panels.observations import chunks
+from ..panels.observations import CHUNK_VALUES, chunks
 from ..panels.panel import Panel
 from ..panels.series import SeriesIndex
-from .figures import error_map, forecast_figure, horizon_figure, label_figure
+from .figures import forecast_figure, horizon_figure, label_figure
+from .maps import error_map, forecast_map
 from .objective import ForecastObjective
 from .preprocessor import Preprocessor
 
 SHOWN_STEPS = 48
 SHOWN_SERIES = 4
-MAPPED_CELLS = 2**22
 
 
 class Errors:
@@ -39,7 +39,7 @@ class Errors:
             pd.DataFrame({name: sums.sum(over) for name, sums in self.sums.items()}).groupby(groups).sum()
         )
         totals = totals[totals["count"] > 0]
-        return totals.div(totals["count"], axis=0).assign(count=totals["count"].astype(int))
+        return totals.div(totals.pop("area"), axis=0).assign(count=totals["count"].astype(int))
 
 
 def forecast_findings(
@@ -48,6 +48,7 @@ def forecast_findings(
     origins: np.ndarray,
     batches: Iterable[Batch],
     predict: Predict,
+    is_map: bool,
 ) -> Findings:
     fitted, index, quantiles = objective.fitted, panel.index, objective.quantiles
     context, horizon, *_ = fitted.spec
@@ -60,16 +61,23 @@ def forecast_findings(
     steps = np.arange(max(ends[0] - context, 0), ends[-1] + horizon)
     shown = _well_observed(panel, steps)
     latest = np.full((len(shown), len(steps), 1 + len(quantiles)), np.nan)
+    final = np.full((2, index.exists.size), np.nan)  # the last step's values, and their forecasts
     for batch in batches:
         assert batch.extra
         y, forecast = batch.y.numpy(), predict(batch).numpy()
         series, starts = (batch.extra[name][..., 0, 0].numpy() for name in ("series", "origin"))
+        is_last, area = starts == origins[-1], objective.area.numpy()[series, None]
+        final[:, series[is_last]] = y[is_last][:, -1, 0], forecast[is_last][:, -1, 0]
         errors.add("count", series, ~np.isnan(y[..., 0]))
+        errors.add("area", series, ~np.isnan(y[..., 0]) * area)
         for name in ("model", *fitted.baselines):
             point = forecast if name == "model" else batch.extra[name].numpy()
-            errors.add(f"{mae}_{name}", series, np.abs(y - point[..., :1])[..., 0] / units[series, None])
+            errors.add(
+                f"{mae}_{name}", series, np.abs(y - point[..., :1])[..., 0] / units[series, None] * area
+            )
         if len(quantiles) > 1:
-            errors.add("coverage", series, (forecast[..., 1] <= y[..., 0]) & (y[..., 0] <= forecast[..., -1]))
+            is_covered = (forecast[..., 1] <= y[..., 0]) & (y[..., 0] <= forecast[..., -1])
+            errors.add("coverage", series, is_covered * area)
         below += (y <= forecast[..., 1:]).sum((0, 1, 2))
         for at in map(tuple, np.argwhere(np.isin(series, shown) & np.isin(starts, ends))):
             latest[np.searchsorted(shown, series[at]), starts[at] - steps[0] :][:horizon] = forecast[at]
@@ -92,10 +100,11 @@ def forecast_findings(
             {"quantile": quantiles, "share_below": below / counts.sum()}
         )
     mapped = [axis for axis in index.axes if axis not in index.nested][-2:]
-    if len(mapped) == 2 and index.sizes[mapped[0]] * index.sizes[mapped[1]] <= MAPPED_CELLS:
-        findings.figures["error_map"] = error_map(
-            index, mapped, mae, errors.sums[f"{mae}_model"].sum(1), counts
-        )
+    if len(mapped) == 2 and index.sizes[mapped[0]] * index.sizes[mapped[1]] <= CHUNK_VALUES:
+        sums = (errors.sums[name].sum(1) for name in (f"{mae}_model", "area"))
+        findings.figures["error_map"] = error_map(index, mapped, mae, *sums)
+        if is_map:
+            findings.figures["forecast_map"] = forecast_map(panel, mapped, steps[-1], horizon, *final)
     return findings
 
 

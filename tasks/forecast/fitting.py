@@ -13,28 +13,27 @@ from ..panels.panel import Panel
 from ..panels.scores import IN_UNITS, has_strayed
 from .baselines import BASELINES, Ridges, simple_forecast
 from .batches import Batcher, batcher_for
+from .climatology import Climatology
 from .covariates import Covariates
 from .features import Inputs
 from .preprocessor import Preprocessor
-from .profiles import fit_profile
 from .sampling import some_of
 from .series_features import TypicalChange
-from .smoothing import MOST_FITTED, SAMPLED, USUAL, fit_constants
-from .windows import Picks, Scales, Windows, WindowSpec, divide
+from .smoothing import MOST_FITTED, SAMPLED, SMOOTHERS, USUAL, fit_constants
+from .windows import BATCH_VALUES, FITTED_VALUES, Picks, Scales, Windows, WindowSpec, divide
 
-# How many values of windows to read, at most. Past these, the windows are a random sample.
-RIDGE_VALUES = 2**26
-ANCHOR_VALUES = 2**24
-GROUP_VALUES = 2**19
 ANCHORS = ("persistence", "seasonal", "mean", "local")
 """`linear` is no candidate: it fits the training steps well, and fails outside their range."""
 SPARSE = 0.25  # the share of zeros from which demand is usually called intermittent
 
 
 def fit_statistics(
-    panel: Panel, stop: int, spec: WindowSpec, inputs: Inputs, smoothers: Sequence[str], **settings: Any
+    panel: Panel, stop: int, spec: WindowSpec, inputs: Inputs, further: Sequence[str], **settings: Any
 ) -> Preprocessor:
-    """What needs no windows, from the steps before `stop`. `settings` are the preprocessor's other fields."""
+    """What needs no windows, from the steps before `stop`.
+
+    `further` are the baselines beyond the usual ones, and `settings` the preprocessor's other fields.
+    """
     shape, scales = panel.index.exists.shape, Scales.fit(panel.values, stop, spec.season)
     chunked = (panel.values[steps] for steps in chunks(panel.values, 0, stop))
     gaps = any((np.isnan(values) & ~np.isnan(scales.mean)).any() for values in chunked)
@@ -48,10 +47,12 @@ def fit_statistics(
         bounds=Bounds.fit(panel.values, stop, shape[1]),
         attributes=Attributes.fit(panel),
         covariates=Covariates.fit(panel, scales, stop),
-        profile=fit_profile(panel, stop, spec.season) if inputs.profile else np.zeros((*shape, 0)),
-        baselines=[*BASELINES, *smoothers, *(["zero"] if _is_sparse(panel, scales, stop) else [])],
+        climatology=Climatology.fit(panel, stop, spec.season, scales.mean[:, : shape[1]])
+        if {*further} & {*Climatology.NAMES}
+        else Climatology(np.zeros(0), np.zeros((*shape, 0))),
+        baselines=[*BASELINES, *further, *(["zero"] if _is_sparse(panel, scales, stop) else [])],
         constants=fit_constants(panel, stop, spec.context, spec.season, most_fitted)
-        if smoothers
+        if {*further} & {*SMOOTHERS}
         else np.tile(USUAL, (*shape, 1)),
         ridges=Ridges(*np.zeros((2, 0, 0))),
         band=np.zeros((spec.horizon, len(settings["quantiles"]))),
@@ -59,13 +60,13 @@ def fit_statistics(
 
 
 def with_ridges(batcher: Batcher, train: Picks, stop: int) -> Preprocessor:
-    examples = (batcher.cut(group, stop) for group in _groups(batcher, train, RIDGE_VALUES))
+    examples = (batcher.cut(group, stop) for group in _groups(batcher, train))
     return replace(batcher.fitted, ridges=Ridges.fit(examples, batcher.fitted.spec))
 
 
 def best_anchor(batcher: Batcher, picks: Picks, stop: int, metric: str) -> str:
     totals = dict.fromkeys(ANCHORS, 0.0)
-    for group in _groups(batcher, picks, ANCHOR_VALUES):
+    for group in _groups(batcher, picks):
         windows, targets = batcher.cut(group, stop)
         unit = np.ones(1) if metric in IN_UNITS else _unit(batcher, windows, targets, group, metric)
         for name in totals:
@@ -79,7 +80,7 @@ def with_anchor(batcher: Batcher, train: Picks, stop: int, anchor: str) -> Prepr
     fitted, band = batcher.fitted, np.zeros_like(batcher.fitted.band)
     if fitted.quantiles:
         errors = []
-        for group in _groups(batcher, train, ANCHOR_VALUES):
+        for group in _groups(batcher, train):
             windows, targets = batcher.cut(group, stop)
             scale = batcher.scale(windows, group)
             error = divide(targets - simple_forecast(anchor, windows, fitted.ridges), scale)
@@ -112,7 +113,7 @@ def _unit(batcher: Batcher, windows: Windows, targets: np.ndarray, picks: Picks,
     return np.where(has_strayed(windows.std, usual, reach), reach, own)
 
 
-def _groups(batcher: Batcher, picks: Picks, budget: int) -> Iterator[Picks]:
+def _groups(batcher: Batcher, picks: Picks) -> Iterator[Picks]:
     size = batcher.values_per_window
-    n = len((picks := some_of(picks, max(budget // size, 8))).origins)
-    return map(picks.take, np.array_split(np.arange(n), min(n * size // GROUP_VALUES + 1, n)))
+    n = len((picks := some_of(picks, max(FITTED_VALUES // size, 8))).origins)
+    return map(picks.take, np.array_split(np.arange(n), min(n * size // BATCH_VALUES + 1, n)))

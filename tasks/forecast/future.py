@@ -15,11 +15,10 @@ from .batches import Batcher, JointBatcher
 from .newcomers import peers_of, pooled, substitutions
 from .objective import ForecastObjective
 from .splits import observed_spans
-from .windows import Picks
+from .windows import BATCH_TOKENS, Picks
 
 CUTOFF = "cutoff"
 OTHER_SIZE = 200
-TOKENS_AT_ONCE = 2**13
 
 
 class Forecast(NamedTuple):
@@ -77,7 +76,7 @@ def forecast_future(batcher: Batcher, objective: ForecastObjective, forward: For
 
     def run_alone(series: np.ndarray, peers: np.ndarray | None = None) -> np.ndarray:
         picks = Picks(np.full(len(series), origin), series, peers=peers)
-        size = max(TOKENS_AT_ONCE // (fitted.lattice.n_cells * fitted.spec.time_tokens), 1)
+        size = max(BATCH_TOKENS // (fitted.lattice.n_cells * fitted.spec.time_tokens), 1)
         parts = (picks.take(slice(i, i + size)) for i in range(0, len(series), size))
         return np.concatenate([run(batcher, part) for part in parts])
 

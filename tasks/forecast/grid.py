@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 
@@ -12,13 +13,22 @@ from tdtrain.data.task import Forward, Predict
 from tdtrain.errors import UsageError
 from tdtrain.lattice.slab import Slab
 
+from ..panels.cells import plain_name
+from ..panels.grids.coordinates import find_name
+from ..panels.grids.globe import cell_areas, wrapping_axes
 from ..panels.grids.task import GridReading, GridTask, Selection
+from ..panels.panel import Panel
+from ..panels.task import Auto, Names, listed
 from ..panels.writers import grid_writer, table_writer
+from .climatology import Climatology
 from .future import CUTOFF, Forecast
+from .preprocessor import Preprocessor
 from .task import Forecasting
 
 if TYPE_CHECKING:
     import xarray as xr
+
+WIDEST_STENCIL = 2048  # values
 
 
 @dataclass(kw_only=True, eq=False)
@@ -26,9 +36,69 @@ class Grid(GridTask, Forecasting):
     """Forecast the variables of an xarray `Dataset` or `DataArray`, a NetCDF file or a Zarr store.
 
     `Grid(dataset, target="temperature", horizon=3)`. The keywords are the `task.*` keys.
+
+    Args:
+        periodic: the axes that wrap round. `auto` takes longitudes that go round the globe.
+        weights: `latitude` weights the loss and the scores by each cell's area, the cosine of its latitude.
     """
 
     mix: bool | Literal["auto"] = True
+    is_map = True
+    periodic: Annotated[Names, Auto] = None
+    weights: Literal["latitude"] | None = None
+
+    @cached_property
+    def further_baselines(self) -> list[str]:
+        return [*super().further_baselines, *Climatology.NAMES]
+
+    @cached_property
+    def wrapping_axes(self) -> list[str]:  # type: ignore[override]
+        if self.stored:
+            return self.stored.periodic
+        if self.periodic is None:
+            chosen = self._selection
+            return wrapping_axes(chosen.variables[chosen.targets[0]], chosen.axes) if self.mixes else []
+        if listed(self.periodic) and not self.mixes:
+            raise UsageError(
+                "task.periodic has no effect on cells that are forecast alone. Set task.mix=true."
+            )
+        source, axes = self.panel.source, list(self.panel.index.axes)
+        return [find_name(source, "axis", name, axes, "task.periodic") for name in listed(self.periodic)]
+
+    @cached_property
+    def areas(self) -> np.ndarray | None:  # type: ignore[override]
+        if not self.weights:
+            return None
+        chosen, cells = self._selection, self._reading.cells
+        areas = cell_areas(chosen.source, chosen.variables[chosen.targets[0]], chosen.axes)[cells]
+        return areas / areas[cells >= 0].mean()
+
+    def read(self) -> Panel:
+        return self._reading.panel
+
+    def defaults(self) -> dict[str, Any]:
+        """Each token also reads the cells round its own, unless that would make it very wide."""
+        described = self.description
+        is_narrow = self.mixes and 3**described.lattice.rank * described.d_input <= WIDEST_STENCIL
+        return super().defaults() | ({"model": {"overlap": 1}} if is_narrow else {})
+
+    def choices(self) -> dict[str, Any]:
+        return super().choices() | ({"periodic": self.wrapping_axes} if self.periodic is None else {})
+
+    def obey(self, trained: Preprocessor) -> None:
+        super().obey(trained)
+        asked, known = (
+            str(sorted(map(plain_name, listed(own)))) for own in (self.periodic, trained.periodic)
+        )
+        self.require_trained({"periodic": (self.periodic is not None and asked, known)})
+
+    @cached_property
+    def _selection(self) -> Selection:
+        return self.select()
+
+    @cached_property
+    def _reading(self) -> GridReading:
+        return self.read_cells(self._selection)
 
     @property
     def makes_slabs(self) -> bool:
@@ -45,17 +115,16 @@ class Grid(GridTask, Forecasting):
     def forecast_data(self, forward: Forward) -> "xr.Dataset | xr.DataArray":
         import xarray as xr
 
-        chosen = self.select()
-        reading = self.read_cells(chosen)
+        chosen, reading = self._selection, self._reading
         result = _as_dataset(chosen, reading, forecast := self.forecast(reading.panel, forward))
         if isinstance(self.path, xr.DataArray) and not forecast.quantiles:  # a band needs more variables
             return result[chosen.targets[0]].rename(self.path.name)
         return result
 
     def write_predictions(self, predict: Predict, batch_size: int, target: Path) -> None:
-        as_netcdf, chosen = target.suffix.lower().startswith(".nc"), self.select()
+        as_netcdf, chosen = target.suffix.lower().startswith(".nc"), self._selection
         write: Any = grid_writer(target) if as_netcdf else table_writer(target)
-        result = _as_dataset(chosen, self.read_cells(chosen), self.backtest(predict, batch_size))
+        result = _as_dataset(chosen, self._reading, self.backtest(predict, batch_size))
         if not as_netcdf:
             table = (
                 result[list(result.data_vars)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from tdtrain.data.task import Split
 
+from ..panels.observations import CHUNK_VALUES
 from ..panels.panel import Panel
 from .baselines import Ridges, simple_forecast
 from .features import correction_scale
@@ -14,7 +15,6 @@ from .windows import Scales, Windows, WindowSpec, divide, usual_context
 MOST_MIXED = 512  # series. It bounds the cost of a step
 LEAST_GAIN = 0.05  # of the squared error
 LEAST_ERRORS = 200
-PROBED_VALUES = 2**22
 PENALTIES = (0.03, 0.3, 3)  # for each training window
 OUTLIER = 3  # times the usual error
 
@@ -26,7 +26,7 @@ def gain_from_others(panel: Panel, steps: dict[Split, range], horizon: int, seas
     """
     stop, n_targets = steps["train"].stop, len(panel.index.targets)
     spec = WindowSpec(usual_context(season, 1, stop), horizon, season, 1)
-    most = PROBED_VALUES // (math.prod(panel.values.shape[1:]) * (spec.context + horizon))
+    most = CHUNK_VALUES // (math.prod(panel.values.shape[1:]) * (spec.context + horizon))
     train = np.arange(spec.context, stop - horizon + 1)[-max(most, 1) :]
     val = np.arange(stop - 1, steps["val"].stop - horizon + 1)[:most]
     if len(train) < 10 or (len(val) - 1) * panel.index.exists.sum() < LEAST_ERRORS:

@@ -11,6 +11,7 @@ from tdtrain.data.objectives import Objective, Tally
 
 from ..panels.bands import pinball, stretched
 from ..panels.scores import IN_UNITS, Scores, has_strayed
+from .baselines import MEDIAN
 from .batches import Batcher
 from .preprocessor import Choice
 from .slabs import CELL
@@ -25,15 +26,17 @@ class LossConstants(NamedTuple):
     levels: Tensor
     usual_std: Tensor
     naive_error: Tensor
+    area: Tensor
 
 
 class ForecastObjective(Objective):
     """Forecasts are `(B, series, horizon, 1 + quantiles)`: the point forecast, then each quantile."""
 
-    def __init__(self, batcher: Batcher, loss: str, metric: str) -> None:
+    def __init__(self, batcher: Batcher, loss: str, metric: str, area: np.ndarray | None = None) -> None:
+        """`area` is each key's weight in the loss and the scores."""
         fitted, quantities, (_, std, naive_error) = batcher.fitted, batcher.quantities, batcher.target_scales
         self.error, self.metric, self.fitted, self.quantiles = loss, metric, fitted, fitted.quantiles
-        self.scores = Scores(quantities, self.quantiles, SCALED, metric)
+        self.scores = Scores(quantities, self.quantiles, SCALED, metric, weighted=area is not None)
         self.names = self.scores.names
         # By series.
         self.std, self.naive_error = torch.tensor(std).ravel(), torch.tensor(naive_error).ravel()
@@ -42,10 +45,9 @@ class ForecastObjective(Objective):
         common = self.std.nanmean().nan_to_num(1.0).expand_as(self.std)
         self.usual_std = common if metric in IN_UNITS else self.quantity_std
         """The unit in which errors of different targets are added up."""
-        levels = torch.tensor(self.quantiles, dtype=torch.float64)
-        self.on_cpu = LossConstants(
-            torch.tensor(fitted.cells), torch.tensor(fitted.band), levels, self.usual_std, self.naive_error
-        )
+        self.area = torch.tensor(np.ones(std.size) if area is None else area.repeat(std.shape[1]))
+        cells, band, levels = map(torch.tensor, (fitted.cells, fitted.band, np.array(self.quantiles)))
+        self.on_cpu = LossConstants(cells, band, levels, self.usual_std, self.naive_error, self.area)
         self.on_device: dict[tuple[torch.device, torch.dtype], LossConstants] = {}
 
     @property
@@ -56,11 +58,11 @@ class ForecastObjective(Objective):
         assert batch.extra
         forecast = self.of_model(output, batch)
         if self.fitted.calibration:
-            choice, volatility, stretch = self.fitted.calibration
+            choice, stretch, volatility = self.fitted.calibration
             forecast = self.blended(forecast, batch, choice)
-            if self.quantiles:
+            if volatility:
                 forecast = volatility.applied(forecast, batch.extra["volatility"])
-                forecast = stretched(forecast, torch.tensor(stretch), batch.extra["scale"], self.quantiles)
+            forecast = stretched(forecast, torch.tensor(stretch), batch.extra["scale"], self.quantiles)
         return bounded(forecast, batch)
 
     def of_model(self, output: Tensor, batch: Batch) -> Tensor:
@@ -72,10 +74,15 @@ class ForecastObjective(Objective):
         assert batch.extra
         if not choice.baseline:
             return forecast
-        point = forecast[..., :1]
-        return (forecast - point) + point.lerp(batch.extra[choice.baseline], choice.weight)
+        names, point = (
+            self.fitted.baselines if choice.baseline == MEDIAN else [choice.baseline],
+            forecast[..., :1],
+        )
+        simple = torch.from_numpy(np.median([batch.extra[name].numpy() for name in names], 0))
+        return (forecast - point) + point.lerp(simple, choice.weight)
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
+        assert batch.extra
         constants, unit = self._constants(batch), self._loss_unit(batch)
         scored, forecast = ~batch.y.isnan() & (unit > 0), self._unsorted(output, batch)
         within = bounded(forecast, batch)  # beyond a bound, the forecast of a value at it is right
@@ -84,13 +91,15 @@ class ForecastObjective(Objective):
         losses = error_size(error[..., :1], self.error)
         if self.quantiles:
             losses = losses + 2 * pinball(error[..., 1:], constants.levels)
+        losses = losses * constants.area[batch.extra["series"]]
         return Tally.per_sample(losses.to(torch.promote_types(output.dtype, torch.float32)), scored)
 
     def tally(self, prediction: Tensor, batch: Batch) -> dict[str, Tally]:
         assert batch.extra
         error, units = batch.y - prediction[..., :1], self.units(batch)
         scaled = {metric: error_size(error / units[metric], metric) for metric in SCALED}
-        return self.scores.tally(prediction, batch.y, self.quantity[batch.extra["series"]], scaled)
+        series = batch.extra["series"]
+        return self.scores.tally(prediction, batch.y, self.quantity[series], scaled, self.area[series])
 
     def summarise(self, means: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
         return self.scores.summarise(means, counts)

@@ -9,26 +9,28 @@ import numpy as np
 from tdtrain.data.description import Description
 from tdtrain.lattice.geometry import Lattice
 
+from ..migrate.retired import VolatilityScaling
 from ..panels.attributes import Attributes
 from ..panels.bounds import Bounds
 from ..panels.panel import Schema
 from ..panels.periods import Period, restore_periods, stored_periods
 from ..panels.series import SeriesIndex, unused_name
-from .baselines import Ridges
+from .baselines import MEDIAN, Ridges
+from .climatology import Climatology
 from .covariates import Covariates
 from .features import Inputs
 from .series_features import TypicalChange
-from .volatility import VolatilityScaling
 from .windows import Scales, WindowSpec
 
 # The fields that are stored as they are.
 FACTS = ("mix", "training_keys", "baselines", "anchor", "metric", "splits_blank_end")
-ARRAYS = ("profile", "constants", "band")
+ARRAYS = ("constants", "band")
 ARRAY_GROUPS: dict[str, Any] = {
     "scales": Scales,
     "bounds": Bounds,
     "attributes": Attributes,
     "ridges": Ridges,
+    "climatology": Climatology,
 }
 
 
@@ -48,9 +50,9 @@ class Calibration(NamedTuple):
     """What validation made of the trained weights."""
 
     choice: Choice
-    volatility: VolatilityScaling
     stretch: np.ndarray
     """`(horizon, quantiles)`: how far each quantile moves, in widths of the band."""
+    volatility: VolatilityScaling | None = None
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,8 @@ class Preprocessor:
     bounds: Bounds
     attributes: Attributes
     covariates: Covariates
-    profile: np.ndarray
-    """`(keys, targets, season or 0)`: the usual shape over a season."""
+    climatology: Climatology
+    periodic: list[str]
     baselines: list[str]
     constants: np.ndarray
     """`(keys, targets, 4)` for exponential smoothing."""
@@ -87,13 +89,15 @@ class Preprocessor:
     splits_blank_end: bool = False
     """The shares of the split count the steps after the last target too."""
     calibration: Calibration | None = None
+    profiles: np.ndarray | None = None
+    """Only a migrated run has these, or its calibration a `volatility`."""
 
     @classmethod
     def restore(cls, description: Description) -> Self:
         facts, arrays, calibration = description.facts, description.arrays, None
         if "choice" in facts:
-            volatility = VolatilityScaling(**facts["volatility"])
-            calibration = Calibration(Choice(**facts["choice"]), volatility, arrays["stretch"])
+            volatility = VolatilityScaling(**facts["volatility"]) if "volatility" in facts else None
+            calibration = Calibration(Choice(**facts["choice"]), arrays["stretch"], volatility)
         plain: dict[str, Any] = {name: facts[name] for name in FACTS} | {
             name: arrays[name] for name in ARRAYS
         }
@@ -107,7 +111,9 @@ class Preprocessor:
             typical=TypicalChange(**facts["typical"]),
             covariates=Covariates(**facts["of_covariates"]),
             d_input=description.d_input,
+            periodic=list(description.lattice.periodic),
             calibration=calibration,
+            profiles=arrays.get("profiles"),
             **plain | groups,
         )
 
@@ -124,9 +130,13 @@ class Preprocessor:
         arrays |= self.index.arrays() | {name: getattr(self, name) for name in ARRAYS}
         for name in ARRAY_GROUPS:
             arrays |= getattr(self, name)._asdict()
+        if self.profiles is not None:
+            arrays["profiles"] = self.profiles
         if self.calibration:
-            choice, volatility, arrays["stretch"] = self.calibration
-            facts |= {"choice": choice._asdict(), "volatility": volatility._asdict()}
+            choice, arrays["stretch"], volatility = self.calibration
+            facts |= {"choice": choice._asdict()} | (
+                {"volatility": volatility._asdict()} if volatility else {}
+            )
         return Description(
             self.lattice,
             d_input=self.d_input,
@@ -146,6 +156,12 @@ class Preprocessor:
     def choice(self) -> Choice:
         return self.calibration.choice if self.calibration else Choice()
 
+    @property
+    def used_baselines(self) -> list[str]:
+        """Those that a forecast is made from."""
+        chosen = self.choice.baseline or self.anchor
+        return [self.anchor, *(self.baselines if chosen == MEDIAN else [chosen])]
+
     @cached_property
     def cells(self) -> np.ndarray:
         """Where a sample's series lie in its flattened lattice, leaving aside any axis of leads."""
@@ -159,9 +175,8 @@ class Preprocessor:
             size, name = (horizon, "lead") if self.index.future else (1, "series")
             return Lattice([size], [name], time=timed)
         series = self.index.lattice(timed)
-        if not self.index.future:
-            return series
-        valid = None if series.is_dense else series.mask.numpy()[..., None].repeat(horizon, -1)
-        return Lattice(
-            [*series.shape, horizon], [*series.names, unused_name("lead", series.names)], valid, timed
-        )
+        shape, names, valid = series.shape, series.names, series.mask.numpy()
+        if self.index.future:
+            shape, names = (*shape, horizon), (*names, unused_name("lead", names))
+            valid = valid[..., None].repeat(horizon, -1)
+        return Lattice(shape, names, None if series.is_dense else valid, timed, self.periodic)

@@ -10,8 +10,7 @@ from ..panels.scores import IN_UNITS
 from .splits import observed_spans
 from .windows import Picks
 
-CUT_SHORT = 0.08  # of the training windows, which teach the model what to do with a new series
-CUT_SHORT_WITH_PLANS = 0.2  # a few values must then tell the level from a future covariate's effect
+CUT_SHORT = 0.2  # of the training windows, which teach the model what to do with a new series
 
 
 class TrainingOrigins:
@@ -39,7 +38,6 @@ class TrainingWindows:
         first, last = (steps.ravel() for steps in observed_spans(panel, stop))
         self.first, self.spans = first + 1, (last - first).clip(0)
         self.ends, self.context, self.recency = self.spans.cumsum(), context, recency
-        self.cut_short = CUT_SHORT_WITH_PLANS if panel.index.future else CUT_SHORT
         self.chances = (weights * np.minimum(self.spans, 2 * context)).cumsum()
 
     def __len__(self) -> int:
@@ -55,7 +53,7 @@ class TrainingWindows:
         series = np.searchsorted(self.chances, which * self.chances[-1], "right")
         origins = self.first[series] + _recent(self.spans[series], when, self.recency)
         kept = ((2 * self.context) ** length).astype(int)
-        return Picks(origins, series, since=np.where(cut < self.cut_short, np.maximum(origins - kept, 1), 0))
+        return Picks(origins, series, since=np.where(cut < CUT_SHORT, np.maximum(origins - kept, 1), 0))
 
 
 def series_weights(sizes: np.ndarray, loss: str, metric: str) -> np.ndarray:

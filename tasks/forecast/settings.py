@@ -26,9 +26,8 @@ from .objective import Error
 from .preprocessor import Preprocessor
 from .smoothing import SMOOTHERS
 from .splits import observed_spans, split_at_dates, split_steps
-from .windows import ENOUGH_SEASONS, WindowSpec, long_context, usual_context
+from .windows import WindowSpec, long_context, usual_context
 
-"""For a key that the data decides where it is None."""
 TRAINING_KEYS = ("calendar_features", "recency", "loss", "smoothing", "fallback", "refit")
 TESTED_FORECASTS = 500_000
 
@@ -58,7 +57,7 @@ class ForecastSettings(PanelTask):
         metric: what chooses the weights: one of those, or `mase`. `auto` takes `mae`, or `mse` for a forecast
             of the mean; for several targets, `z_mae` or `z_mse`.
         smoothing: score ETS and Theta too. They need the `baselines` extra.
-        fallback: let validation put a baseline, or its mean with the model, in the model's place.
+        fallback: let validation put a baseline, or the model's mean with their median, in the model's place.
         refit: after the test, train on all the data. `predict` then uses those weights.
         max_forecasts: the most forecasts, each of one series from one cutoff, that a test scores. `auto` is
             no limit where series see each other, and else 500,000 over the number of targets.
@@ -96,7 +95,7 @@ class ForecastSettings(PanelTask):
         return ReadOptions(lattice=self.mix is True, new_series=True)
 
     @cached_property
-    def smoothers(self) -> list[str]:
+    def further_baselines(self) -> list[str]:
         if self.smoothing and not find_spec("statsmodels"):
             note("The ETS and Theta baselines are left out. They need: pip install 'tdtrain[baselines]'.")
             return []
@@ -165,6 +164,15 @@ class ForecastSettings(PanelTask):
         return WindowSpec(context, self.horizon, self._season, tokens)
 
     @property
+    def wrapping_axes(self) -> list[str]:
+        return []
+
+    @property
+    def areas(self) -> np.ndarray | None:
+        """Each key's weight, if they differ."""
+        return None
+
+    @property
     def training_keys(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in TRAINING_KEYS}
 
@@ -182,13 +190,6 @@ class ForecastSettings(PanelTask):
         """Each of several targets has scores of its own to keep, for every forecast."""
         n_targets = 1 if self.panel.conventions.wide else len(self.panel.index.targets)
         return self.max_forecasts or (None if self.mixes else TESTED_FORECASTS // n_targets)
-
-    @property
-    def needs_profile(self) -> bool:
-        """Whether training knows much more of a series' seasons than a context does."""
-        context, _, season, _ = self.spec
-        is_short = context < ENOUGH_SEASONS * season and 2 * max(context, season) <= len(self.steps["train"])
-        return season > 1 and is_short and not (self.mixes or self.panel.index.future)
 
     def main_metric(self, batcher: Batcher) -> str:
         """A model that is trained for the mean is judged as one. Constant series have no unit to scale by."""

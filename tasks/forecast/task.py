@@ -19,7 +19,7 @@ from tdtrain.errors import UsageError, note
 from ..panels.panel import Panel, Schema
 from ..panels.periods import Period, restore_periods
 from ..panels.time.cycles import cycle_lengths, has_weekday_effects
-from .ahead import BatchesAhead
+from .baselines import MEDIAN
 from .batches import Batcher, JointBatcher, batcher_for
 from .calibration import calibrate
 from .features import Inputs
@@ -32,17 +32,18 @@ from .sampling import TrainingOrigins, TrainingWindows, scorable_picks, series_w
 from .settings import ForecastSettings
 from .slabs import SlabBatcher
 from .splits import scorable_steps, split_origins
-from .windows import Picks
+from .windows import BATCH_TOKENS, BATCH_VALUES, FITTED_VALUES, Picks
 
-SCORED_TOKENS, SCORED_VALUES = 2**12, 2**20
 VALIDATED_TOKENS = 2**15
 STEP_TOKENS, MIXED_STEP_TOKENS = 768, 2560
-FITTED_WINDOWS = 2**20
 
 
 @dataclass(kw_only=True, eq=False)
 class Forecasting(ForecastSettings):
     """Forecast the next `horizon` steps of every series from the `context` steps before them."""
+
+    is_map = False
+    """Neighbouring labels are neighbouring places."""
 
     @cached_property
     def preprocessor(self) -> Preprocessor:
@@ -54,9 +55,9 @@ class Forecasting(ForecastSettings):
         calendar, stop, dated = self.panel.calendar, self.steps["train"].stop, self.calendar_features
         cycles = cycle_lengths(calendar, self.spec.season, stop) if dated else []
         weekdays = dated and has_weekday_effects(calendar, stop)
-        inputs = Inputs(cycles, weekdays, gaps=False, levels=False, profile=self.needs_profile)
+        inputs = Inputs(cycles, weekdays, gaps=False, levels=False)
         seen = [*self.seen_before, Period.first_steps(self.panel, self.steps["val"].stop)]
-        fitted = self._fit(self._schema(), seen, inputs, self.anchor, self.smoothers)
+        fitted = self._fit(self._schema(), seen, inputs, self.anchor, self.further_baselines)
         for name in fitted.covariates.constant:
             note(f"The covariate {name!r} never varies in training, so the forecasts cannot use it.")
         return fitted
@@ -64,8 +65,7 @@ class Forecasting(ForecastSettings):
     @cached_property
     def batcher(self) -> Batcher:
         fitted, _ = self.preprocessor, self.mixes  # which may load the panel into memory
-        training_steps = 0 if self.schema else self.steps["train"].stop
-        return batcher_for(fitted, self.panel, training_steps=training_steps, bounds=self.bounds)
+        return batcher_for(fitted, self.panel, bounds=self.bounds)
 
     @cached_property
     def description(self) -> Description:  # type: ignore[override]
@@ -73,7 +73,7 @@ class Forecasting(ForecastSettings):
 
     @cached_property
     def objective(self) -> ForecastObjective:  # type: ignore[override]
-        return ForecastObjective(self.batcher, self.loss, self.main_metric(self.batcher))
+        return ForecastObjective(self.batcher, self.loss, self.main_metric(self.batcher), self.areas)
 
     @cached_property
     def block(self) -> int:  # type: ignore[override]
@@ -98,14 +98,12 @@ class Forecasting(ForecastSettings):
         )
 
     def train_batch(self, draw: Draw) -> Batch:
-        make = partial(self._own_batcher.batch, stop=self.steps["train"].stop)
-        return self.in_share(self._ahead.batch(draw, self._training.draw, make))
+        return self.in_share(self._own_batcher.batch(self._training.draw(draw), self.steps["train"].stop))
 
     def shared(self, share: Share) -> Self:
         task = super().shared(share)
         assert isinstance(self.batcher, JointBatcher) and share.slab
         task._own_batcher = SlabBatcher(self.batcher, share.slab)
-        vars(task).pop("_ahead", None)
         return task
 
     def defaults(self) -> dict[str, Any]:
@@ -146,7 +144,7 @@ class Forecasting(ForecastSettings):
         description = self.description
         tokens = description.lattice.n_cells * self.spec.time_tokens
         values = tokens * (description.d_input + description.d_output)
-        return max(batch_size, min(SCORED_TOKENS // tokens, SCORED_VALUES // values))
+        return max(batch_size, min(BATCH_TOKENS // tokens, BATCH_VALUES // values))
 
     def baselines(self) -> dict[str, Predict]:
         return {name: partial(_ready_made, name) for name in self.preprocessor.baselines}
@@ -167,7 +165,7 @@ class Forecasting(ForecastSettings):
         from .findings import forecast_findings
 
         batches = self.unshared().batches("test", self.scoring_batch_size(batch_size))
-        return forecast_findings(self.panel, self.objective, self._cutoffs, batches, predict)
+        return forecast_findings(self.panel, self.objective, self._cutoffs, batches, predict, self.is_map)
 
     def calibrated(self, forward: Forward, batch_size: int) -> Self:
         if not (self.fallback or self.quantiles):
@@ -176,10 +174,7 @@ class Forecasting(ForecastSettings):
         size = self.size("val") * len(self.preprocessor.cells) * self.spec.horizon
         calibration = calibrate(self.objective, batches, forward, self.fallback, size)
         if calibration.choice.baseline:
-            note(
-                f"The {calibration.choice} forecast did best on validation, so it is tested and `predict` "
-                "uses it."
-            )
+            note(f"Validation chose this forecast, which is tested and `predict` uses: {calibration.choice}.")
         fitted = replace(self.preprocessor, calibration=calibration)
         return self.changed(("steps", "mixes", "_picks"), stored=fitted)
 
@@ -202,8 +197,10 @@ class Forecasting(ForecastSettings):
         tested = self.preprocessor
         task = self.changed(("mixes",), stored=tested, trains_on_all=True)
         seen = [*tested.seen, Period.first_steps(self.panel, self.length)]
-        used = [name for name in self.smoothers if name == tested.choice.baseline]
+        used = [name for name in self.further_baselines if name in tested.used_baselines]
         fitted = task._fit(tested.schema, seen, tested.inputs, tested.anchor, used)
+        if tested.choice.baseline == MEDIAN:
+            fitted = replace(fitted, baselines=tested.baselines)
         task.stored = replace(fitted, calibration=tested.calibration)
         return task
 
@@ -236,12 +233,13 @@ class Forecasting(ForecastSettings):
         refuse_telling_blanks(self.panel, self.steps["train"].stop)
 
     def _fit(
-        self, schema: Schema, seen: list[Period], inputs: Inputs, anchor: str, smoothers: list[str]
+        self, schema: Schema, seen: list[Period], inputs: Inputs, anchor: str, further: list[str]
     ) -> Preprocessor:
         spec, train, stop = self.spec, self.picks("train"), self.steps["train"].stop
         settings = {"schema": schema, "seen": seen, "mix": self.mixes, "training_keys": self.training_keys}
-        settings["quantiles"] = tuple(sorted(set(self.quantiles)))
-        fitted = fit_statistics(self.panel, stop, spec, inputs, smoothers, **settings)
+        settings |= {"quantiles": tuple(sorted(set(self.quantiles))), "periodic": self.wrapping_axes}
+        settings["profiles"] = self.stored and self.stored.profiles
+        fitted = fit_statistics(self.panel, stop, spec, inputs, further, **settings)
         batcher = batcher_for(with_ridges(batcher_for(fitted, self.panel), train, stop), self.panel)
         metric = self.main_metric(batcher)
         if anchor in ("auto", "best"):
@@ -264,8 +262,9 @@ class Forecasting(ForecastSettings):
         return split_origins(self.panel, spec, split, steps, self._scorable, key)
 
     def _pick(self, split: Split) -> Picks:
-        origins, index, (_, horizon, _, time_tokens) = self._origins(split), self.panel.index, self.spec
-        most = self.most_forecasts if split != "train" else None if self.mixes else FITTED_WINDOWS
+        origins, index, (context, horizon, _, time_tokens) = self._origins(split), self.panel.index, self.spec
+        fitted = None if self.mixes else FITTED_VALUES // max(context + horizon, 64)
+        most = fitted if split == "train" else self.most_forecasts
         kept = thinned(origins, most // int(index.exists.sum())) if most else origins
         if split == "test" and len(kept) < len(origins):
             note(
@@ -306,10 +305,6 @@ class Forecasting(ForecastSettings):
     @cached_property
     def _own_batcher(self) -> Batcher:
         return self.batcher
-
-    @cached_property
-    def _ahead(self) -> BatchesAhead:
-        return BatchesAhead(self.description.lattice, self.batcher.values_per_window)
 
 
 def _ready_made(name: str, batch: Batch) -> Tensor:

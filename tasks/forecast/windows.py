@@ -10,9 +10,9 @@ import pandas as pd
 from ..panels.observations import Observations, Values, chunks
 from ..panels.panel import Panel
 
-STEPS_IN_A_DAY = (24, 48)
 LONG_CONTEXT = 336
-ENOUGH_SEASONS = 5
+BATCH_TOKENS, BATCH_VALUES = 2**12, 2**20  # at once, outside training
+FITTED_VALUES = 2**26  # of windows, for what is fitted without gradients. Past these, windows are sampled
 ROUNDING = 1e-13  # of a value's size
 
 
@@ -232,7 +232,7 @@ def long_context(season: int, horizon: int, training_steps: int) -> int:
 
     Five seasons, or seven where they are days, so that last week's is among them.
     """
-    seasons = 7 if season in STEPS_IN_A_DAY else ENOUGH_SEASONS
+    seasons = 7 if season in (24, 48) else 5
     wanted = max(min(seasons * season, max(LONG_CONTEXT, 2 * season)), 48 if season > 1 else 24, 2 * horizon)
     return _within(wanted, season, training_steps * 3 // 4)
 

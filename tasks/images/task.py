@@ -23,7 +23,7 @@ from tdtrain.files import write_csv
 from ..rasters import Bands
 from ..samples.augmentation import augmented
 from ..samples.catalog import Catalog
-from ..samples.class_scores import class_scores
+from ..samples.class_scores import add_class_scores
 from ..samples.defaults import NO_MOVES, harmless_moves, sample_defaults
 from ..samples.keys import SplitKeys
 from ..samples.simple_models import simple_models
@@ -247,10 +247,9 @@ class Images(SampleTask[Inspected], keys=ImageKeys):
             [predict(batch.take(part)) for part in torch.arange(batch.size).split(batch_size)]
         )
         true, predicted = ([self.classes[i] for i in y.tolist()] for y in (batch.y, guessed.argmax(-1)))
-        return Findings(
-            figures={"prediction": pictures_figure(batch.x.clamp(0, 1), true, predicted)},
-            tables={"classes": class_scores(self, predict, batch_size, self.classes)},
-        )
+        findings = Findings(figures={"prediction": pictures_figure(batch.x.clamp(0, 1), true, predicted)})
+        add_class_scores(findings, self, predict, batch_size, self.classes)
+        return findings
 
     def _inspected(self, splits: dict[Split, Pictures]) -> dict[Split, Inspected]:
         return {

@@ -8,7 +8,7 @@ from scipy.signal import fftconvolve
 
 from ..panels.series import SeriesIndex
 
-Method = Literal["linear", "climatology", "mean", "neighbours", "seasonal_neighbours", "eof"]
+Method = Literal["linear", "climatology", "mean", "neighbours", "seasonal_neighbours", "eof", "regression"]
 Smoother = Callable[[np.ndarray], np.ndarray]
 """For each series, a weighted sum of the other series at the same step."""
 MOST_PAIRED = 2048  # series, past which a table's neighbours are all the others alike
@@ -16,6 +16,10 @@ POWERS = (2, 6)  # how steeply a neighbour's weight falls: a wide and a narrow v
 REACH = 12  # cells of a grid
 EOF_RANKS = (1, 2, 3, 5, 8, 12, 18, 26)
 EOF_ROUNDS = 15
+REGRESSORS, BLOCKS = (
+    12,
+    64,
+)  # other series in a regression, and the stretches of time with weights of their own
 
 
 class Nearest(NamedTuple):
@@ -114,6 +118,34 @@ def by_distance(index: SeriesIndex, power: float) -> Smoother:
         return frames.reshape(len(values), -1, len(index.targets))[:, index.keys].reshape(values.shape)
 
     return smoother
+
+
+def regression(values: np.ndarray, filled: np.ndarray) -> np.ndarray:
+    """Each series from those most correlated with it that its gaps leave in view. `filled` has no gaps.
+
+    Nearer times count more in each block's ridge regression, since sensors drift.
+    """
+    (n_steps, n_series), missing = values.shape, np.isnan(values).astype(np.float32)
+    filled, length = filled.astype(float), max(-(-n_steps // BLOCKS), 8 * REGRESSORS)
+    shares_gaps = missing.T @ missing > missing.sum(0)[:, None] / 2
+    merit = np.abs(filled.T @ filled) / np.linalg.norm(filled, axis=0).clip(1e-9)
+    merit[shares_gaps | np.eye(n_series, dtype=bool)] = -1
+    padding = [(0, 0), (0, -n_steps % length)]
+    lines, seen = (
+        np.pad(own, padding).reshape(len(own), -1, length)
+        for own in (np.vstack([filled.T, np.ones(n_steps)]), 1 - missing.T)
+    )
+    places = np.arange(lines.shape[1])
+    nearness, guess = np.exp(-np.abs(places[:, None] - places)) + 0.005, np.empty_like(values)
+    for series, own in enumerate(merit):
+        best = np.argsort(-own, kind="stable")[: min(REGRESSORS, (own >= 0).sum())]
+        both = lines[[*best, -1, series]].swapaxes(0, 1)
+        x = both[:, :-1]
+        products = np.tensordot(nearness, (x * seen[series][:, None]) @ both.mT, 1)
+        penalty = (1 + 0.003 * products[:, -1:, -2:-1]) * np.eye(len(best) + 1)
+        weights = np.linalg.solve(products[..., :-1] + penalty, products[..., -1:])
+        guess[:, series] = (weights.mT @ x).ravel()[:n_steps]
+    return guess
 
 
 def fills_by_eofs(values: np.ndarray, most: int = EOF_RANKS[-1]) -> Iterator[tuple[int, np.ndarray]]:

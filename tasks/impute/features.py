@@ -16,8 +16,6 @@ from . import estimates
 from .estimates import POWERS, Method, Nearest, Smoother, around, climatology, interpolate, weighted_mean
 from .telltales import Telltales
 
-METHODS: tuple[Method, ...] = get_args(Method)
-
 
 class Estimates(NamedTuple):
     """Each is `(steps, series)` and standardised."""
@@ -26,9 +24,9 @@ class Estimates(NamedTuple):
     fills: dict[str, np.ndarray]
     """By method. They equal the observed values where there are any."""
     others: list[np.ndarray]
-    """The means of the other series, from the widest view to the narrowest."""
+    """Guesses from the other series. The first are their means, from the widest view to the narrowest."""
     shares: list[np.ndarray]
-    """How much of each of those is observed."""
+    """How much of each of those means is observed."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,8 @@ class Filler:
     """`(1, quantiles)`: the band's calibration."""
     rank: int = 0
     """How many EOFs fill best."""
+    regresses: bool = False
+    """Whether `regression` is among the estimates, as it is for a table of a few to some thousand series."""
     anchor: str = "linear"
     unit: float = 1.0
     """The anchor's mean absolute error, in standard deviations."""
@@ -81,6 +81,10 @@ class Filler:
             np.where(index.exists, part[:, : len(index.targets)], np.nan) for part in (self.mean, self.std)
         )
         return Quantities.of(index, self.schema.conventions.wide, mean, std)
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return tuple(name for name in get_args(Method) if name != "regression" or self.regresses)
 
     @property
     def usual_metric(self) -> str:
@@ -108,7 +112,12 @@ class Filler:
         }
         fills = {"linear": interpolate(z)} | {name: around(z, guess) for name, guess in guesses.items()}
         fills["eof"] = deque(estimates.fills_by_eofs(z, self.rank), maxlen=1)[0][1]
-        return Estimates(~np.isnan(z), fills, [*means, guesses["seasonal_neighbours"]], list(shares))
+        others = [*means, guesses["seasonal_neighbours"]]
+        if self.regresses:
+            usual = guesses["climatology"]
+            others.append(usual + estimates.regression(z - usual, fills["climatology"] - usual))
+            fills["regression"] = around(z, others[-1])
+        return Estimates(~np.isnan(z), fills, others, list(shares))
 
     def features(self, found: Estimates) -> np.ndarray:
         """`(steps, series, features)`. Ratios without a bound go through arcsinh."""

@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from tdtrain.errors import UsageError
+
 from ..panels.attributes import Attributes
 from ..panels.bounds import Bounds
 from ..panels.panel import Panel
@@ -34,6 +36,7 @@ def fit_filler(
     anchor: str,
     metric: str | None,
     on_grid: bool,
+    may_regress: bool,
 ) -> Filler:
     """`visible` and `validation` are `(steps, series)`. The second chooses the anchor."""
     index, n_steps = panel.index, len(visible)
@@ -64,7 +67,9 @@ def fit_filler(
     )
     z, scored = filler.standardised(visible), ~np.isnan(validation)
     if not on_grid and z.shape[1] <= MOST_PAIRED:
-        filler = replace(filler, likeness=likeness(z))
+        filler = replace(filler, likeness=likeness(z), regresses=may_regress and z.shape[1] > 1)
+    if anchor not in ("auto", *filler.methods):
+        raise UsageError(f"task.anchor={anchor} needs a table of 2 to {MOST_PAIRED:,} series.")
     held = filler.standardised(validation)
     by_rank = {rank: np.abs(fill - held)[scored].sum() for rank, fill in fills_by_eofs(z)}
     filler = replace(filler, rank=min(by_rank, key=by_rank.__getitem__))

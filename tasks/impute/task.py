@@ -31,7 +31,7 @@ from ..panels.task import Auto, ReadOptions
 from ..panels.writers import grid_writer, table_writer
 from .estimates import Method
 from .exposure import Exposure, exposure_by_settings, restore_exposures, stored_exposures, unexposed
-from .features import METHODS, Filler
+from .features import Filler
 from .filled_table import FilledTable, filled_table
 from .fitting import fit_filler, usual_context
 from .gaps import Gaps
@@ -149,6 +149,7 @@ class Impute(TableTask, GridTask):
 
     @cached_property
     def filler(self) -> Filler:
+        source = self.source  # its weights need the inputs that they had
         return self.trained or fit_filler(
             self.panel,
             self.visible,
@@ -161,6 +162,7 @@ class Impute(TableTask, GridTask):
             anchor=self.anchor,
             metric=self.metric,
             on_grid=self.on_grid and bool(self.panel.index.axes),
+            may_regress=not source or "filler" not in source.facts or Filler.restore(source).regresses,
         )
 
     @cached_property
@@ -197,7 +199,7 @@ class Impute(TableTask, GridTask):
         if split == "train":
             return Batch.join([self.train_batch(Draw(self.seed, int(i), 1)) for i in samples])
         corners = self._corners[split][samples.numpy()]
-        batch = self._scored.batch(corners, self.values, self.held[split], METHODS)
+        batch = self._scored.batch(corners, self.values, self.held[split], self.filler.methods)
         return batch._replace(
             y=batch.y.where(torch.from_numpy(self.tiles.owned(corners))[..., None], torch.nan)
         )
@@ -218,7 +220,7 @@ class Impute(TableTask, GridTask):
         return masked.batch(corners, self.visible, hidden)
 
     def baselines(self) -> dict[str, Predict]:
-        return {name: partial(_ready_made, name) for name in METHODS}
+        return {name: partial(_ready_made, name) for name in self.filler.methods}
 
     def choices(self) -> dict[str, Any]:
         filler = self.filler

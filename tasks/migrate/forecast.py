@@ -31,6 +31,8 @@ def upgrade(
     options.pop("method", None)
     if name == "table":
         options.setdefault("absent_rows", "missing")
+    else:
+        options |= {"periodic": [], "weights": None}
     if "method" not in description.facts:
         options, description = options | FIRST_METHOD_KEYS, _with_nothing_added(description)
     if description.facts["chosen"]["mix"]:  # these had no effect
@@ -46,7 +48,6 @@ def _with_nothing_added(description: Description) -> Description:
     shape = exists[keys].shape
     facts = {
         "chosen": {"mix": True},
-        "inputs": {"profile": False} | description.facts["inputs"],
         "typical": {"change": 0.0, "share": 0.0},
         "smoothers": [],
         "splits_blank_end": True,
@@ -56,7 +57,6 @@ def _with_nothing_added(description: Description) -> Description:
         "exists": exists[keys],
         "negative": np.ones(shape, bool),
         "constants": np.tile(USUAL, (*shape, 1)),
-        "profile": np.zeros((*shape, 0)),
         **dict.fromkeys(("static_mean", "static_std"), np.zeros(0)),
         "pooled": np.zeros((2, 0)),
     }
@@ -76,8 +76,12 @@ def _described(description: Description, options: dict[str, Any]) -> Description
         [Period(schema.frequency, LONG_AGO, facts.pop("first_unseen"), series_ids(index))]
     )
     facts.pop("method", None)
-    if "following" in facts:
-        facts["volatility"] = facts.pop("following")
+    if (following := facts.pop("following", {})).get("weight"):
+        facts["volatility"] = following
+    facts["inputs"], profiles = dict(facts["inputs"]), arrays.pop("profile", None)
+    if facts["inputs"].pop("profile", False) and profiles is not None:
+        arrays["profiles"] = profiles
+    arrays |= {"periods": np.zeros(0), "departures": np.zeros((*negative.shape, 0))}
     mix, smoothers = facts.pop("chosen")["mix"], facts.pop("smoothers")
     facts |= seen_facts | {
         "mix": mix,

@@ -57,21 +57,33 @@ class Scores:
     """An objective's `names`, `tally` and `summarise`. A prediction is the point, then each quantile.
 
     `scaled` names the errors that are measured in each series' own unit, such as `z_mae`. Errors in the
-    data's units are pooled only if the quantities share one, or if `metric` asks for it.
+    data's units are pooled only if the quantities share one, or if `metric` asks for it. `weighted`
+    scores are weighted means, and their `count` is still that of the targets.
     """
 
     def __init__(
-        self, quantities: Quantities, quantiles: Sequence[float], scaled: Sequence[str], metric: str
+        self,
+        quantities: Quantities,
+        quantiles: Sequence[float],
+        scaled: Sequence[str],
+        metric: str,
+        weighted: bool = False,
     ) -> None:
         self.quantities, self.quantiles, self.scaled = quantities, quantiles, scaled
         self.pools_units = quantities.same_units or metric in IN_UNITS
         self.of_band = ("pinball", "coverage") if quantiles else ()
         self.suffixes = [f"_{name}" for name in quantities.names] if len(quantities.names) > 1 else []
         kinds = ("mse", "mae", "excess", "size", "offset", "spread", *scaled, *self.of_band)
-        self.names = tuple(kind + suffix for suffix in ("", *self.suffixes) for kind in kinds)
+        self.weighted, names = weighted, [kind + suffix for suffix in ("", *self.suffixes) for kind in kinds]
+        self.names = ("targets", *names) if weighted else tuple(names)
 
     def tally(
-        self, prediction: Tensor, y: Tensor, quantity: Tensor, scaled: dict[str, Tensor]
+        self,
+        prediction: Tensor,
+        y: Tensor,
+        quantity: Tensor,
+        scaled: dict[str, Tensor],
+        weight: Tensor | None = None,
     ) -> dict[str, Tally]:
         """`quantity` is each target's place among the names. `scaled` errors are NaN where not scored."""
         y = y.double()
@@ -86,10 +98,14 @@ class Scores:
             terms["coverage"] = ((errors[..., :1] >= 0) & (errors[..., -1:] <= 0)).double()
             counted["pinball"] = scored & (prediction.shape[-1] > 1)  # a baseline has no quantiles
             counted["coverage"] = counted["pinball"] & (len(self.quantiles) > 1)
-        tallies = {}
+        tallies = {"targets": Tally.per_sample(y, scored)} if self.weighted else {}
         for kind, values in terms.items():
-            tallies[kind] = Tally.per_sample(values, counted.get(kind, scored))
-            tallies |= self._by_quantity(kind, values, counted.get(kind, scored), quantity)
+            shares = counted.get(kind, scored)
+            values = torch.where(shares, values, 0)
+            if self.weighted and weight is not None:
+                values, shares = values * weight, shares * weight
+            tallies[kind] = Tally(values.flatten(1).sum(1), shares.flatten(1).sum(1))
+            tallies |= self._by_quantity(kind, values, shares, quantity)
         return tallies
 
     def summarise(self, means: dict[str, float], counts: dict[str, int]) -> dict[str, float]:
@@ -110,13 +126,13 @@ class Scores:
         pooled = {kind: value for kind, value in pooled.items() if self.pools_units or kind not in IN_UNITS}
         return pooled | {kind + suffix: value for suffix in own for kind, value in own[suffix].items()}
 
-    def _by_quantity(self, kind: str, values: Tensor, counted: Tensor, quantity: Tensor) -> dict[str, Tally]:
+    def _by_quantity(self, kind: str, values: Tensor, shares: Tensor, quantity: Tensor) -> dict[str, Tally]:
         if not self.suffixes:
             return {}
         places = quantity.expand_as(values).flatten(1)
         totals, counts = (
             part.new_zeros(len(part), len(self.suffixes)).scatter_add(1, places, part.flatten(1)).T
-            for part in (torch.where(counted, values, 0), counted.long())
+            for part in (values, shares if self.weighted else shares.long())
         )
         return {kind + suffix: Tally(totals[i], counts[i]) for i, suffix in enumerate(self.suffixes)}
 

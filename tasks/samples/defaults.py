@@ -34,8 +34,12 @@ def sample_defaults(task: Task) -> dict[str, Any]:
             "trainer": {"max_steps": steps, "val_check_interval": steps // 10},
         }
     patch = _patch_for(shape, tokens=16 if max(shape) <= SMALL else 64)
-    model = {"patch": patch, "overlap": min(patch // 3, 4), "d_model": 64}
-    if is_pictures(described) and max(shape) <= SMALL and described.d_input <= COLOURS:
+    model: dict[str, Any] = {"patch": patch, "overlap": min(patch // 3, 4), "d_model": 64}
+    if len(shape) == 1:  # many tokens that each read a long stretch, and hardly know where it lies
+        patch = max(math.ceil(shape[0] / 128), 4)
+        overlap = min(7 * patch // 2, WIDEST_WINDOW // (2 * described.d_input))
+        model = {"patch": patch, "overlap": overlap, "d_model": 48, "n_layers": 2, "position_scale": 0.1}
+    elif is_pictures(described) and max(shape) <= SMALL and described.d_input <= COLOURS:
         # A convolution gains more than two further layers would, in less time.
         model |= {"d_cell": 16, "overlap": 0, "n_layers": 2}
     return {

@@ -60,6 +60,8 @@ class Description:
     """The label of each output, where those are classes. Weights for other classes get a new head."""
     sample_shape: list[int] | None = None
     """Of one sample's `x`, for a task that hands it on as it found it, perhaps without axes of length 1."""
+    upsampling: list[int] | None = None
+    """Where `x` is coarse: along each axis, how many cells of the lattice one of its cells covers."""
     inherited_keys: dict[str, Any] = field(default_factory=dict)
     """Keys of the task that the weights depend on. `init_from` gives them to a task that has them all."""
     labels: dict[str, list[Any]] = field(default_factory=dict)
@@ -78,6 +80,11 @@ class Description:
     def on_lattice(self, x: Tensor) -> Tensor:
         """A batch of `sample_shape`, with all the axes of the lattice and the channels."""
         if self.sample_shape is None:
+            return x
+        if self.upsampling:
+            x = x.reshape(x.shape[0], *self.sample_shape)
+            for axis, factor in enumerate(self.upsampling, 1):
+                x = x.repeat_interleave(factor, axis)
             return x
         return x.reshape(x.shape[0], *[-1] * self.lattice.time, *self.lattice.shape, self.d_input)
 

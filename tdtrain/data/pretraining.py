@@ -140,7 +140,7 @@ class MaskedTask(Task):
 
         batch = self.batch("test", torch.arange(1))
         whole, restored = (torch.where(batch.y.isnan(), batch.x, y) for y in (batch.y, predict(batch)))
-        figure = shown_prediction(self.description.lattice, Batch(batch.x, whole), restored)
+        figure = shown_prediction(restoring(self.description), Batch(batch.x, whole), restored)
         return Findings(figures={"prediction": figure})
 
     def _visible_mean(self, batch: Batch) -> Tensor:
@@ -175,6 +175,8 @@ def restoring(description: Description) -> Description:
         pooled=False,
         zero_head=False,
         classes=None,
+        upsampling=None,
+        sample_shape=None if description.upsampling else description.sample_shape,
     )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tdtrain.data.calling import Caller, evaluating, output_and_loss, weight_of, zero_where_absent
 from tdtrain.data.description import Description, Scaling
+from tdtrain.data.upsampling import Stencil
 from tdtrain.lattice import MaskIndex
 from tdtrain.lattice.packing import check_input
 from tdtrain.models.lattice_model import LatticeModel
@@ -39,6 +40,7 @@ class ScaledModel(nn.Module):
             ScalingTable(scaling) if standardize and scaling else None
             for scaling in (description.input_scaling, description.output_scaling)
         )
+        self.stencil = Stencil(description) if description.upsampling and self.output_scaling else None
         self.register_buffer("valid", None if self.lattice.is_dense else self.lattice.mask, persistent=False)
 
     def forward(self, x: Tensor, present: Any = None, **inputs: Tensor) -> Any:
@@ -54,14 +56,14 @@ class ScaledModel(nn.Module):
             }
         if not self.packs:
             return self._forward_plain(x, present, inputs)
-        x = self.description.on_lattice(x)
+        given, x = x, self.description.on_lattice(x)
         if (slab := self._slab_of(x)) is None:  # a split model checks its own
             check_input(self.lattice, x, present, self.description.d_input)
         present = present.to(x.device) if isinstance(present, MaskIndex) else present
         y = self.caller(self.model, self._scaled_input(x), present, **inputs).to(self._outer_dtype(x))
         if self.output_scaling is None:
             return y
-        return self._scaled_output(y, self._exists(x, getattr(present, "mask", present), slab))
+        return self._scaled_output(y, self._exists(x, getattr(present, "mask", present), slab), given)
 
     def _slab_of(self, x: Tensor) -> Slab | None:
         """None if `x` is to be whole."""
@@ -82,6 +84,7 @@ class ScaledModel(nn.Module):
 
     def _forward_plain(self, x: Tensor, present: Tensor | None, inputs: dict[str, Tensor]) -> Any:
         """A user's network gets a copy, with 0 at absent cells. Token ids stay whole numbers."""
+        given, x = x, self.description.on_lattice(x) if self.description.upsampling else x
         exists, outer = self._exists(x, present), self._outer_dtype(x)
         if x.is_floating_point() or self.input_scaling is not None:
             x = self._scaled_input(x)
@@ -91,7 +94,7 @@ class ScaledModel(nn.Module):
             x.shape[:1] if self.description.pooled else x.shape[:-1]
         ):
             y = y.unsqueeze(-1)  # a model of one output may leave out its channel
-        y = self._scaled_output(y.to(outer), exists)
+        y = self._scaled_output(y.to(outer), exists, given)
         return y if own_loss is None else (y, own_loss)
 
     def _outer_dtype(self, x: Tensor) -> torch.dtype:
@@ -108,7 +111,10 @@ class ScaledModel(nn.Module):
             x = torch.cat([torch.where(missing, 0, x), missing.to(x.dtype)], -1)
         return x.to(weight_of(self.model).dtype)
 
-    def _scaled_output(self, y: Tensor, exists: Tensor | None) -> Tensor:
+    def _scaled_output(self, y: Tensor, exists: Tensor | None, x: Tensor) -> Tensor:
+        if self.stencil is not None and self.input_scaling is not None:
+            mean, std = self.input_scaling(y.dtype)
+            y = self.stencil((x.reshape(x.shape[0], -1, len(mean)) - mean) / std) + self.stencil.error * y
         if self.output_scaling is not None:
             mean, std = self.output_scaling(y.dtype)
             y = torch.addcmul(mean, y, std)
@@ -120,7 +126,7 @@ class ScaledModel(nn.Module):
     def is_transparent(self) -> bool:
         """Whether the network alone maps the task's inputs to its outputs."""
         masks = self.valid is not None or self.description.occupancy < 1
-        return not (self.standardize or masks or self.flags_missing)
+        return not (self.standardize or masks or self.flags_missing or self.description.upsampling)
 
     def weights(self) -> dict[str, Tensor]:
         return weights_of(self.model)

@@ -6,13 +6,14 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from tdtrain.data.batch import Batch
+from tdtrain.data.description import Description
 from tdtrain.figures.fields import prediction_figure
-from tdtrain.lattice.geometry import Lattice
 
 
-def shown_prediction(lattice: Lattice, batch: Batch, prediction: Tensor) -> Figure:
+def shown_prediction(described: Description, batch: Batch, prediction: Tensor) -> Figure:
     """The first sample's first channel, on the fullest plane of the last two axes."""
-    slabs, lead, x, y = batch.slabs, 1 + lattice.time, batch.x[0, ..., 0], batch.y[0]
+    lattice, x = described.lattice, described.on_lattice(batch.x) if described.upsampling else batch.x
+    slabs, lead, x, y = batch.slabs, 1 + lattice.time, x[0, ..., 0], batch.y[0]
     if y.is_floating_point():
         target, predicted = y[..., 0], prediction[0, ..., 0]
         error = predicted - target

@@ -231,9 +231,7 @@ class Task(ABC):
         if self.description.pooled:
             return Findings()
         batch = self.batch("test", torch.arange(1))
-        return Findings(
-            figures={"prediction": shown_prediction(self.description.lattice, batch, predict(batch))}
-        )
+        return Findings(figures={"prediction": shown_prediction(self.description, batch, predict(batch))})
 
     def calibrated(self, forward: Forward, batch_size: int) -> Self:
         """The task that is tested: a copy that has learned from the best weights' errors on validation.

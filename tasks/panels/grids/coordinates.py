@@ -111,6 +111,12 @@ def coordinate_labels(source: str, coordinate: "xr.DataArray") -> list[Any]:
     return labels
 
 
+def is_one_of(coordinate: "xr.DataArray", kinds: Container[str]) -> bool:
+    """By its name, its standard name or its units."""
+    names = (coordinate.name, coordinate.attrs.get("standard_name"), coordinate.attrs.get("units"))
+    return any(plain_name(name) in kinds for name in names)
+
+
 def label_places(source: str, coordinate: "xr.DataArray", known: list[Any]) -> np.ndarray:
     """Each label's place among `known`, or -1. Single precision, or a turn of the globe, changes nothing."""
     labels = coordinate_labels(source, coordinate)
@@ -119,8 +125,7 @@ def label_places(source: str, coordinate: "xr.DataArray", known: list[Any]) -> n
         return places
     order = np.argsort(known)
     ordered = pd.Index(np.array(known, float)[order])
-    names = (coordinate.name, coordinate.attrs.get("standard_name"), coordinate.attrs.get("units"))
-    turns = (0, 360, -360) if any(plain_name(name) in LONGITUDES for name in names) else (0,)
+    turns = (0, 360, -360) if is_one_of(coordinate, LONGITUDES) else (0,)
     tolerance = min(2e-7 * max(np.abs(ordered).max(), *turns), np.diff(ordered).min(initial=np.inf) / 4)
     for turn in turns:
         near = ordered.get_indexer(np.array(labels, float) + turn, method="nearest", tolerance=tolerance)

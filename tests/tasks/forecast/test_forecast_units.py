@@ -39,10 +39,10 @@ def test_a_target_s_unit_sways_no_choice_and_no_pooled_score(mix, loss):
     def outcome(factor):
         task = Table(two_targets(factor), **BOTH, mix=mix, loss=loss, quantiles=[0.1, 0.9])
         network, batch = random_network(task.description), task.train_batch(Draw(0, 0, 64))
-        choice, volatility, _ = task.calibrated(network, 64).preprocessor.calibration
+        choice = task.calibrated(network, 64).preprocessor.choice
         pooled = {k: v for k, v in baseline_scores(task, "mean").items() if not k.endswith("_sales")}
         loss_sum = task.objective.loss(network(batch.x, None), batch).total.sum().item()
-        return (task.preprocessor.anchor, choice, volatility.weight), pooled | {"loss": loss_sum}
+        return (task.preprocessor.anchor, choice), pooled | {"loss": loss_sum}
 
     (chosen, scores), (other_chosen, other_scores) = outcome(1e-3), outcome(1e3)
     assert chosen == other_chosen

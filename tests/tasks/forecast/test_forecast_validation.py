@@ -16,7 +16,8 @@ import tdtrain
 from tdtrain.data.draws import Draw
 from tdtrain.errors import Interrupted
 from tdtrain.tasks import Table
-from tdtrain.tasks.forecast import smoothing
+from tdtrain.tasks.forecast import calibration, smoothing
+from tdtrain.tasks.forecast.baselines import MEDIAN
 from tdtrain.tasks.forecast.calibration import choose
 from tdtrain.tasks.forecast.preprocessor import Choice
 from tdtrain.tasks.panels.bands import fit_stretch, stretched
@@ -107,27 +108,42 @@ def test_a_calibrated_band_covers_its_share_at_each_step(seed, width):
     assert (found[..., 1:].diff() >= 0).all()
 
 
-CHOICES = [Choice("persistence", 1), Choice("theta", 1), Choice(), Choice("theta", 0.5)]
+CHOICES = [Choice("persistence", 1), Choice("theta", 1), Choice(), Choice(MEDIAN, 0.5), Choice("linear", 1)]
 
 
 @pytest.mark.parametrize(
-    ("means", "chosen"),
+    ("means", "horizon", "chosen"),
     [
-        ([10, 8, 9, 8.5], 1),
-        ([10, 9, 7, 8], 2),
-        ([10, 9, 7.99, 8], 3),
-        ([10, 9, 7.9, 8], 2),
-        ([10, 11, 9.9, 9.95], 0),
+        ([10, 8, 9, 8.5, 20], 1, 1),
+        ([10, 9, 7, 8, 20], 1, 2),
+        ([10, 9, 7.9, 8, 20], 1, 3),
+        ([10, 9, 7.7, 8, 20], 1, 2),
+        ([10, 11, 9.9, 9.95, 20], 1, 0),
+        ([10, 9, 7, 8, 6.9], 1, 2),
+        ([10, 9, 7, 8, 5], 99, 4),
+        ([10, 9, 7, 8, 5], 100, 2),
     ],
 )
-def test_a_lead_that_luck_explains_does_not_count(means, chosen):
-    noise = np.random.default_rng(0).normal(size=(100, 4))
-    assert choose(CHOICES, [noise - noise.mean(0) + means]) == CHOICES[chosen]
+def test_a_lead_that_luck_explains_does_not_count(means, horizon, chosen):
+    noise = np.random.default_rng(0).normal(size=(100, 5))  # a standard error of about 0.14
+    errors = noise - noise.mean(0) + means
+    assert choose(CHOICES, errors, errors, horizon) == CHOICES[chosen]
+
+
+def test_the_mean_with_the_baselines_takes_their_median_in_the_test_and_after_a_refit(tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration, "choose", lambda *_: Choice(MEDIAN, 0.5))
+    table = weekly()
+    task = Table(table, **KEYS | {"smoothing": True}, anchor="persistence", refit=True, mix=False)
+    run = tdtrain.train(task, **TINY, optim={"lr": 1e-12}, trainer={"max_steps": 1}, out=tmp_path)
+    batch = task.batch("test", torch.arange(task.size("test")))
+    median = np.median([batch.extra[name].numpy() for name in run.result["baselines"]], 0)
+    expected = np.abs((batch.extra["persistence"].numpy() + median) / 2 - batch.y.numpy()).mean()
+    assert run.result["test"]["mae"] == pytest.approx(expected)
+    assert np.abs(run.predict(table)["sales"] - table["sales"][-3:].repeat(2).to_numpy()).max() > 0.01
 
 
 @pytest.mark.slow
-def test_a_baseline_that_wins_is_tested_and_used_and_named(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("tdtrain.tasks.forecast.calibration.PERIOD_LUCK", 0)  # or the band is wider
+def test_a_baseline_that_wins_is_tested_and_used_and_named(tmp_path, caplog):
     table = sales(steps=200)
     task = Table(table, **KEYS, anchor="mean", quantiles=[0.1, 0.9])
     run = tdtrain.train(task, **TINY, trainer={"max_steps": 2}, out=tmp_path / "run")

@@ -1,0 +1,39 @@
+"""What a grid's latitudes and longitudes mean: which axis wraps round, and how large each cell is."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tdtrain.errors import UsageError
+
+from .coordinates import LONGITUDES, is_one_of
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+LATITUDES = ("lat", "latitude", "degreesnorth", "degreenorth", "degreesn", "degreen")
+
+
+def wrapping_axes(variable: "xr.DataArray", axes: list[str]) -> list[str]:
+    """Longitudes whose even steps go round the globe, so that one more would lead back to the first."""
+
+    def wraps(coordinate: "xr.DataArray") -> bool:
+        if not is_one_of(coordinate, LONGITUDES) or coordinate.dtype.kind not in "iuf" or coordinate.size < 3:
+            return False
+        ring = coordinate.to_numpy().astype(float)
+        steps = (np.roll(ring, -1) - ring + 180) % 360 - 180
+        return bool(np.allclose(steps, np.sign(steps[0]) * 360 / len(ring), rtol=0.01))
+
+    return [axis for axis in axes if axis in variable.coords and wraps(variable[axis])]
+
+
+def cell_areas(source: str, variable: "xr.DataArray", axes: list[str]) -> np.ndarray:
+    """The cosine of each cell's latitude, in the order of a flattened frame."""
+    found = [own for own in variable.coords.values() if {*own.dims} <= {*axes} and is_one_of(own, LATITUDES)]
+    if len(found) != 1 or found[0].dtype.kind not in "iuf" or (np.abs(found[0]) > 90).any():
+        raise UsageError(
+            f"task.weights=latitude needs one coordinate of latitudes in degrees, and {source} has "
+            f"{list(map(str, variable.coords))}. Name it lat, or give it the units degrees_north."
+        )
+    latitudes = found[0].variable.set_dims({axis: variable.sizes[axis] for axis in axes})
+    return np.cos(np.deg2rad(latitudes.to_numpy().astype(float))).ravel()
