@@ -244,7 +244,13 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
 
     def defaults(self) -> dict[str, Any]:
         if factors := self.description.upsampling:  # a token for each coarse cell
-            model = {"patch": factors, "overlap": max(factors), "d_model": 64}
+            model = {
+                "patch": factors,
+                "overlap": max(factors) // 2,
+                "d_model": 64,
+                "n_layers": 2,
+                "position_scale": 0.1,
+            }
             return sample_defaults(self) | {"model": model, "optim": {"lr": 0.003, "ema": 0.99}}
         moves = NO_MOVES if self.symmetries.moves else harmless_moves(self, self._background)
         return sample_defaults(self) | {"task": moves}

@@ -49,7 +49,9 @@ def test_a_grid_is_its_table(tmp_path, monkeypatch, held_values):
     assert task.description.lattice == table.description.lattice
     assert task.description.lattice.n_valid == 11
     for split in ("train", "test"):
-        torch.testing.assert_close(whole(task, split), whole(table, split), equal_nan=True)
+        found, expected = whole(task, split), whole(table, split)
+        assert found.extra.pop("climatology").shape == found.extra.pop("anomaly_persistence").shape
+        torch.testing.assert_close(found, expected, equal_nan=True)
 
 
 def test_zarr(tmp_path):
