@@ -1,8 +1,6 @@
 """Writes docs/keys.md: each key with its default from `conf/`, and its meaning from a docstring."""
 
 import inspect
-import json
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ from tdtrain.comparison.planning import Budget, Options
 from tdtrain.compose import COMPOSITIONS
 from tdtrain.config import presets, schema
 from tdtrain.config.architecture import RIVALS
+from tdtrain.config.meanings import by_meaning, meanings, own_keys
 from tdtrain.mixers import MIXERS
 
 PAGE = Path(__file__).parent.parent / "docs" / "keys.md"
@@ -29,40 +28,14 @@ FIT_TIME = {
 }
 
 
-def meanings(kind: Any) -> dict[str, str]:
-    """From the `Args:` of a class's docstring, and of its bases'."""
-    found: dict[str, str] = {}
-    for base in reversed(kind.mro()):
-        arguments = inspect.cleandoc(base.__dict__.get("__doc__") or "").partition("Args:")[2]
-        for names, text in re.findall(r"^    (\w[\w, ]*): (.*(?:\n        .*)*)", arguments, re.MULTILINE):
-            found |= dict.fromkeys(names.split(", "), " ".join(text.split()))
-    return found
-
-
 def table(prefix: str, defaults: Mapping[str, Any], described: Mapping[str, str]) -> Iterator[str]:
-    """Keys that share a meaning share a row. A key without one is a KeyError."""
-    rows: dict[str, list[str]] = {}
-    for key in defaults:
-        rows.setdefault(described[key], []).append(key)
-    if rows:
+    if defaults:
         yield "| Key | Default | Meaning |\n|---|---|---|"
-        for meaning, keys in rows.items():
+        for keys, meaning in by_meaning(defaults, described):
             names = ", ".join(f"`{prefix}{key}`" for key in keys)
-            values = ", ".join(_spelled(defaults[key]) for key in keys)
+            values = ", ".join("required" if value == "???" else f"`{value}`" for value in keys.values())
             yield f"| {names} | {values} | {meaning} |"
         yield ""
-
-
-def _spelled(value: Any) -> str:
-    return (
-        "required"
-        if value == "???"
-        else "`" + json.dumps(value, separators=(",", ":")).replace('"', "") + "`"
-    )
-
-
-def own_keys(group: str, name: str) -> dict[str, Any]:
-    return {key: value for key, value in presets.preset(group, name)[group].items() if key != "name"}
 
 
 def choices(group: str) -> Iterator[str]:

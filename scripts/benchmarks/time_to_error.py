@@ -1,4 +1,4 @@
-"""How soon tdtrain reaches the validation error that torch-dimensions has after a minute.
+"""How soon tdtrain reaches the validation error that torch-dimensions has after 15 seconds.
 
     OMP_NUM_THREADS=1 python scripts/benchmarks/time_to_error.py DATA_FOLDER OUT_FOLDER [--only darcy]
 
@@ -19,20 +19,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning
-import numpy as np
 import torch
 from rivals import PeerModel
 from timing import print_header, print_row
 
 from tdtrain import GlobalLossCount, LatticeDataModule, LatticeModule
-from tdtrain.config import presets
 from tdtrain.config.build import build_task, with_task_defaults
 from tdtrain.config.request import Request
-from tdtrain.figures.style import new_figure, save_figure
 from tdtrain.files import write_json
 from tdtrain.processes import keep_freed_memory
 
-MINUTE, SHORTEST, LONGEST = 60.0, 0.9, 120.0
+PEER_SECONDS, SHORTEST, LONGEST = 15.0, 0.2, 30.0
 SEEDS = (0, 1, 2)
 BEIJING = {
     "time": ["year", "month", "day", "hour"],
@@ -61,6 +58,7 @@ Curve = dict[float, float]
 class Setting(NamedTuple):
     """Of the peer."""
 
+    optimiser: str
     rate: float
     layers: int
 
@@ -77,16 +75,23 @@ class Race:
         self.prepared = cache(self._prepare)
 
     def best_setting(self) -> Setting:
-        """Of three rates about the task's preset, and of higher ones for as long as the highest wins."""
-        usual = presets.preset("task", self.keys["name"])["optim"]["lr"]
         depths = PEER_DEPTHS.get(self.name, [len(self._our_model().stack.plan)])
-        rates = [_rounded(usual * factor) for factor in (1 / 3, 1, 3)]
-        while True:
-            settings = [Setting(rate, layers) for rate in rates for layers in depths]
-            best = min(settings, key=partial(self.peer, MINUTE, SEEDS[0]))
-            if best.rate < rates[-1]:
-                return best
-            rates.append(_rounded(10**0.5 * rates[-1]))
+        found = [self._best_rate(optimiser, layers) for optimiser in ("adamw", "muon") for layers in depths]
+        return min(found, key=partial(self.peer, PEER_SECONDS, SEEDS[0]))
+
+    def _best_rate(self, optimiser: str, layers: int) -> Setting:
+        """From tdtrain's own rate, in steps of about three, for as long as the error falls."""
+        best, error = (
+            Setting(optimiser, self.prepared()[1].optim.lr, layers),
+            partial(self.peer, PEER_SECONDS, SEEDS[0]),
+        )
+        start = best
+        for factor in (10**0.5, 10**-0.5):
+            while error(tried := best._replace(rate=_rounded(best.rate * factor))) < error(best):
+                best = tried
+            if best != start:
+                break
+        return best
 
     def ours(self, seconds: float, seed: int) -> float:
         return self._kept(f"tdtrain {seconds} {seed}", seconds, seed, lambda: {"model": self.composition})
@@ -97,10 +102,10 @@ class Race:
             torch.manual_seed(seed)
             sizes = config.model.d_model, setting.layers, patches.sizes[0] if patches else 1
             model = PeerModel(task.description, self.composition, *sizes)
-            optim = {"name": "adamw", "lr": setting.rate}
-            return {"model": model, "standardize": True, "optim": optim, "scheduler": "cosine"}
+            optim = {"name": setting.optimiser, "lr": setting.rate}
+            return {"model": model, "standardize": True, "optim": optim}
 
-        return self._kept(f"peer {seconds} {seed} {setting.rate} {setting.layers}", seconds, seed, keys)
+        return self._kept(f"peer {seconds} {seed} {setting}", seconds, seed, keys)
 
     def _our_model(self) -> Any:
         return LatticeModule.for_task(self.prepared()[0], model=self.composition).get_submodule("model.model")
@@ -137,7 +142,7 @@ def _rounded(rate: float) -> float:
     return float(f"{rate:.1g}")
 
 
-def seconds_to(error: float, train: Callable[[float, int], float], start: float) -> tuple[float, Curve]:
+def seconds_to(error: float, train: Callable[[float, int], float], start: float) -> float:
     curve: Curve = {}
     budget = start
     while SHORTEST <= budget <= LONGEST and budget not in curve:
@@ -145,10 +150,8 @@ def seconds_to(error: float, train: Callable[[float, int], float], start: float)
         budget = budget / 2 if curve[budget] <= error else budget * 2
     enough = min((seconds for seconds in curve if curve[seconds] <= error), default=math.inf)
     if enough / 2 not in curve:
-        return enough, curve
-    return enough / 2 ** (
-        math.log(error / curve[enough]) / math.log(curve[enough / 2] / curve[enough])
-    ), curve
+        return enough
+    return enough / 2 ** (math.log(error / curve[enough]) / math.log(curve[enough / 2] / curve[enough]))
 
 
 def main() -> None:
@@ -156,37 +159,20 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--only", nargs="+", choices=RACES, default=RACES)
-    parser.add_argument("--peer-only", action="store_true", help="fix the errors, and stop")
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # the peer's notices
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     keep_freed_memory()
-    figure, gains = new_figure(2.6 * len(options.only), 2.8), []
-    print_header("Task", "Error", "Peer's rate", "Peer's layers", "Peer s", "tdtrain s", "Sooner")
-    for name, plot in zip(options.only, figure.subplots(1, len(options.only), squeeze=False)[0], strict=True):
+    gains = []
+    print_header("Task", "Error", "Peer's optimiser", "Rate", "Layers", "tdtrain's seconds", "Sooner")
+    for name in options.only:
         race = Race(name, options.data, options.out)
         setting = race.best_setting()
-        error = statistics.median(race.peer(MINUTE, seed, setting) for seed in SEEDS)
-        theirs = seconds_to(error, partial(race.peer, setting=setting), MINUTE)
-        if options.peer_only:
-            continue
-        ours = seconds_to(error, race.ours, MINUTE / 4)
-        gains.append(theirs[0] / ours[0])
-        print_row(name, f"{error:.3g}", *setting, f"{theirs[0]:.0f}", f"{ours[0]:.1f}", f"{gains[-1]:.1f}×")
-        for label, (_, curve) in {"tdtrain": ours, "torch-dimensions": theirs}.items():
-            plot.loglog(*zip(*sorted(curve.items()), strict=True), "o-", label=label)
-        plot.axhline(error, color="0.5", linestyle=":")
-        plot.set(title=name, xlabel="seconds of training")
-        plot.minorticks_off()
-        plot.set_xticks(sorted(ours[1] | theirs[1]))
-        plot.set_yticks(np.geomspace(plot.dataLim.ymin, plot.dataLim.ymax, 4))
-        for axis in (plot.xaxis, plot.yaxis):
-            axis.set_major_formatter("{x:.3g}")
-    if gains:
-        print(f"\nGeometric mean: {math.prod(gains) ** (1 / len(gains)):.1f}×")
-        figure.axes[0].set_ylabel("validation error")
-        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
-        save_figure(figure, options.out / "time_to_error.png")
+        error = statistics.median(race.peer(PEER_SECONDS, seed, setting) for seed in SEEDS)
+        seconds = seconds_to(error, race.ours, PEER_SECONDS / 4)
+        gains.append(PEER_SECONDS / seconds)
+        print_row(name, f"{error:.3g}", *setting, f"{seconds:.1f}", f"{gains[-1]:.1f}×")
+    print(f"\nGeometric mean: {math.prod(gains) ** (1 / len(gains)):.1f}×")
 
 
 if __name__ == "__main__":

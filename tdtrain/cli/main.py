@@ -24,7 +24,8 @@ def main(arguments: Sequence[str]) -> int:
         print(tdtrain.__version__)
         return 0
     if not arguments or {"-h", "--help"} & set(arguments) or arguments[0] == "help":
-        print(usage(next((word for word in arguments if word in COMMANDS), None)))
+        task = next((word.removeprefix("task=") for word in arguments if word.startswith("task=")), None)
+        print(usage(next((word for word in arguments if word in COMMANDS), None), task))
         return 0
     if arguments[0] in ("-sc", "--shell-completion"):  # Hydra's completion knows nothing of commands
         os.environ["COMP_LINE"] = re.sub(

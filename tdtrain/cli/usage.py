@@ -1,6 +1,19 @@
-"""`--help`. It reads the config files as text, so it needs neither Hydra nor torch."""
+"""`--help`. It reads the config files as text, and imports torch only for the keys of a task."""
 
+import textwrap
+from importlib import import_module
+
+from tdtrain.config.meanings import by_meaning, meanings, own_keys
 from tdtrain.config.presets import GROUPS, choices
+
+OF_A_RUN = (
+    "  task.KEY=VALUE    how to read or score this data; add task=NAME to --help for a task's keys\n"
+    "  device=auto       cpu, cuda or cuda:N; auto takes a GPU if there is one\n"
+    "  model.other_shape=larger|finer   what a lattice of another size means; by default the task says\n"
+    "  trainer.lattice_parallel=N       split each sample over N processes\n"
+    "  trust_code=true   load the code that a run from elsewhere has stored\n"
+    "  overwrite=true    replace an output that tdtrain did not write"
+)
 
 COMMANDS = {
     "train": (
@@ -9,19 +22,32 @@ COMMANDS = {
         "  The same command with the same out= resumes. Name your own part as model=package.Class,\n"
         "  as mixer=file.py:Class, or by its _target_.\n"
         "  -m, --multirun    sweep over comma-separated values, as in seed=0,1,2\n"
+        "  --help task=NAME  list that task's keys\n"
         "  --cfg             print every key and its value, and stop\n"
         "  --config-dir DIR  also look for config groups in DIR\n"
         "  --hydra-help      Hydra's other flags",
     ),
     "evaluate": (
         "Score a finished run again, also on other data.",
-        "run=DIR [task.KEY=VALUE ...] [model.other_shape=larger|finer] [output=FILE.json] [device=auto] "
-        "[trainer.lattice_parallel=N] [trainer.devices=N] [trust_code=true] [overwrite=true]",
+        "run=DIR [output=FILE] [KEY=VALUE ...]\n\n"
+        "  run=DIR           the folder of a finished run\n"
+        "  output=FILE       the scores as .json; for a forecast, a backtest as a table or .nc\n"
+        "  task.path=FILE    other data; for samples, task.test_path=FILE scores all of them\n"
+        "  trainer.devices=N share the samples among N processes\n" + OF_A_RUN,
     ),
     "predict": (
         "Predict for new data, with your own labels.",
-        "run=DIR input=FILE output=FILE [model.other_shape=larger|finer] [device=auto] "
-        "[trainer.lattice_parallel=N] [trust_code=true] [overwrite=true]",
+        "run=DIR input=PATH output=PATH [KEY=VALUE ...]\n\n"
+        "  run=DIR           the folder of a finished run\n"
+        "  input=PATH        new data, of the kind that the run was trained on\n"
+        "  output=PATH       by task:\n"
+        "      table           the next steps, as .csv, .xlsx or .parquet\n"
+        "      grid            the next steps, as .nc\n"
+        "      impute          the input with its gaps filled; task.mark=true marks the fills\n"
+        "      arrays          y, as .npz or .npy; one y for each sample also as .csv\n"
+        "      images          a label for each image, as .csv\n"
+        "      segmentation    a folder of masks\n"
+        "      trajectories    the next task.rollout frames, in the input's layout\n" + OF_A_RUN,
     ),
     "export": (
         "Write a torch.export program or an ONNX file, which runs without tdtrain.",
@@ -57,7 +83,7 @@ COMMANDS = {
 }
 
 
-def usage(command: str | None) -> str:
+def usage(command: str | None, task: str | None = None) -> str:
     if command is None:
         lines = [
             "usage: tdtrain COMMAND [KEY=VALUE ...]",
@@ -67,10 +93,22 @@ def usage(command: str | None) -> str:
     else:
         summary, arguments = COMMANDS[command]
         lines = [summary, "", f"usage: tdtrain {command} {arguments}"]
-    if command in (None, "train", "compare", "cost"):
+    if task in choices("task"):
+        lines += ["", f"task={task}: {choices('task')[task]}", "", *_task_keys(task)]
+    elif command in (None, "train", "compare", "cost"):
         for group in (*GROUPS, "study") if command == "compare" else GROUPS:
             lines += ["", f"{group}=", *_listing(choices(group))]
     return "\n".join(lines)
+
+
+def _task_keys(task: str) -> list[str]:
+    described, lines = meanings(getattr(import_module("tdtrain.tasks"), task.capitalize())), []
+    for keys, meaning in by_meaning(own_keys("task", task), described):
+        lines.append("  " + " ".join(f"task.{key}={default}" for key, default in keys.items()))
+        lines += textwrap.wrap(
+            meaning.replace("`", ""), 100, initial_indent=" " * 6, subsequent_indent=" " * 6
+        )
+    return lines
 
 
 def _listing(entries: dict[str, str]) -> list[str]:

@@ -1,7 +1,6 @@
 """Making a plain model work on slabs, from outside. Its parameters and their names stay as they are."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from torch import nn
 from torch.distributed import ProcessGroup
@@ -41,19 +40,6 @@ def split_model(model: nn.Module, group: ProcessGroup) -> None:
         elif isinstance(op, Sweep) and splits_by_heads(op, group.size()):
             op.__class__ = SweepByHeads
     model.forward = SlabForward(model, group)  # type: ignore[method-assign]
-
-
-@contextmanager
-def unsplit(module: nn.Module) -> Iterator[None]:
-    """For a while, any split model inside `module` takes whole samples, and talks to no other process."""
-    forwards = [*_split_forwards(module)]
-    for forward in forwards:
-        del forward.model.forward
-    try:
-        yield
-    finally:
-        for forward in forwards:
-            forward.model.forward = forward  # type: ignore[method-assign]
 
 
 def group_of(module: nn.Module) -> ProcessGroup | None:

@@ -76,6 +76,15 @@ class Run:
         return self._folder.result()
 
     @property
+    def scores(self) -> "pd.DataFrame":
+        """The test scores, with a row for the model and for each baseline."""
+        import pandas as pd
+
+        result = self.result
+        rows = {"model": result["test"]} | {name: own["test"] for name, own in result["baselines"].items()}
+        return pd.DataFrame(rows.values(), list(rows)).drop(columns="count", errors="ignore")
+
+    @property
     def config(self) -> dict[str, Any]:
         """`config.yaml`: every key."""
         return self._folder.config()

@@ -7,10 +7,28 @@ from commands import ROOT, SMALL_LATTICE, TINY, command, config_of, finish, star
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tdtrain.cli.main import main
 from tdtrain.cli.overrides import parse
+from tdtrain.config import presets
 from tdtrain.config.build import task_class, task_options
 from tdtrain.config.presets import GROUPS, choices
 from tdtrain.mixers import MIXERS
+
+
+@pytest.mark.parametrize("task", ["table", "arrays", "cumsum"])
+def test_help_with_a_task_lists_its_keys(task, capsys):
+    assert main(["train", f"task={task}", "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert all(f"task.{key}=" in shown for key in presets.preset("task", task)["task"] if key != "name")
+    assert ("task.horizon=1\n      the steps that it forecasts" in shown) == (task == "table")
+
+
+def test_help_for_predict_explains_its_own_keys(capsys):
+    assert main(["predict", "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert all(
+        f"\n  {key}=" in shown for key in ("run", "input", "output", "device", "overwrite", "trust_code")
+    )
 
 
 def test_help_lists_everything_without_the_slow_imports():

@@ -11,7 +11,7 @@ from split_cases import blob, drawn_case, largest_difference, share_of_memory
 from torch import distributed, nn
 
 from tdtrain import Lattice, LatticeModel, UsageError
-from tdtrain.parallel import Slab, check_splittable, split_model, unsplit
+from tdtrain.parallel import Slab, check_splittable, split_model
 from tdtrain.parallel.collectives import DryGroup
 from tdtrain.processes import call_on_devices
 
@@ -98,13 +98,11 @@ def test_slabs_drop_other_places_and_leave_the_generator_in_step():
     assert after[0] == after[1]
 
 
-def test_an_unsplit_model_is_the_plain_one_again():
+def test_a_split_model_keeps_the_names_of_its_weights():
     model, x = LatticeModel(Lattice((6, 4)), 1, 1, "flatten", d_model=8), torch.randn(2, 6, 4, 1)
-    expected, names = model(x), [*model.state_dict()]
+    names = [*model.state_dict()]
     split_model(model, DryGroup(0, 2))
     assert [*model.state_dict()] == names
-    with unsplit(model):
-        assert torch.equal(model(x), expected)
     assert model(x[:, :3]).shape == (2, 3, 4, 1)
 
 
