@@ -9,7 +9,6 @@ from .windows import Windows, WindowSpec, divide
 
 Anchor = Literal["persistence", "seasonal", "mean", "linear", "local"]
 BASELINES: tuple[Anchor, ...] = ("persistence", "seasonal", "mean", "linear")
-MEDIAN = "the baselines' median"
 RIDGE_PENALTY = 1.0
 MOST_LAGS = 2048  # a regression's memory grows with their square, so of a longer context it takes the end
 

@@ -81,7 +81,7 @@ class Batcher(ABC):
         fitted, (source, everything) = self.fitted, self._read(picks)
         windows = everything.channels(slice(self.n_targets))
         scale, (floor, ceiling) = self.scale(windows, picks), self._limits(picks)
-        names = {*baselines, *fitted.used_baselines}
+        names = {*baselines, fitted.anchor, fitted.choice.baseline or fitted.anchor}
         simple = sorted(names - {*SMOOTHERS, *Climatology.NAMES})
         extra = {name: simple_forecast(name, windows, fitted.ridges) for name in simple}
         if names & {*Climatology.NAMES}:

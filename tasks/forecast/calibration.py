@@ -11,7 +11,6 @@ from tdtrain.data.task import Forward
 
 from ..panels.bands import fit_stretch
 from ..panels.observations import CHUNK_VALUES
-from .baselines import MEDIAN
 from .objective import ForecastObjective, bounded, error_size
 from .preprocessor import Calibration, Choice
 
@@ -22,7 +21,7 @@ def calibrate(
     """`size` is about the number of targets in all the `batches`."""
     fitted, metric, choices = objective.fitted, objective.metric, [Choice()]
     if fallback:
-        choices += [Choice(MEDIAN, 0.5), *(Choice(name, 1.0) for name in fitted.baselines)]
+        choices += [Choice(name, weight) for name in fitted.baselines for weight in (1.0, 0.5)]
     totals: dict[str, list[pd.DataFrame]] = {"series": [], "origin": []}
     kept, stride = [], size // CHUNK_VALUES + 1
     for batch in batches:
@@ -52,14 +51,15 @@ def choose(choices: list[Choice], by_series: np.ndarray, by_origin: np.ndarray, 
     """The one-standard-error rule: the safest choice that luck alone may have put behind the best.
 
     The errors are `(series or origins, choices)`. From the safest on, the candidates are the best baseline,
-    the mean of the model and the baselines' median, the model, and `linear`. That one fails outside the
-    training range, and can fit one period by luck, so it needs a validation of two horizons.
+    its mean with the model, the model, and `linear`. That one fails outside the training range, and can fit
+    one period by luck, so it needs a validation of two horizons. A mean with `zero` would halve the totals.
     """
     totals = by_series.sum(0)
     places = {choice: i for i, choice in enumerate(choices)}
     linear = places.pop(Choice("linear", 1.0), None)
-    simple = sorted((i for choice, i in places.items() if choice.weight == 1), key=totals.__getitem__)
-    ordered = [*simple[:1], *(i for choice, i in places.items() if choice.weight == 0.5), places[Choice()]]
+    simple = sorted((choice for choice in places if choice.weight == 1), key=lambda own: totals[places[own]])
+    means = [choice._replace(weight=0.5) for choice in simple if choice.baseline != "zero"]
+    ordered = [places[choice] for choice in (*simple[:1], *means[:1], Choice())]
     ordered += [linear] if linear is not None and len(by_origin) > horizon else []
     best = min(ordered, key=totals.__getitem__)
 

@@ -11,7 +11,6 @@ from tdtrain.data.objectives import Objective, Tally
 
 from ..panels.bands import pinball, stretched
 from ..panels.scores import IN_UNITS, Scores, has_strayed
-from .baselines import MEDIAN
 from .batches import Batcher
 from .preprocessor import Choice
 from .slabs import CELL
@@ -74,12 +73,8 @@ class ForecastObjective(Objective):
         assert batch.extra
         if not choice.baseline:
             return forecast
-        names, point = (
-            self.fitted.baselines if choice.baseline == MEDIAN else [choice.baseline],
-            forecast[..., :1],
-        )
-        simple = torch.from_numpy(np.median([batch.extra[name].numpy() for name in names], 0))
-        return (forecast - point) + point.lerp(simple, choice.weight)
+        point = forecast[..., :1]
+        return (forecast - point) + point.lerp(batch.extra[choice.baseline], choice.weight)
 
     def loss(self, output: Tensor, batch: Batch) -> Tally:
         assert batch.extra

@@ -15,7 +15,7 @@ from ..panels.bounds import Bounds
 from ..panels.panel import Schema
 from ..panels.periods import Period, restore_periods, stored_periods
 from ..panels.series import SeriesIndex, unused_name
-from .baselines import MEDIAN, Ridges
+from .baselines import Ridges
 from .climatology import Climatology
 from .covariates import Covariates
 from .features import Inputs
@@ -155,12 +155,6 @@ class Preprocessor:
     @property
     def choice(self) -> Choice:
         return self.calibration.choice if self.calibration else Choice()
-
-    @property
-    def used_baselines(self) -> list[str]:
-        """Those that a forecast is made from."""
-        chosen = self.choice.baseline or self.anchor
-        return [self.anchor, *(self.baselines if chosen == MEDIAN else [chosen])]
 
     @cached_property
     def cells(self) -> np.ndarray:

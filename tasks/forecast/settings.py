@@ -57,7 +57,7 @@ class ForecastSettings(PanelTask):
         metric: what chooses the weights: one of those, or `mase`. `auto` takes `mae`, or `mse` for a forecast
             of the mean; for several targets, `z_mae` or `z_mse`.
         smoothing: score ETS and Theta too. They need the `baselines` extra.
-        fallback: let validation put a baseline, or the model's mean with their median, in the model's place.
+        fallback: let validation put a baseline, or its mean with the model, in the model's place.
         refit: after the test, train on all the data. `predict` then uses those weights.
         max_forecasts: the most forecasts, each of one series from one cutoff, that a test scores. `auto` is
             no limit where series see each other, and else 500,000 over the number of targets.

@@ -19,7 +19,6 @@ from tdtrain.errors import UsageError, note
 from ..panels.panel import Panel, Schema
 from ..panels.periods import Period, restore_periods
 from ..panels.time.cycles import cycle_lengths, has_weekday_effects
-from .baselines import MEDIAN
 from .batches import Batcher, JointBatcher, batcher_for
 from .calibration import calibrate
 from .features import Inputs
@@ -174,7 +173,9 @@ class Forecasting(ForecastSettings):
         size = self.size("val") * len(self.preprocessor.cells) * self.spec.horizon
         calibration = calibrate(self.objective, batches, forward, self.fallback, size)
         if calibration.choice.baseline:
-            note(f"Validation chose this forecast, which is tested and `predict` uses: {calibration.choice}.")
+            note(
+                f"Validation chose the {calibration.choice} forecast, so it is tested and `predict` uses it."
+            )
         fitted = replace(self.preprocessor, calibration=calibration)
         return self.changed(("steps", "mixes", "_picks"), stored=fitted)
 
@@ -197,10 +198,8 @@ class Forecasting(ForecastSettings):
         tested = self.preprocessor
         task = self.changed(("mixes",), stored=tested, trains_on_all=True)
         seen = [*tested.seen, Period.first_steps(self.panel, self.length)]
-        used = [name for name in self.further_baselines if name in tested.used_baselines]
+        used = [name for name in self.further_baselines if name == tested.choice.baseline]
         fitted = task._fit(tested.schema, seen, tested.inputs, tested.anchor, used)
-        if tested.choice.baseline == MEDIAN:
-            fitted = replace(fitted, baselines=tested.baselines)
         task.stored = replace(fitted, calibration=tested.calibration)
         return task
 

@@ -16,8 +16,7 @@ import tdtrain
 from tdtrain.data.draws import Draw
 from tdtrain.errors import Interrupted
 from tdtrain.tasks import Table
-from tdtrain.tasks.forecast import calibration, smoothing
-from tdtrain.tasks.forecast.baselines import MEDIAN
+from tdtrain.tasks.forecast import smoothing
 from tdtrain.tasks.forecast.calibration import choose
 from tdtrain.tasks.forecast.preprocessor import Choice
 from tdtrain.tasks.panels.bands import fit_stretch, stretched
@@ -108,7 +107,8 @@ def test_a_calibrated_band_covers_its_share_at_each_step(seed, width):
     assert (found[..., 1:].diff() >= 0).all()
 
 
-CHOICES = [Choice("persistence", 1), Choice("theta", 1), Choice(), Choice(MEDIAN, 0.5), Choice("linear", 1)]
+CHOICES = [Choice("persistence", 1), Choice("theta", 1), Choice(), Choice("theta", 0.5), Choice("linear", 1)]
+CHOICES += [Choice("persistence", 0.5)]
 
 
 @pytest.mark.parametrize(
@@ -125,21 +125,9 @@ CHOICES = [Choice("persistence", 1), Choice("theta", 1), Choice(), Choice(MEDIAN
     ],
 )
 def test_a_lead_that_luck_explains_does_not_count(means, horizon, chosen):
-    noise = np.random.default_rng(0).normal(size=(100, 5))  # a standard error of about 0.14
-    errors = noise - noise.mean(0) + means
+    noise = np.random.default_rng(0).normal(size=(100, 6))  # a standard error of about 0.14
+    errors = noise - noise.mean(0) + [*means, 9.99]
     assert choose(CHOICES, errors, errors, horizon) == CHOICES[chosen]
-
-
-def test_the_mean_with_the_baselines_takes_their_median_in_the_test_and_after_a_refit(tmp_path, monkeypatch):
-    monkeypatch.setattr(calibration, "choose", lambda *_: Choice(MEDIAN, 0.5))
-    table = weekly()
-    task = Table(table, **KEYS | {"smoothing": True}, anchor="persistence", refit=True, mix=False)
-    run = tdtrain.train(task, **TINY, optim={"lr": 1e-12}, trainer={"max_steps": 1}, out=tmp_path)
-    batch = task.batch("test", torch.arange(task.size("test")))
-    median = np.median([batch.extra[name].numpy() for name in run.result["baselines"]], 0)
-    expected = np.abs((batch.extra["persistence"].numpy() + median) / 2 - batch.y.numpy()).mean()
-    assert run.result["test"]["mae"] == pytest.approx(expected)
-    assert np.abs(run.predict(table)["sales"] - table["sales"][-3:].repeat(2).to_numpy()).max() > 0.01
 
 
 @pytest.mark.slow
