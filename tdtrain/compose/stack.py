@@ -340,6 +340,8 @@ class Composition(nn.Module):
             fill = "shared"  # not for a subclass, which may mix across the lines of a row
         flipped = indices if direction == "backward" else spatial if mirror else ()
         ragged = isinstance(mixer, Mixer) and mixer.takes_ragged and self.chunk is None
+        if isinstance(mixer, Mixer) and mixer.keeps_gaps:
+            ragged &= fill == "spaced" and rule is None and len(indices) == 1
         grouping = Grouping(indices, flipped, fill, rule, steps, ragged)
         if grouping not in self.groupings:
             self.groupings.append(grouping)

@@ -66,6 +66,8 @@ class Sweep(nn.Module):
             rows = self.facts._replace(coords=coords, encoding=self.encoding)
             if isinstance(marks, Ragged):
                 rows = rows._replace(ragged=marks)
+                if coords is not None and self.grouping.fill == "spaced" and self.grouping.flipped:
+                    rows = rows._replace(coords=marks.most - 1 - coords)
             elif marks is not None:
                 rows = rows._replace(mask=marks) if marks.dtype == torch.bool else rows._replace(lines=marks)
             y = self.mixer(x, rows, *more)

@@ -97,7 +97,7 @@ class RaggedIndex(nn.Module):
 
     def __init__(self, layout: "Layout", grouping: Grouping) -> None:
         super().__init__()
-        lines, n_cells = layout.find_lines(grouping), len(layout.index)
+        lines, n_cells = layout.find_lines(grouping._replace(fill="padded")), len(layout.index)
         longest = bucket(int(lines.lengths.max()), lines.most)
         ragged = Ragged.of(lines.lengths, n_cells, longest, lines.most)
         self.blocks, tables = [Block(1, n_cells, has_padding=False)], ragged._asdict()

@@ -244,7 +244,7 @@ class Packing:
             in_order = cells if cell_of_slot is None else _select(cells, cell_of_slot)
             return in_order.flatten(0, 1).unsqueeze(0)
 
-        if with_coords:
+        if with_coords or grouping.fill == "spaced":  # the gaps show only in them
             swept = self.layout.coords[:, grouping.axes[0] : grouping.axes[-1] + 1]
             coords = as_row(swept.expand(self.frames, -1, -1))
         all_frames: Ragged = ragged if self.frames == 1 else ragged.repeated(self.frames)

@@ -31,7 +31,10 @@ class Rows(NamedTuple):
     periodic: bool = False
     """The row is a ring, whose last place comes before its first. Only for a mixer that `keeps_gaps`."""
     ragged: Ragged | None = None
-    """Only for a mixer that `takes_ragged`: there is one row, in which these lines lie end to end."""
+    """Only for a mixer that `takes_ragged`: there is one row, in which these lines lie end to end.
+
+    If it also `keeps_gaps`, absent cells are left out all the same, and `coords` ascend along each line.
+    """
 
 
 class Mixer(nn.Module):

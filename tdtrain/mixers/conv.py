@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from tdtrain.lattice.limits import require_size
 from tdtrain.mixers.base import Mixer, Rows, trained_stride
-from tdtrain.ops import Linear, gated_conv
+from tdtrain.ops import Linear, gated_conv, sparse_gated_conv
 
 
 class Conv(Mixer):
@@ -18,7 +18,7 @@ class Conv(Mixer):
         levels: the number of convolutions.
     """
 
-    keeps_gaps = True
+    keeps_gaps = takes_ragged = True
 
     def __init__(self, d_model: int, kernel_size: int = 3, levels: int = 4) -> None:
         super().__init__()
@@ -30,4 +30,8 @@ class Conv(Mixer):
 
     def forward(self, x: Tensor, rows: Rows = Rows()) -> Tensor:
         both, stride = self.value_and_gate(x), trained_stride(rows.spacing)
+        if rows.ragged is not None:
+            assert rows.coords is not None
+            facts = rows.ragged, rows.coords[0, :, 0], stride, rows.causal, rows.periodic
+            return self.out(sparse_gated_conv(both[0], self.taps, *facts).unsqueeze(0))
         return self.out(gated_conv(both, self.taps, rows.mask, stride, rows.causal, rows.periodic))

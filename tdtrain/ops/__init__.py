@@ -3,7 +3,7 @@
 from tdtrain.ops.affine import Linear, linear
 from tdtrain.ops.attention import attend
 from tdtrain.ops.blocks import LinearPair, block
-from tdtrain.ops.convolution import depthwise_conv, gated_conv, ragged_conv
+from tdtrain.ops.convolution import depthwise_conv, gated_conv, ragged_conv, sparse_gated_conv
 from tdtrain.ops.lines import Lines, attend_along
 from tdtrain.ops.newton_schulz import orthogonalize
 from tdtrain.ops.normalization import rms_norm
@@ -31,4 +31,5 @@ __all__ = [
     "rms_norm",
     "scan_ragged",
     "selective_scan",
+    "sparse_gated_conv",
 ]

@@ -51,6 +51,27 @@ def ragged_conv(x: Tensor, weight: Tensor, bias: Tensor, ragged: Ragged) -> Tens
     return y
 
 
+def sparse_gated_conv(
+    both: Tensor, taps: Tensor, ragged: Ragged, places: Tensor, stride: int, causal: bool, periodic: bool
+) -> Tensor:
+    """`gated_conv` on the present cells alone, `(N, 2·D)`. `places` count the gaps in their lines too."""
+    (value, gate), n_taps = both.chunk(2, -1), taps.shape[2]
+    firsts = ragged.line.long() * ragged.most
+    keys = firsts + places
+    for level, weight in enumerate(taps.to(value.dtype).unbind()):
+        reach = (n_taps - 1) * (dilation := stride << level)
+        offsets = torch.arange(n_taps, device=both.device) * dilation - (
+            reach if causal else reach - reach // 2
+        )
+        wanted = places.unsqueeze(1) + offsets
+        inside = wanted % ragged.most
+        sought = firsts.unsqueeze(1) + inside
+        slots = torch.searchsorted(keys, sought).clamp(max=keys.shape[0] - 1)
+        is_present = (keys[slots] == sought) & ((wanted == inside) | periodic)
+        value = value + (torch.where(is_present.unsqueeze(-1), value[slots], 0) * weight.T).sum(1)
+    return value * F.silu(gate)
+
+
 def _circular_conv(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
     """The two-way `depthwise_conv` of rows that are rings."""
     length, reach = x.shape[1], (weight.shape[1] - 1) * dilation

@@ -1,6 +1,7 @@
 """A GPU's way through a sparse lattice: the CPU's results, from few more slots than cells."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from scenes import assert_exact, gradients
 from torch.nn import functional as F
 
 from tdtrain import Lattice, LatticeModel
-from tdtrain.mixers import Attention, Mixer
+from tdtrain.mixers import Attention, Conv, Mixer
 from tdtrain.ops import attend_ragged
 from tdtrain.ops.ragged_attention import HAS_VARLEN
 from tdtrain.ops.routes import Route, failed_routes, forget_use, routes_in_use
@@ -27,6 +28,10 @@ MODELS = [
     {"composition": "kernel", "kernel": "per_line", "gate": "linear", "positions": "rotary", "n_layers": 1},
     {"stages": [3, 1], "n_layers": None},
     {"mixer": "gru"},
+    {"mixer": "conv"},
+    {"mixer": "conv", "directions": "backward", "causal": False},
+    {"mixer": partial(Conv, kernel_size=4, levels=3), "pool": "cls"},
+    {"composition": "window", "window": 3, "mixer": "conv"},
 ]
 
 
@@ -37,7 +42,7 @@ def sparse_mask(shape, share, full_line=False):
 
 
 @pytest.mark.parametrize("fixed", [False, True])
-@pytest.mark.parametrize("options", MODELS, ids=str)
+@pytest.mark.parametrize("options", MODELS, ids=lambda options: str(options)[:48])
 def test_outputs_and_gradients_are_the_cpus(options, fixed):
     torch.manual_seed(0)
     lattice = Lattice(
@@ -54,7 +59,7 @@ def test_outputs_and_gradients_are_the_cpus(options, fixed):
     assert_exact((y, gradients(y, model.parameters())), (expected, gradients(expected, model.parameters())))
 
 
-@pytest.mark.parametrize("mixer", ["attention", "mamba"])
+@pytest.mark.parametrize("mixer", ["attention", "mamba", "conv"])
 def test_a_nan_stays_in_its_sample(mixer):
     model, x = LatticeModel(Lattice((3, 5)), 1, 1, mixer=mixer, d_model=8), torch.randn(3, 3, 5, 1)
     x[1, 0, 0], present = torch.nan, sparse_mask((3, 3, 5), 0.8)
@@ -81,7 +86,13 @@ def test_a_subclass_or_a_replacement_of_attention_gets_rows():
 @pytest.mark.parametrize(("share", "full_line"), [(0.5, False), (0.1, False), (0.05, True)])
 @pytest.mark.parametrize(
     ("composition", "mixer"),
-    [("axial", "attention"), ("window", "attention"), ("axial", "mamba"), ("axial", "gru")],
+    [
+        ("axial", "attention"),
+        ("window", "attention"),
+        ("axial", "mamba"),
+        ("axial", "gru"),
+        ("axial", "conv"),
+    ],
 )
 def test_at_most_13_slots_are_computed_for_10_cells(composition, mixer, share, full_line, fixed, monkeypatch):
     mask, layers, attended = sparse_mask((16, 32, 64), share, full_line), [], []
