@@ -25,6 +25,10 @@ class Samples(Problem):
     rivals: dict[str, Rival]
     task: Keys = field(default_factory=dict)
 
+    @property
+    def least_error(self) -> float:
+        return 1 / len(self.test_y) if self.metric == "error rate" else 0.0
+
     def error(self, predicted: np.ndarray) -> float:
         if self.metric == "error rate":
             return float((predicted != self.test_y).mean())

@@ -5,7 +5,7 @@ from functools import partial
 from importlib.metadata import distribution
 from io import BytesIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import forecast_rivals
 import numpy as np
@@ -152,7 +152,7 @@ def photographs(data: Path) -> Samples:
 def fashion(data: Path) -> Samples:
     def read(split: str, count: int) -> tuple[np.ndarray, np.ndarray]:
         rows = pd.read_parquet(data / f"images/fashion_mnist/{split}.parquet")[:count]
-        pixels = np.stack([Image.open(BytesIO(image["bytes"])) for image in rows["image"]])
+        pixels = np.stack([np.asarray(Image.open(BytesIO(image["bytes"]))) for image in rows["image"]])
         return pixels[..., None].astype("float32"), rows["label"].to_numpy()
 
     return Samples(*read("train", 10_000), *read("test", 5_000), "error rate", OF_SAMPLES, {"shuffle": True})
@@ -184,41 +184,36 @@ def series(name: str, metric: str, data: Path) -> Samples:
     return Samples(*read("TRAIN"), *read("TEST"), metric, OF_SAMPLES)
 
 
-class DataSet(NamedTuple):
-    job: str
-    load: Callable[[Path], Problem]
-
-
-TUNING = {
-    "m3_monthly": DataSet("forecast", partial(competition, "M3", "monthly")),
-    "retail": DataSet("forecast", retail),
-    "electricity": DataSet("forecast", electricity),
-    "hospital": DataSet("forecast", partial(monthly_counts, "hospital", "MASE")),
-    "car_parts": DataSet("forecast", partial(monthly_counts, "car_parts", "MAE")),
-    "era5": DataSet("forecast", partial(grid, "era5_uk", ["t2m"], 6, 24, 7)),
-    "storm": DataSet("forecast", partial(grid, "storm", ["p", "t", "u", "v"], 1, 4, 1)),
-    "sea_ice": DataSet("forecast", partial(grid, "sea_ice", ["fice"], 3, 12, 2)),
-    "aqi36": DataSet("fill", aqi36),
-    "air_quality": DataSet("fill", air_quality),
-    "flow": DataSet("simulate", flow),
-    "darcy": DataSet("simulate", darcy),
-    "era5_downscaling": DataSet("simulate", era5_downscaling),
-    "hippocampus": DataSet("segment", hippocampus),
-    "fashion": DataSet("classify", fashion),
-    "digits": DataSet("classify", digits),
-    "osu_leaf": DataSet("classify", partial(series, "OSULeaf", "error rate")),
-    "tecator": DataSet("classify", partial(series, "Tecator", "RMSE")),
+TUNING: dict[str, Callable[[Path], Problem]] = {
+    "m3_monthly": partial(competition, "M3", "monthly"),
+    "retail": retail,
+    "electricity": electricity,
+    "hospital": partial(monthly_counts, "hospital", "MASE"),
+    "car_parts": partial(monthly_counts, "car_parts", "MAE"),
+    "era5": partial(grid, "era5_uk", ["t2m"], 6, 24, 7),
+    "storm": partial(grid, "storm", ["p", "t", "u", "v"], 1, 4, 1),
+    "sea_ice": partial(grid, "sea_ice", ["fice"], 3, 12, 2),
+    "aqi36": aqi36,
+    "air_quality": air_quality,
+    "flow": flow,
+    "darcy": darcy,
+    "era5_downscaling": era5_downscaling,
+    "hippocampus": hippocampus,
+    "fashion": fashion,
+    "digits": digits,
+    "osu_leaf": partial(series, "OSULeaf", "error rate"),
+    "tecator": partial(series, "Tecator", "RMSE"),
 }
-SET_ASIDE = {
-    "tourism_monthly": DataSet("forecast", partial(competition, "Tourism", "monthly")),
-    "m1_quarterly": DataSet("forecast", partial(competition, "M1", "quarterly")),
-    "taylor": DataSet("forecast", taylor),
-    "ostia": DataSet("forecast", partial(grid, "ostia_monthly", ["surface_temperature"], 2, 12, 1)),
-    "transformer_outages": DataSet("fill", transformer_outages),
-    "photographs": DataSet("simulate", photographs),
-    "acsf1": DataSet("classify", partial(series, "ACSF1", "error rate")),
-    "italy_power": DataSet("classify", partial(series, "ItalyPowerDemand", "error rate")),
-    "faces": DataSet("classify", faces),
+SET_ASIDE: dict[str, Callable[[Path], Problem]] = {
+    "tourism_monthly": partial(competition, "Tourism", "monthly"),
+    "m1_quarterly": partial(competition, "M1", "quarterly"),
+    "taylor": taylor,
+    "ostia": partial(grid, "ostia_monthly", ["surface_temperature"], 2, 12, 1),
+    "transformer_outages": transformer_outages,
+    "photographs": photographs,
+    "acsf1": partial(series, "ACSF1", "error rate"),
+    "italy_power": partial(series, "ItalyPowerDemand", "error rate"),
+    "faces": faces,
 }
 """No default may be chosen by looking at these."""
 ALL = TUNING | SET_ASIDE

@@ -23,6 +23,11 @@ class Problem(ABC):
     metric: str
     rivals: dict[str, Rival]
 
+    @property
+    def least_error(self) -> float:
+        """What an error of 0 counts as in a ratio."""
+        return 0.0
+
     @abstractmethod
     def without_test(self) -> Self:
         """The same problem with its test removed, and a validation split in its place."""

@@ -10,13 +10,13 @@ import argparse
 import json
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from data_sets import ALL, TUNING
 from omegaconf import OmegaConf
-from problem import Outcome, Problem
+from problem import Outcome
 from suite_report import report
 
 from tdtrain.files import write_json
@@ -31,17 +31,14 @@ def kept(file: Path, measure: Callable[[], Outcome]) -> Outcome:
 
 
 def score(name: str, options: argparse.Namespace) -> dict[str, Outcome]:
-    @cache
-    def problem() -> Problem:
-        whole = ALL[name].load(options.data)
-        return whole.without_test() if options.validate else whole
-
+    whole = ALL[name](options.data)
+    problem = whole.without_test() if options.validate else whole
     keys: Any = OmegaConf.to_container(OmegaConf.from_dotlist(options.set))
     folder = options.out / name
-    ours = kept(folder / "tdtrain.json", lambda: problem().outcome(keys) | {"metric": problem().metric})
-    rivals = {} if options.no_rivals else problem().rivals
-    return {"tdtrain": ours} | {
-        rival: kept(folder / f"{rival}.json", partial(measure, problem(), ours["training_seconds"]))
+    ours = kept(folder / "tdtrain.json", partial(problem.outcome, keys))
+    rivals = {} if options.no_rivals else problem.rivals
+    return {"tdtrain": ours | {"metric": problem.metric, "least_error": problem.least_error}} | {
+        rival: kept(folder / f"{rival}.json", partial(measure, problem, ours["training_seconds"]))
         for rival, measure in rivals.items()
     }
 

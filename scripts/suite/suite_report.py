@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from data_sets import ALL, SET_ASIDE, TUNING
+from data_sets import SET_ASIDE, TUNING
 from problem import Outcome
 
 from tdtrain.figures.style import new_figure, save_figure
@@ -13,17 +13,17 @@ from tdtrain.figures.style import new_figure, save_figure
 PARTS = {"Set aside": SET_ASIDE, "Tuned on": TUNING}
 
 
-def row_of(name: str, outcomes: dict[str, Outcome]) -> dict[str, Any]:
+def row_of(outcomes: dict[str, Outcome]) -> dict[str, Any]:
     """The rival is whichever did best on the test, which favours the rivals."""
     ours = outcomes["tdtrain"]
     rivals = {rival: own["error"] for rival, own in outcomes.items() if rival != "tdtrain"}
     best = min(rivals, key=rivals.__getitem__, default="")
     return {
-        "job": ALL[name].job,
         "rival": best,
         "rival_error": rivals.get(best, float("nan")),
         "coverage": float("nan"),
-        "over_baseline": ours["own_error"] / ours["baseline_error"],
+        "over_baseline": max(ours["own_error"], ours["least_error"])
+        / max(ours["baseline_error"], ours["least_error"]),
     } | ours
 
 
@@ -59,14 +59,14 @@ def draw(parts: dict[str, pd.DataFrame], file: Path) -> None:
         plot.set_title(title, loc="left", fontsize="medium")
         plot.tick_params("y", labelsize="small")
     plots[-1].set(xscale="log", xlabel="tdtrain's error over the best rival's")
-    plots[-1].set_xticks([0.5, 0.7, 1, 1.4, 2], ["0.5", "0.7", "1", "1.4", "2"])
+    plots[-1].set_xticks(ticks := [0.5, 0.7, 1, 1.5, 2, 3, 5, 9], [f"{tick:g}" for tick in ticks])
     plots[-1].minorticks_off()
     save_figure(figure, file)
 
 
 def report(scores: dict[str, dict[str, Outcome]], out: Path) -> None:
-    table = pd.DataFrame.from_dict({name: row_of(name, own) for name, own in scores.items()}, orient="index")
-    table["ratio"] = table.error / table.rival_error
+    table = pd.DataFrame.from_dict({name: row_of(own) for name, own in scores.items()}, orient="index")
+    table["ratio"] = table.error.clip(table.least_error) / table.rival_error.clip(table.least_error)
     parts = {title: table[table.index.isin(names)] for title, names in PARTS.items()}
     parts = {title: rows for title, rows in parts.items() if len(rows)}
     text = "\n".join(markdown(title, rows) for title, rows in parts.items())

@@ -12,16 +12,16 @@ import torch
 
 from tdtrain.data.batch import Batch
 
-from ..migrate.retired import profile_at
 from ..panels.attributes import label_codes
 from ..panels.bounds import Bounds, BoundsKey
 from ..panels.observations import Observations
 from ..panels.panel import Panel
 from ..panels.scores import Quantities
 from .baselines import simple_forecast
-from .climatology import Climatology
+from .climatology import CLIMATIC
 from .features import correction_scale, token_ends
 from .preprocessor import Preprocessor
+from .retired import profile_at
 from .series_features import change_scale, history_features, joined, lead_features
 from .smoothing import SMOOTHERS, smoothed_forecasts, typical
 from .windows import PickedSeries, Picks, Scales, Windows, divide
@@ -82,9 +82,9 @@ class Batcher(ABC):
         windows = everything.channels(slice(self.n_targets))
         scale, (floor, ceiling) = self.scale(windows, picks), self._limits(picks)
         names = {*baselines, fitted.anchor, fitted.choice.baseline or fitted.anchor}
-        simple = sorted(names - {*SMOOTHERS, *Climatology.NAMES})
+        simple = sorted(names - {*SMOOTHERS, *CLIMATIC})
         extra = {name: simple_forecast(name, windows, fitted.ridges) for name in simple}
-        if names & {*Climatology.NAMES}:
+        if names & {*CLIMATIC}:
             own = fitted.climatology._replace(departures=self._of(self._departures, picks))
             found = own.forecasts(windows, picks.origins, self.panel.calendar)
             extra |= {name: forecast.clip(floor, ceiling) for name, forecast in found.items()}

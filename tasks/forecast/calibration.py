@@ -43,8 +43,8 @@ def calibrate(
         return Calibration(choice, np.zeros_like(fitted.band))
     whole = Batch.join(kept)
     assert whole.extra
-    parts = objective.blended(whole.x, whole, choice), whole.y, whole.extra["scale"]
-    return Calibration(choice, fit_stretch(*(part[:, 0] for part in parts), fitted.quantiles))
+    forecast, scale = objective.blended(whole.x, whole, choice), whole.extra["scale"]
+    return Calibration(choice, fit_stretch(forecast[:, 0], whole.y[:, 0], scale[:, 0], fitted.quantiles))
 
 
 def choose(choices: list[Choice], by_series: np.ndarray, by_origin: np.ndarray, horizon: int) -> Choice:

@@ -11,13 +11,12 @@ from ..panels.time.cycles import cycle_lengths
 from ..panels.time.timestamps import WEEK
 from .windows import Windows, divide
 
+CLIMATIC = ("climatology", "anomaly_persistence")
 MOST_PHASES = 52  # a daily grid's year is cut into weeks
 
 
 class Climatology(NamedTuple):
     """The training mean at each phase of the day and the year, where it saw them twice, or of the season."""
-
-    NAMES = ("climatology", "anomaly_persistence")  # type: ignore[misc]
 
     periods: np.ndarray
     """The cycles' lengths, in the calendar's ticks."""
@@ -50,7 +49,7 @@ class Climatology(NamedTuple):
         origins, age = origins[:, None, None, None], np.isnan(windows.observed[..., ::-1]).argmin(-1)
         ahead = usual(origins + np.arange(windows.seasonal.shape[-1]))
         anomaly = windows.filled[..., -1:] - usual(origins - 1 - age[..., None])
-        return dict(zip(self.NAMES, (ahead, ahead + anomaly), strict=True))
+        return dict(zip(CLIMATIC, (ahead, ahead + anomaly), strict=True))
 
     def _counts(self, calendar: Calendar) -> np.ndarray:
         return np.minimum(self.periods / calendar.frequency.every, MOST_PHASES).round().astype(int)

@@ -13,7 +13,7 @@ from ..panels.panel import Panel
 from ..panels.scores import IN_UNITS, has_strayed
 from .baselines import BASELINES, Ridges, simple_forecast
 from .batches import Batcher, batcher_for
-from .climatology import Climatology
+from .climatology import CLIMATIC, Climatology
 from .covariates import Covariates
 from .features import Inputs
 from .preprocessor import Preprocessor
@@ -48,7 +48,7 @@ def fit_statistics(
         attributes=Attributes.fit(panel),
         covariates=Covariates.fit(panel, scales, stop),
         climatology=Climatology.fit(panel, stop, spec.season, scales.mean[:, : shape[1]])
-        if {*further} & {*Climatology.NAMES}
+        if {*further} & {*CLIMATIC}
         else Climatology(np.zeros(0), np.zeros((*shape, 0))),
         baselines=[*BASELINES, *further, *(["zero"] if _is_sparse(panel, scales, stop) else [])],
         constants=fit_constants(panel, stop, spec.context, spec.season, most_fitted)

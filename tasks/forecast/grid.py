@@ -20,7 +20,7 @@ from ..panels.grids.task import GridReading, GridTask, Selection
 from ..panels.panel import Panel
 from ..panels.task import Auto, Names, listed
 from ..panels.writers import grid_writer, table_writer
-from .climatology import Climatology
+from .climatology import CLIMATIC
 from .future import CUTOFF, Forecast
 from .preprocessor import Preprocessor
 from .task import Forecasting
@@ -49,10 +49,10 @@ class Grid(GridTask, Forecasting):
 
     @cached_property
     def further_baselines(self) -> list[str]:
-        return [*super().further_baselines, *Climatology.NAMES]
+        return [*super().further_baselines, *CLIMATIC]
 
     @cached_property
-    def wrapping_axes(self) -> list[str]:  # type: ignore[override]
+    def wrapping_axes(self) -> list[str]:
         if self.stored:
             return self.stored.periodic
         if self.periodic is None:
@@ -66,7 +66,7 @@ class Grid(GridTask, Forecasting):
         return [find_name(source, "axis", name, axes, "task.periodic") for name in listed(self.periodic)]
 
     @cached_property
-    def areas(self) -> np.ndarray | None:  # type: ignore[override]
+    def areas(self) -> np.ndarray | None:
         if not self.weights:
             return None
         chosen, cells = self._selection, self._reading.cells

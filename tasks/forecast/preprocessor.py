@@ -9,7 +9,6 @@ import numpy as np
 from tdtrain.data.description import Description
 from tdtrain.lattice.geometry import Lattice
 
-from ..migrate.retired import VolatilityScaling
 from ..panels.attributes import Attributes
 from ..panels.bounds import Bounds
 from ..panels.panel import Schema
@@ -19,6 +18,7 @@ from .baselines import Ridges
 from .climatology import Climatology
 from .covariates import Covariates
 from .features import Inputs
+from .retired import VolatilityScaling
 from .series_features import TypicalChange
 from .windows import Scales, WindowSpec
 

@@ -237,7 +237,10 @@ class Forecasting(ForecastSettings):
         spec, train, stop = self.spec, self.picks("train"), self.steps["train"].stop
         settings = {"schema": schema, "seen": seen, "mix": self.mixes, "training_keys": self.training_keys}
         settings |= {"quantiles": tuple(sorted(set(self.quantiles))), "periodic": self.wrapping_axes}
-        settings["profiles"] = self.stored and self.stored.profiles
+        if self.stored:
+            settings["profiles"] = self.stored.profiles
+        elif self.source and self.source.profiles is not None:  # its weights have a place for them
+            settings["profiles"] = np.zeros((*self.panel.index.exists.shape, spec.season))
         fitted = fit_statistics(self.panel, stop, spec, inputs, further, **settings)
         batcher = batcher_for(with_ridges(batcher_for(fitted, self.panel), train, stop), self.panel)
         metric = self.main_metric(batcher)

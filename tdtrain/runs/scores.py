@@ -49,6 +49,7 @@ def doubts(result: dict[str, Any]) -> list[str]:
     own = result["test"].get(metric)
     levels = {name: splits["test"][metric] for name, splits in result["baselines"].items()}
     gaps = {name: sign * (level - own) for name, level in levels.items() if None not in (own, level)}
+    gaps = {name: gap if abs(gap) > 1e-6 * abs(own) else 0 for name, gap in gaps.items()}  # beyond rounding
     remarks: list[str] = []
     for verb, names in (
         ("loses to", [n for n in gaps if gaps[n] < 0]),

@@ -1,5 +1,6 @@
 """The manual's examples run as they are printed, but for two steps. A `console` block is not run."""
 
+import io
 import re
 import runpy
 import shlex
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 from commands import ROOT
 from PIL import Image
@@ -90,6 +92,17 @@ def test_the_flow_matching_example_learns_to_draw_each_class(tmp_path):
     subprocess.run([sys.executable, example, "pictures", "flow", "60"], check=True)
     dark, light, *_ = np.hsplit(np.asarray(Image.open("flow/samples.png").convert("L")), 10)
     assert dark.mean() < 64 and light.mean() > 192
+
+
+@pytest.mark.slow
+def test_the_readme_shows_the_table_that_its_example_prints(capsys):
+    exec(next(text for language, text in blocks("README.md") if language == "python"), {})
+    shown = re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    printed, shown = (
+        pd.read_fwf(io.StringIO(text), index_col=0) for text in (capsys.readouterr().out, shown)
+    )
+    pd.testing.assert_frame_equal(printed, shown, atol=0.01)
+    assert printed["mae"].idxmin() == "model"
 
 
 def test_the_page_of_keys_is_up_to_date():

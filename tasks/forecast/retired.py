@@ -1,4 +1,4 @@
-"""Two rules that forecasts of 0.2 may have been trained with, and need in order to predict as they did."""
+"""Two rules that no new run uses. A migrated run may have been trained with them, and then needs them."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..forecast.windows import Picks, Windows, WindowSpec
 from ..panels.time.calendars import Calendar
+from .windows import Picks, Windows, WindowSpec
 
 
 def profile_at(profiles: np.ndarray, picks: Picks, calendar: Calendar, spec: WindowSpec) -> np.ndarray:
