@@ -1,7 +1,7 @@
 # The keywords of `compare`.
 # Windows against axial and flatten as the lattice grows, on a local task and on a global one.
 sweep:
-  task: [diffusion, recall]
+  task: [diffusion, transpose]
   task.shape: [[4, 4], [8, 8], [12, 12]]
 
 candidates: [window, axial, flatten]
