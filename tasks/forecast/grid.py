@@ -56,8 +56,7 @@ class Grid(GridTask, Forecasting):
         if self.stored:
             return self.stored.periodic
         if self.periodic is None:
-            chosen = self._selection
-            return wrapping_axes(chosen.variables[chosen.targets[0]], chosen.axes) if self.mixes else []
+            return wrapping_axes(self._reading.frame) if self.mixes else []
         if listed(self.periodic) and not self.mixes:
             raise UsageError(
                 "task.periodic has no effect on cells that are forecast alone. Set task.mix=true."
@@ -69,8 +68,8 @@ class Grid(GridTask, Forecasting):
     def areas(self) -> np.ndarray | None:
         if not self.weights:
             return None
-        chosen, cells = self._selection, self._reading.cells
-        areas = cell_areas(chosen.source, chosen.variables[chosen.targets[0]], chosen.axes)[cells]
+        cells = self._reading.cells
+        areas = cell_areas(self.panel.source, self._reading.frame)[cells]
         return areas / areas[cells >= 0].mean()
 
     def read(self) -> Panel:
@@ -93,12 +92,8 @@ class Grid(GridTask, Forecasting):
         self.require_trained({"periodic": (self.periodic is not None and asked, known)})
 
     @cached_property
-    def _selection(self) -> Selection:
-        return self.select()
-
-    @cached_property
     def _reading(self) -> GridReading:
-        return self.read_cells(self._selection)
+        return self.read_cells(self.select())
 
     @property
     def makes_slabs(self) -> bool:
@@ -115,14 +110,14 @@ class Grid(GridTask, Forecasting):
     def forecast_data(self, forward: Forward) -> "xr.Dataset | xr.DataArray":
         import xarray as xr
 
-        chosen, reading = self._selection, self._reading
+        reading = self._reading = self.read_cells(chosen := self.select())
         result = _as_dataset(chosen, reading, forecast := self.forecast(reading.panel, forward))
         if isinstance(self.path, xr.DataArray) and not forecast.quantiles:  # a band needs more variables
             return result[chosen.targets[0]].rename(self.path.name)
         return result
 
     def write_predictions(self, predict: Predict, batch_size: int, target: Path) -> None:
-        as_netcdf, chosen = target.suffix.lower().startswith(".nc"), self._selection
+        as_netcdf, chosen = target.suffix.lower().startswith(".nc"), self.select()
         write: Any = grid_writer(target) if as_netcdf else table_writer(target)
         result = _as_dataset(chosen, self._reading, self.backtest(predict, batch_size))
         if not as_netcdf:

@@ -69,7 +69,7 @@ BASES = {
 BASES["impute"] = BASES["table"]
 OF_ONE_TASK = {
     "table": {"mix": ({}, True)},
-    "grid": {"mix": ({}, False)},
+    "grid": {"mix": ({}, False), "periodic": ({}, ["shop"]), "weights": ({}, "latitude")},
     "datasets": {"x": ({}, "image"), "y": ({}, "label")},
     "trajectories": {
         **{"context": ({}, 2), "unroll": ({}, 2), "start": ({}, 6), "periodic": ({}, ["x"]), "rank": ({}, 1)},

@@ -99,7 +99,7 @@ def test_a_run_with_a_mask_for_each_sample_has_one_graph(counter, tmp_path, no_f
 
 def test_mixers_that_take_rows_are_compiled_alone_and_stop_recompiling(counter):
     lattice = Lattice((6, 6))
-    network = LatticeModel(lattice, 1, 1, mixer="conv", d_model=8, n_layers=2)
+    network = LatticeModel(lattice, 1, 1, mixer="longconv", d_model=8, n_layers=2)
     compile_in_place(predictor := ScaledModel(network, Description(lattice, 1, 1)), varying_mask=True)
     counts = []
     for _ in range(12):

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 from collections import Counter
+from contextlib import suppress
 
 import lightning
 import psutil
@@ -180,7 +181,8 @@ def test_a_sigterm_that_reaches_the_service_too_loses_no_history(tmp_path):
     process = start(tmp_path, *LOGGED, "trainer.max_steps=100000", "trainer.val_check_interval=50000")
     wait_for_step(process, tmp_path, 5)
     for each in [*psutil.Process(process.pid).children(recursive=True), process]:  # as SLURM does
-        each.terminate()
+        with suppress(psutil.NoSuchProcess):  # a helper may have ended with its parent
+            each.terminate()
     printed, _ = finish(process, 143)
     (file,) = files(tmp_path)
     assert [row["trainer/global_step"] for row in history(file)] == [

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 LATITUDES = ("lat", "latitude", "degreesnorth", "degreenorth", "degreesn", "degreen")
 
 
-def wrapping_axes(variable: "xr.DataArray", axes: list[str]) -> list[str]:
+def wrapping_axes(frame: "xr.DataArray") -> list[str]:
     """Longitudes whose even steps go round the globe, so that one more would lead back to the first."""
 
     def wraps(coordinate: "xr.DataArray") -> bool:
@@ -24,16 +24,16 @@ def wrapping_axes(variable: "xr.DataArray", axes: list[str]) -> list[str]:
         steps = (np.roll(ring, -1) - ring + 180) % 360 - 180
         return bool(np.allclose(steps, np.sign(steps[0]) * 360 / len(ring), rtol=0.01))
 
-    return [axis for axis in axes if axis in variable.coords and wraps(variable[axis])]
+    return [str(axis) for axis in frame.dims if axis in frame.coords and wraps(frame[axis])]
 
 
-def cell_areas(source: str, variable: "xr.DataArray", axes: list[str]) -> np.ndarray:
+def cell_areas(source: str, frame: "xr.DataArray") -> np.ndarray:
     """The cosine of each cell's latitude, in the order of a flattened frame."""
-    found = [own for own in variable.coords.values() if {*own.dims} <= {*axes} and is_one_of(own, LATITUDES)]
+    found = [own for own in frame.coords.values() if is_one_of(own, LATITUDES)]
     if len(found) != 1 or found[0].dtype.kind not in "iuf" or (np.abs(found[0]) > 90).any():
         raise UsageError(
             f"task.weights=latitude needs one coordinate of latitudes in degrees, and {source} has "
-            f"{list(map(str, variable.coords))}. Name it lat, or give it the units degrees_north."
+            f"{list(map(str, frame.coords))}. Name it lat, or give it the units degrees_north."
         )
-    latitudes = found[0].variable.set_dims({axis: variable.sizes[axis] for axis in axes})
+    latitudes = found[0].variable.set_dims(dict(frame.sizes))
     return np.cos(np.deg2rad(latitudes.to_numpy().astype(float))).ravel()

@@ -65,6 +65,16 @@ class Selection(NamedTuple):
             and name != part.get(self.time, coord).attrs.get("bounds")
         }
 
+    def blank_frame(self) -> "xr.DataArray":
+        """One step's cells with their coordinates, which keeps no file open."""
+        import xarray as xr
+
+        first = self.variables[self.targets[0]]
+        coords = {
+            name: own.variable.compute() for name, own in first.coords.items() if {*own.dims} <= {*self.axes}
+        }
+        return xr.DataArray(np.broadcast_to(0, [first.sizes[axis] for axis in self.axes]), coords, self.axes)
+
     def attributes(self, name: str) -> dict[str, Any]:
         """Those of a variable, or of time, that hold for later values too."""
         attrs = (
@@ -84,6 +94,7 @@ class GridReading(NamedTuple):
     time_format: TimeFormat | None
     steps: dict[str, np.ndarray]
     """For each file, the step of each of its times."""
+    frame: "xr.DataArray"
 
     def times(self, steps: np.ndarray, like: "xr.DataArray") -> pd.Index:
         """As a decoded coordinate has them: dates, numbers or text."""
@@ -224,7 +235,7 @@ class GridTask(PanelTask):
         observations = Observations(values[:]) if small else LazyObservations(values)
         found = Conventions(time_format.dayfirst, time_format.weeks) if time_format else Conventions()
         panel = Panel(source, index, calendar, observations, found, statics)
-        return GridReading(panel, values.cells, time_format, steps)
+        return GridReading(panel, values.cells, time_format, steps, chosen.blank_frame())
 
 
 def _varies(variable: "xr.DataArray", time: str) -> bool:
