@@ -7,7 +7,7 @@ import numpy as np
 
 from .windows import Windows, WindowSpec, divide
 
-Anchor = Literal["persistence", "seasonal", "mean", "linear", "local"]
+Anchor = Literal["persistence", "seasonal", "mean", "linear", "local", "anomaly_persistence"]
 BASELINES: tuple[Anchor, ...] = ("persistence", "seasonal", "mean", "linear")
 RIDGE_PENALTY = 1.0
 MOST_LAGS = 2048  # a regression's memory grows with their square, so of a longer context it takes the end

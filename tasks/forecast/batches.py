@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -73,6 +73,23 @@ class Batcher(ABC):
         """`(windows or 1, keys, targets, 1)`: the number of the series whose past each window shows."""
         return self._of(np.arange(self.index.exists.size).reshape(*self.index.exists.shape, 1), picks)
 
+    def simple_forecasts(
+        self, names: Collection[str], windows: Windows, picks: Picks
+    ) -> dict[str, np.ndarray]:
+        fitted, found = self.fitted, {}
+        if {*names} & {*CLIMATIC}:
+            own = fitted.climatology._replace(departures=self._of(self._departures, picks))
+            found |= own.forecasts(windows, picks.origins, self.panel.calendar)
+        if smoothers := [name for name in SMOOTHERS if name in names]:
+            constants = self._of(self._constants, picks)
+            found |= smoothed_forecasts(windows, constants, fitted.spec.season, smoothers)
+        return {
+            name: found[name].clip(*self._limits(picks))
+            if name in found
+            else simple_forecast(name, windows, fitted.ridges)
+            for name in sorted(names)
+        }
+
     def batch(self, picks: Picks, stop: int, baselines: Iterable[str] = ()) -> Batch:
         """Only `x` and `present` span the lattice; the rest is `(B, series, horizon or 1, 1)`.
 
@@ -82,17 +99,7 @@ class Batcher(ABC):
         windows = everything.channels(slice(self.n_targets))
         scale, (floor, ceiling) = self.scale(windows, picks), self._limits(picks)
         names = {*baselines, fitted.anchor, fitted.choice.baseline or fitted.anchor}
-        simple = sorted(names - {*SMOOTHERS, *CLIMATIC})
-        extra = {name: simple_forecast(name, windows, fitted.ridges) for name in simple}
-        if names & {*CLIMATIC}:
-            own = fitted.climatology._replace(departures=self._of(self._departures, picks))
-            found = own.forecasts(windows, picks.origins, self.panel.calendar)
-            extra |= {name: forecast.clip(floor, ceiling) for name, forecast in found.items()}
-        if smoothers := [name for name in SMOOTHERS if name in names]:
-            found = smoothed_forecasts(
-                windows, self._of(self._constants, picks), fitted.spec.season, smoothers
-            )
-            extra |= {name: forecast.clip(floor, ceiling) for name, forecast in found.items()}
+        extra = self.simple_forecasts(names, windows, picks)
         extra |= {"scale": scale, "std": windows.std, "level": windows.level, "spread": windows.spread}
         extra |= {"floor": floor, "ceiling": ceiling, "series": self.series(picks)}
         extra["origin"] = picks.origins[:, None, None, None]

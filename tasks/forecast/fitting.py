@@ -11,7 +11,7 @@ from ..panels.bounds import Bounds
 from ..panels.observations import chunks
 from ..panels.panel import Panel
 from ..panels.scores import IN_UNITS, has_strayed
-from .baselines import BASELINES, Ridges, simple_forecast
+from .baselines import BASELINES, Ridges
 from .batches import Batcher, batcher_for
 from .climatology import CLIMATIC, Climatology
 from .covariates import Covariates
@@ -22,7 +22,7 @@ from .series_features import TypicalChange
 from .smoothing import MOST_FITTED, SAMPLED, SMOOTHERS, USUAL, fit_constants
 from .windows import BATCH_VALUES, FITTED_VALUES, Picks, Scales, Windows, WindowSpec, divide
 
-ANCHORS = ("persistence", "seasonal", "mean", "local")
+ANCHORS = ("persistence", "seasonal", "mean", "local", "anomaly_persistence")
 """`linear` is no candidate: it fits the training steps well, and fails outside their range."""
 SPARSE = 0.25  # the share of zeros from which demand is usually called intermittent
 
@@ -65,12 +65,12 @@ def with_ridges(batcher: Batcher, train: Picks, stop: int) -> Preprocessor:
 
 
 def best_anchor(batcher: Batcher, picks: Picks, stop: int, metric: str) -> str:
-    totals = dict.fromkeys(ANCHORS, 0.0)
+    totals = dict.fromkeys((name for name in ANCHORS if name in ("local", *batcher.fitted.baselines)), 0.0)
     for group in _groups(batcher, picks):
         windows, targets = batcher.cut(group, stop)
         unit = np.ones(1) if metric in IN_UNITS else _unit(batcher, windows, targets, group, metric)
-        for name in totals:
-            error = divide(targets - simple_forecast(name, windows, batcher.fitted.ridges), unit)
+        for name, forecast in batcher.simple_forecasts(totals, windows, group).items():
+            error = divide(targets - forecast, unit)
             totals[name] += np.nansum(np.abs(error) ** (2 if metric.endswith("mse") else 1))
     return min(totals, key=totals.__getitem__)
 
@@ -83,7 +83,7 @@ def with_anchor(batcher: Batcher, train: Picks, stop: int, anchor: str) -> Prepr
         for group in _groups(batcher, train):
             windows, targets = batcher.cut(group, stop)
             scale = batcher.scale(windows, group)
-            error = divide(targets - simple_forecast(anchor, windows, fitted.ridges), scale)
+            error = divide(targets - batcher.simple_forecasts([anchor], windows, group)[anchor], scale)
             errors.append(error[scale[..., 0] > 0])
         for lead, at_lead in enumerate(np.concatenate(errors).T):
             if len(known := at_lead[~np.isnan(at_lead)]):

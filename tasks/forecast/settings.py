@@ -48,8 +48,9 @@ class ForecastSettings(PanelTask):
             several.
         calendar_features: show the model the time of day, week and year, for cycles that training sees twice.
         time_tokens: cut the context into this many tokens, so that the mixer also runs along time.
-        anchor: the simple forecast that the model corrects: `persistence`, `seasonal`, `mean`, `local` or
-            `linear`. `auto` chooses on validation, and `best` on the training steps.
+        anchor: the simple forecast that the model corrects: `persistence`, `seasonal`, `mean`, `local`,
+            `linear` or, on a grid, `anomaly_persistence`. `auto` chooses on validation, and `best` on the
+            training steps.
         mix: whether a series sees the others. `auto` lets validation decide, for up to 512 series.
         recency: how much training favours recent origins; 0 is not at all. `auto` takes 2 for series that
             are forecast alone from two years of training or more, and else 0.

@@ -21,6 +21,7 @@ from ..panels.periods import Period, restore_periods
 from ..panels.time.cycles import cycle_lengths, has_weekday_effects
 from .batches import Batcher, JointBatcher, batcher_for
 from .calibration import calibrate
+from .climatology import CLIMATIC
 from .features import Inputs
 from .fitting import best_anchor, fit_statistics, with_anchor, with_ridges
 from .future import Forecast, backtest, forecast_future, note_doubtful_inputs
@@ -48,6 +49,10 @@ class Forecasting(ForecastSettings):
     def preprocessor(self) -> Preprocessor:
         if self.stored:
             return self.stored
+        if self.anchor in CLIMATIC and not self.is_map:
+            raise UsageError(
+                f"task.anchor={self.anchor} is for task=grid. For a table, try seasonal or local."
+            )
         for split in self.steps:  # one that is too short is refused before any work
             self.picks(split)
         self.refuse_leaks()
@@ -198,7 +203,7 @@ class Forecasting(ForecastSettings):
         tested = self.preprocessor
         task = self.changed(("mixes",), stored=tested, trains_on_all=True)
         seen = [*tested.seen, Period.first_steps(self.panel, self.length)]
-        used = [name for name in self.further_baselines if name == tested.choice.baseline]
+        used = [name for name in self.further_baselines if name in (tested.anchor, tested.choice.baseline)]
         fitted = task._fit(tested.schema, seen, tested.inputs, tested.anchor, used)
         task.stored = replace(fitted, calibration=tested.calibration)
         return task

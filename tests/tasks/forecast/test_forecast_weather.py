@@ -102,3 +102,16 @@ def test_scores_and_loss_are_weighted_by_area_and_the_forecast_is_drawn(tmp_path
 def test_weights_need_a_latitude():
     with pytest.raises(UsageError, match="one coordinate of latitudes"):
         _ = Grid(globe().rename(lat="y"), **KEYS, weights="latitude").objective
+
+
+def test_the_model_corrects_anomaly_persistence_where_anomalies_last(tmp_path):
+    rng, field = np.random.default_rng(0), globe(steps=120)
+    cycles = np.tile(5 * rng.normal(size=(12, 3, 4)), (10, 1, 1))  # each cell has its own
+    field = field.copy(data=cycles + 0.1 * rng.normal(size=field.shape).cumsum(0))
+    task = Grid(field, **KEYS | {"split": [96, 12, 12]}, fallback=False, refit=True)
+    assert task.choices()["anchor"] == "anomaly_persistence"
+    run = tdtrain.train(task, optim={"lr": 1e-12}, trainer={"max_steps": 1}, out=tmp_path)
+    usual = field.groupby("time.month").mean().to_numpy()
+    np.testing.assert_allclose(run.predict(field), usual[:2] + field[-1].to_numpy() - usual[-1], atol=1e-5)
+    with pytest.raises(UsageError, match="is for task=grid"):
+        _ = tdtrain.tasks.Table(anchor="anomaly_persistence").description
