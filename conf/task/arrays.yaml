@@ -29,6 +29,7 @@ task:
   symmetries: []
   flip: ${auto:false}
   crop: ${auto:0}
+  stretch: ${auto:0.0}
   seed: 0
 
 batch_size: ${auto:16}

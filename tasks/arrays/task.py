@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import FiniteFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from tdtrain.data import (
@@ -27,10 +27,10 @@ from tdtrain.data.task import Inputs
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
-from ..samples.augmentation import augmented, is_pictures
+from ..samples.augmentation import augmented, is_pictures, is_series, stretched
 from ..samples.catalog import Catalog
 from ..samples.class_scores import add_class_scores
-from ..samples.defaults import NO_MOVES, harmless_moves, sample_defaults
+from ..samples.defaults import NO_MOVES, harmless_moves, harmless_stretch, sample_defaults
 from ..samples.keys import SplitKeys
 from ..samples.simple_models import simple_models
 from ..samples.summary import channel_summary, chosen_units
@@ -65,6 +65,7 @@ class ArrayKeys(SplitKeys):
     periodic: Sequence[str] = ()
     flip: bool = False
     crop: NonNegativeInt = 0
+    stretch: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
 
     @property
     def in_memory(self) -> bool:
@@ -93,11 +94,12 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
             in `flip_row`.
         periodic: the names of the axes that wrap round.
         flip, crop: for pictures with one target each, as in `Images`.
+        stretch: for series with one target each, move each end by up to this share of the length.
     """
 
     keys: ArrayKeys
     automatic = ("kind", "rank")
-    for_training = ("symmetries", "flip", "crop")
+    for_training = ("symmetries", "flip", "crop", "stretch")
 
     def read(self) -> dict[Split, Samples]:
         keys = self.keys
@@ -163,6 +165,9 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
                 "task.flip and task.crop are for whole 2-D samples with one target each, and shift by at "
                 "most their side. For fields, use task.symmetries."
             )
+        self.stretch = keys.stretch
+        if self.stretch and not is_series(described):
+            raise UsageError("task.stretch is for whole 1-D samples with one target each, and no task.time.")
         if described.upsampling:
             self._require_defaults(("symmetries",), "y is on a finer grid, where places may differ")
             described = with_stencil(replace(described, lattice=lattice), main, self.rows["train"])
@@ -230,11 +235,14 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
         return self.in_share(Batch(x, torch.from_numpy(y), present))
 
     def train_batch(self, draw: Draw) -> Batch:
-        if self.share.slab and (self.flip or self.crop or self.symmetries.moves):  # they cross the slabs
+        is_moved = self.flip or self.crop or self.stretch or self.symmetries.moves
+        if self.share.slab and is_moved:  # values cross the slabs
             return self.own_part(self.unshared().train_batch(draw))
         batch = super().train_batch(draw)
         if self.flip or self.crop:
             batch = batch._replace(x=augmented(batch.x, draw, self.flip, self.crop, self._background))
+        if self.stretch:
+            batch = batch._replace(x=stretched(batch.x, self.stretch, draw.uniform(2)))
         if not self.symmetries.moves:
             return batch
         fields = {"x": batch.x, "y": None if self.description.pooled else batch.y, "present": batch.present}
@@ -252,7 +260,9 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
                 "position_scale": 0.1,
             }
             return sample_defaults(self) | {"model": model, "optim": {"lr": 0.003, "ema": 0.99}}
-        moves = NO_MOVES if self.symmetries.moves else harmless_moves(self, self._background)
+        if self.symmetries.moves:
+            return sample_defaults(self) | {"task": NO_MOVES}
+        moves = harmless_moves(self, self._background) | {"stretch": harmless_stretch(self)}
         return sample_defaults(self) | {"task": moves}
 
     def choices(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Moving pictures `(B, height, width, C)` in ways that keep their class. `luck` is uniform in [0, 1)."""
+"""Moving pictures and series, channels last, in ways that keep their class. `luck` is uniform in [0, 1)."""
 
 import torch
 from torch import Tensor
@@ -9,9 +9,16 @@ from tdtrain.data.draws import Draw
 
 
 def is_pictures(described: Description) -> bool:
+    return described.lattice.rank == 2 and _is_movable(described)
+
+
+def is_series(described: Description) -> bool:
+    return described.lattice.rank == 1 and _is_movable(described)
+
+
+def _is_movable(described: Description) -> bool:
     lattice = described.lattice
-    is_whole = lattice.is_dense and described.occupancy == 1
-    return described.pooled and lattice.rank == 2 and is_whole and not lattice.time
+    return described.pooled and lattice.is_dense and described.occupancy == 1 and not lattice.time
 
 
 def augmented(x: Tensor, draw: Draw, flip: bool, crop: int, fill: float = 0.0) -> Tensor:
@@ -31,3 +38,12 @@ def shifted(x: Tensor, reach: int, luck: Tensor, fill: float = 0.0) -> Tensor:
     crops = F.pad(x, (0, 0, *[reach] * 4), value=fill).unfold(1, x.shape[1], 1).unfold(2, x.shape[2], 1)
     top, left = (luck * (2 * reach + 1)).long().T
     return crops[torch.arange(len(x)), top, left].permute(0, 2, 3, 1)
+
+
+def stretched(x: Tensor, share: float, luck: Tensor) -> Tensor:
+    """Each end of a series moves by up to that `share` of its length. Beyond an end, its value goes on."""
+    last, along = x.shape[1] - 1, torch.linspace(0, 1, x.shape[1], dtype=torch.float64)
+    moves = (2 * luck.double() - 1) * share
+    places = ((along + moves[:, :1].lerp(moves[:, 1:], along)) * last).clamp(0, last).unsqueeze(-1)
+    before, after = (x.take_along_dim(side.long(), 1) for side in (places.floor(), places.ceil()))
+    return before.lerp(after, places.frac().to(x.dtype))

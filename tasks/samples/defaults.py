@@ -11,23 +11,28 @@ from torch import Tensor
 from tdtrain.data import Task
 from tdtrain.data.description import fitting_batch
 
-from .augmentation import is_pictures, mirrored, shifted
+from .augmentation import is_pictures, is_series, mirrored, shifted, stretched
 from .simple_models import QUERIES, Examples
 
 SMALL = 32  # the longest side that is cut into about 16 tokens, rather than 64
+SHORT = 16  # the longest series that keeps a token for each cell
 COLOURS = 4  # the most channels of a picture
 SMOOTH = 0.5  # the least correlation of neighbouring targets in a field
 WIDEST_WINDOW = 512  # the most values that a cell's neighbourhood may hold
 KEPT_HITS = 0.6  # of each class's, for a move to count as harmless
 NO_MOVES = {"flip": False, "crop": 0}
+STRETCH = 0.04  # of a series' length
+FEW_LABELS = 200  # with fewer in validation, luck would pick the weights, and the last ones are better
 
 
 def sample_defaults(task: Task) -> dict[str, Any]:
     described, n = task.description, task.size("train")
     shape = [size for size in described.lattice.shape if size > 1]
     steps = min(100 * max(round(math.sqrt(n) / 4), 5), 6000)
-    if not described.pooled or math.prod(shape) <= SMALL:
+    has_patches = described.pooled and math.prod(shape) > (SHORT if len(shape) == 1 else SMALL)
+    if described.output_scaling or not has_patches:  # a quantity gains from more steps than a class does
         steps = max(steps, 1000)
+    if not has_patches:
         return {
             "batch_size": fitting_batch(described),
             "model": {"overlap": 1, "position_scale": 0.2} if _is_field(task) else {},
@@ -42,7 +47,9 @@ def sample_defaults(task: Task) -> dict[str, Any]:
     elif is_pictures(described) and max(shape) <= SMALL and described.d_input <= COLOURS:
         # A convolution gains more than two further layers would, in less time.
         model |= {"d_cell": 16, "overlap": 0, "n_layers": 2}
+    has_few_labels = not described.output_scaling and task.size("val") < FEW_LABELS
     return {
+        "keep_weights": "last" if has_few_labels else "best",
         "batch_size": min(64, max(n // 8, 8)),
         "model": model,
         "optim": {"name": "muon", "lr": 0.0015, "weight_decay": 0.3, "ema": 0.995},
@@ -56,7 +63,7 @@ def sample_pretraining_defaults(task: Task) -> dict[str, Any]:
     keys, shape = task.defaults(), [size for size in task.description.lattice.shape if size > 1]
     if task.description.pooled and "patch" in keys.get("model", {}):
         keys["model"] = {"patch": _patch_for(shape, tokens=64), "d_model": keys["model"]["d_model"]}
-    return keys
+    return keys | {"keep_weights": "best"}
 
 
 def _patch_for(shape: list[int], tokens: int) -> int:
@@ -88,17 +95,30 @@ def harmless_moves(task: Task, fill: float) -> dict[str, Any]:
 
     So digits are not mirrored, and nothing is shifted where the class is a position.
     """
-    lattice = task.description.lattice
-    examples = Examples.of(task) if is_pictures(task.description) and lattice.n_cells > SMALL else None
-    if not examples or not examples.n_classes:
+    if not is_pictures(task.description) or not (kept_after := _kept_hits(task)):
         return NO_MOVES
-    usual, reach = examples.hits_after(lambda x: x), round(min(lattice.shape) / 28)
+    reach, aside = round(min(task.description.lattice.shape) / 28), torch.tensor([[[0.0, 0.5]], [[0.5, 0.0]]])
+    shifts = all(kept_after(partial(shifted, reach=reach, luck=luck, fill=fill), KEPT_HITS) for luck in aside)
+    flips = kept_after(partial(mirrored, luck=torch.zeros(1)), KEPT_HITS)
+    return {"crop": reach if shifts else 0, "flip": flips}
+
+
+def harmless_stretch(task: Task) -> float:
+    """Half of each extreme is tried, since that takes neighbours halfway to a class that is within reach."""
+    if not is_series(task.description) or not (kept_after := _kept_hits(task)):
+        return 0.0
+    extremes = torch.cartesian_prod(*torch.eye(2)).unsqueeze(1)
+    moves = (partial(stretched, share=STRETCH / 2, luck=luck) for luck in extremes)
+    return STRETCH if all(kept_after(move, KEPT_HITS / 2) for move in moves) else 0.0
+
+
+def _kept_hits(task: Task) -> Callable[[Callable[[Tensor], Tensor], float], bool] | None:
+    """Whether each class keeps a share of its hits after a move. None if the neighbours know too little."""
+    described = task.description
+    examples = Examples.of(task) if described.classes and described.lattice.n_cells > SMALL else None
+    if not examples:
+        return None
+    usual = examples.hits_after(lambda x: x)
     if usual.sum() / min(len(examples.y), QUERIES) < examples.mean.max() + 0.1:
-        return NO_MOVES  # they know too little to tell
-
-    def is_harmless(move: Callable[[Tensor], Tensor]) -> bool:
-        return bool((examples.hits_after(move) >= (KEPT_HITS * usual).floor()).all())
-
-    aside = torch.tensor([[0.0, 0.5]]), torch.tensor([[0.5, 0.0]])
-    shifts = all(is_harmless(partial(shifted, reach=reach, luck=luck, fill=fill)) for luck in aside)
-    return {"crop": reach if shifts else 0, "flip": is_harmless(partial(mirrored, luck=torch.zeros(1)))}
+        return None
+    return lambda move, share: bool((examples.hits_after(move) >= (share * usual).floor()).all())

@@ -152,4 +152,5 @@ def implied_keys(stated: Mapping[str, Any]) -> dict[str, Any]:
         keys["monitor_mode"] = (
             "max" if RISING.search(str(monitor).lower()) and "loss" not in monitor else "min"
         )
+        keys["keep_weights"] = "best"
     return keys

@@ -355,6 +355,8 @@ class Config(_Closed):
         init_from: a run whose weights, model keys and task this one starts from.
         unseen_by: further runs whose training data is kept out of the test split. `compare` sets it, so that
             all candidates are tested alike.
+        keep_weights: which are tested and saved: the `best` on validation, or the `last`. `auto` takes the
+            last to classify whole samples with under 200 in validation, where luck would pick the best.
         monitor: the logged name that picks the best weights. By default the task's metric does, or `val/loss`
             for a module that scores itself.
         monitor_mode: `min` or `max`; by default `max` for names such as accuracy, AUC and F1.
@@ -395,6 +397,7 @@ class Config(_Closed):
     check_memory: bool
     init_from: str | None
     unseen_by: list[str] | None = None
+    keep_weights: Literal["best", "last"]
     monitor: str | None
     monitor_mode: Literal["min", "max"] | None
     trust_code: bool

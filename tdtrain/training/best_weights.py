@@ -30,7 +30,7 @@ VALIDATION_IN_NAME = re.compile(SPLIT_IN_NAME.pattern.replace("|test", ""))
 
 
 class BestWeights(Callback):
-    """Keeps the weights with the best validation score, and stops early.
+    """Keeps the weights with the best validation score, or the last ones, and stops early.
 
     Under a task's metric the starting weights compete too, which Lightning's own callbacks cannot offer:
     they may be a baseline.
@@ -196,6 +196,8 @@ class BestWeights(Callback):
         history.validated_step, history.stale = trainer.global_step, history.stale + 1
         if error < history.best_error:
             self._keep(trainer, self._validated, error)
+        elif self.config.keep_weights == "last":
+            history.best_weights, history.best_step = self._validated, trainer.global_step
         self.latest = f"val {bare_name(name)} {number(value)}"
         trainer.should_stop |= self._is_out_of_patience()
 

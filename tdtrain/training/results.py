@@ -81,9 +81,8 @@ def write(attempt: Attempt, trainer: Trainer) -> None:
         "baselines": {},
     }
     findings = _with_task_scores(result, attempt, trainer, scores) if scores else Findings()
-    if not best.scores_itself and (
-        found := trend(history.rows, result["metric"], result["higher_is_better"])
-    ):
+    chose_weights = not best.scores_itself and attempt.config.keep_weights == "best"
+    if chose_weights and (found := trend(history.rows, result["metric"], result["higher_is_better"])):
         result["trend"] = found
     result |= findings.facts | ({} if refit_steps is None else {"refit_steps": refit_steps})
     _publish(attempt, trainer, result, findings, already_logged=set(logged))

@@ -103,6 +103,7 @@ SHOWN_BY = {
     "trainer.accelerator": "a_card_trains_as_the_cpu_does_and_the_run_loads_on_both",
     "trainer.lattice_parallel": "splits_and_shards_train_as_one_process_does",
     "monitor": "the_monitor_picks_the_best_weights",
+    "keep_weights": "the_last_weights_are_kept_on_request_though_earlier_ones_were_better",
     "monitor_mode": "the_monitor_picks_the_best_weights",
     "logger.job_type": "a_studys_runs_are_labelled_and_one_command_syncs_them_all",
     "logger.config": "a_studys_runs_are_labelled_and_one_command_syncs_them_all",

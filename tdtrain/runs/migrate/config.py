@@ -16,7 +16,7 @@ ADDED: dict[int, dict[str, Any]] = {
         "standardize": None,
         "experiment": None,
     },
-    3: {"monitor": None, "monitor_mode": None, "trainer": {"lattice_parallel": 1}},
+    3: {"keep_weights": "best", "monitor": None, "monitor_mode": None, "trainer": {"lattice_parallel": 1}},
 }
 """By the format that brought them."""
 ADDED_TO_MODEL: dict[int, dict[str, Any]] = {

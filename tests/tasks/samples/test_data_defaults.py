@@ -10,9 +10,11 @@ import tdtrain
 from tdtrain.config.architecture import Architecture
 from tdtrain.config.build import with_task_defaults
 from tdtrain.config.request import Request
+from tdtrain.data import Draw
 from tdtrain.runs.scores import doubts
 from tdtrain.tasks import Arrays, Cumsum, Datasets, Images
 from tdtrain.tasks.samples import simple_models
+from tdtrain.tasks.samples.augmentation import stretched
 from tdtrain.training.advice import trend
 
 
@@ -178,3 +180,61 @@ def test_a_run_that_memorises_noise_says_so(tmp_path):
     task = Arrays(x=x, y=x + noise, split=(12, 40, 8))
     run = tdtrain.train(task, model={"n_layers": 1}, trainer=trainer, out=tmp_path)
     assert any("overfitted" in each and "optim.weight_decay" in each for each in doubts(run.result))
+
+
+def bumps(centres, width, n=120):
+    """Noisy series of 100 steps, whose class is where a bump lies."""
+    y = np.arange(n) % len(centres)
+    x = np.exp(-((np.arange(100) - np.array(centres)[y, None]) ** 2) / (2 * width**2))
+    return (x + 0.1 * np.random.default_rng(0).random(x.shape))[..., None], y
+
+
+@pytest.mark.parametrize(("centres", "width", "stretch"), [((25, 75), 8, 0.04), ((49, 51), 2, 0)])
+def test_a_series_is_stretched_unless_that_changes_its_class(centres, width, stretch):
+    x, y = bumps(centres, width)
+    task, still = Arrays(x=x, y=y), Arrays(x=x, y=y, stretch=0)
+    assert settled(task)["task"]["stretch"] == stretch
+    assert settled(still)["task"]["stretch"] == settled(Arrays(x=x, y=y / 2))["task"]["stretch"] == 0
+    assert task.train_batch(Draw(0, 0, 8)).x.equal(still.train_batch(Draw(0, 0, 8)).x) == (not stretch)
+
+
+def test_a_stretch_equals_numpys_interpolation():
+    rng = torch.Generator().manual_seed(0)
+    x, luck = 1e9 + torch.randn(5, 30, 2, generator=rng, dtype=torch.float64), torch.rand(5, 2, generator=rng)
+    moves = 29 * 0.2 * (2 * luck.double().numpy() - 1)
+    for series, found, (start, end) in zip(x, stretched(x, 0.2, luck), moves, strict=True):
+        expected = [np.interp(np.linspace(start, 29 + end, 30), np.arange(30), own) for own in series.T]
+        np.testing.assert_allclose(found.T, expected, rtol=0, atol=1e-5)
+    with pytest.raises(tdtrain.UsageError, match="whole 1-D samples with one target"):
+        Arrays(x=x, y=x, rank=1, stretch=0.1, split=(3, 1, 1))
+
+
+def test_a_few_labels_do_not_pick_the_weights_unless_a_key_asks_for_that():
+    def kept(n_val, quantity=False, **keys):
+        x, y = bumps((25, 75), 8, 300)
+        task = Arrays(x=x, y=y / 2 if quantity else y, split=(90, n_val, 10), shuffle=True)
+        return settled(task, **keys)["keep_weights"]
+
+    assert kept(20) == "last"
+    assert kept(200) == kept(20, True) == kept(20, monitor="val/loss") == "best"
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_the_last_weights_are_kept_on_request_though_earlier_ones_were_better(tmp_path):
+    x, y = np.random.default_rng(0).normal(size=(2, 60, 2, 2))
+    keys = {"task": Arrays(x=x, y=y, split=(12, 40, 8)), "model": {"n_layers": 1}}
+
+    def trained(name, keep, **trainer):
+        trainer = {"max_steps": 40, "val_check_interval": 10} | trainer
+        return tdtrain.train(**keys, keep_weights=keep, trainer=trainer, out=tmp_path / name)
+
+    best, last, blind = trained("a", "best"), trained("b", "last"), trained("c", "best", limit_val_batches=0)
+    assert best.result["best_step"] < last.result["best_step"] == 40
+    assert best.result["val"]["mse"] < last.result["val"]["mse"]
+    np.testing.assert_array_equal(last.predict(x), blind.predict(x))
+
+
+def test_a_short_series_gets_the_defaults_of_a_long_one():
+    x, y = bumps((5, 15), 3)
+    short, long = (settled(Arrays(x=own, y=y)) for own in (x[:, :24], x))
+    assert (short["model"], short["optim"]) == (long["model"], long["optim"])
