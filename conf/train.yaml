@@ -33,7 +33,7 @@ compile: false
 check_memory: true
 init_from: null
 unseen_by: null
-keep_weights: ${auto:best}
+keep_weights: best
 monitor: null
 monitor_mode: null
 trust_code: false

@@ -32,6 +32,7 @@ task:
   stretch: ${auto:0.0}
   seed: 0
 
+keep_weights: ${auto:best}
 batch_size: ${auto:16}
 model:
   d_model: ${auto:32}

@@ -23,6 +23,7 @@ task:
   not_missing: []
   mask_and_scale: true
 
+keep_weights: ${auto:best}
 batch_size: ${auto:16}
 model:
   d_model: ${auto:32}

@@ -27,6 +27,7 @@ task:
   mask_and_scale: true
   seed: 0
 
+keep_weights: ${auto:best}
 batch_size: ${auto:64}
 model:
   d_model: 64
