@@ -195,6 +195,9 @@ def _extrapolate(readings: list[Measurement], cells: int) -> Measurement:
 
     growth = cells / last.cells
     flops = {kind: round(n * growth ** power(before.flops.get(kind, 0), n)) for kind, n in last.flops.items()}
+    if before.flops.keys() != last.flops.keys():  # another route moved work between kinds, which is no trend
+        then, now = (sum(_extrapolate(readings[:-1], n).flops.values()) or n for n in (last.cells, cells))
+        flops = {kind: round(n * now / then) for kind, n in last.flops.items()}
     # Timings are noisy, and cannot keep growing faster than the arithmetic does.
     slowing = min(
         power(before.seconds, last.seconds), power(*(sum(r.flops.values()) for r in (before, last)))

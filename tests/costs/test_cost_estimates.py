@@ -16,8 +16,8 @@ from tdtrain.config.architecture import Architecture
 from tdtrain.config.candidates import line_up
 from tdtrain.costs import estimate as cost
 from tdtrain.costs import memory
-from tdtrain.costs.estimate import check_memory, count_flops, estimate
-from tdtrain.costs.probe import Probe
+from tdtrain.costs.estimate import _extrapolate, check_memory, count_flops, estimate
+from tdtrain.costs.probe import Measurement, Probe
 from tdtrain.data import Description
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
@@ -200,3 +200,11 @@ def test_the_cost_command_reports_each_composition(tmp_path, capsys):
     for row in rows:
         assert (row["tokens"], row["fits"], row["extrapolated"]) == (8, True, False)
         assert f"{row['parameters']:,}" in shown
+
+
+def test_work_that_moves_to_another_operation_is_not_taken_for_growth():
+    def reading(cells, **per_cell):
+        return Measurement(cells, cells, {kind: n * cells for kind, n in per_cell.items()}, 1.0)
+
+    readings = [reading(10, mm=6, bmm=4), reading(20, mm=6, bmm=4), reading(40, mm=9, attention=1)]
+    assert sum(_extrapolate(readings, 4000).flops.values()) == 10 * 4000
