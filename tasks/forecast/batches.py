@@ -76,7 +76,7 @@ class Batcher(ABC):
     def simple_forecasts(
         self, names: Collection[str], windows: Windows, picks: Picks
     ) -> dict[str, np.ndarray]:
-        fitted, found = self.fitted, {}
+        fitted, found = self.fitted, dict[str, np.ndarray]()
         if {*names} & {*CLIMATIC}:
             own = fitted.climatology._replace(departures=self._of(self._departures, picks))
             found |= own.forecasts(windows, picks.origins, self.panel.calendar)
