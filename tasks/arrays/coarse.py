@@ -44,10 +44,10 @@ def with_stencil(described: Description, samples: Samples, train: np.ndarray) ->
     return replace(described, zero_head=True, arrays=described.arrays | arrays)
 
 
-def stencil_baseline(described: Description, batch: Batch) -> Tensor:
+def stencil_baseline(described: Description, stencil: Stencil, batch: Batch) -> Tensor:
     assert described.input_scaling
     mean, std = torch.tensor(described.output_scaling, dtype=torch.float64)
-    return mean + std * Stencil(described)(_standardised(batch.x.numpy(), described.input_scaling))
+    return mean + std * stencil(_standardised(batch.x.numpy(), described.input_scaling))
 
 
 def _standardised(values: np.ndarray, scaling: Scaling) -> Tensor:

@@ -24,6 +24,7 @@ from tdtrain.data import (
 )
 from tdtrain.data.baselines import constant_baseline, majority_baseline
 from tdtrain.data.task import Inputs
+from tdtrain.data.upsampling import Stencil
 from tdtrain.errors import UsageError
 from tdtrain.lattice.geometry import Lattice
 
@@ -276,7 +277,7 @@ class Arrays(SampleTask[Samples], keys=ArrayKeys):
             "chance": constant_baseline(torch.tensor(described.output_scaling.mean, dtype=torch.float64))
         }
         if described.upsampling:
-            fitted["stencil"] = partial(stencil_baseline, described)
+            fitted["stencil"] = partial(stencil_baseline, described, Stencil(described))
         field = described.arrays.get("mean_field")
         if field is not None and field.shape[:-1] == self.pools["test"].target_cells:
             baselines["mean_field"] = constant_baseline(

@@ -83,10 +83,11 @@ class Batcher(ABC):
         if smoothers := [name for name in SMOOTHERS if name in names]:
             constants = self._of(self._constants, picks)
             found |= smoothed_forecasts(windows, constants, fitted.spec.season, smoothers)
+        if found:
+            floor, ceiling = self._limits(picks)
+            found = {name: forecast.clip(floor, ceiling) for name, forecast in found.items()}
         return {
-            name: found[name].clip(*self._limits(picks))
-            if name in found
-            else simple_forecast(name, windows, fitted.ridges)
+            name: found[name] if name in found else simple_forecast(name, windows, fitted.ridges)
             for name in sorted(names)
         }
 

@@ -16,10 +16,8 @@ POWERS = (2, 6)  # how steeply a neighbour's weight falls: a wide and a narrow v
 REACH = 12  # cells of a grid
 EOF_RANKS = (1, 2, 3, 5, 8, 12, 18, 26)
 EOF_ROUNDS = 15
-REGRESSORS, BLOCKS = (
-    12,
-    64,
-)  # other series in a regression, and the stretches of time with weights of their own
+REGRESSORS = 12  # other series in a regression
+BLOCKS = 64  # stretches of time, each with its own regression weights
 
 
 class Nearest(NamedTuple):

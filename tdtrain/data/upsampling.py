@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tdtrain.data.description import Description
+from tdtrain.models.patches import join_patches
 
 WEIGHTS, ERROR = "stencil_weights", "stencil_error"
 """In a description's `arrays`."""
@@ -42,11 +43,7 @@ class Stencil(nn.Module):
         weights = self.weights.to(x.dtype).expand(math.prod(self.shape), -1, -1)
         with torch.autocast(x.device.type, enabled=False):
             blocks = (self.features(x).transpose(0, 1) @ weights).transpose(0, 1)
-        rank = len(self.shape)
-        woven = [1 + axis + part * rank for axis in range(rank) for part in (0, 1)]
-        fine = [size * factor for size, factor in zip(self.shape, self.factors, strict=True)]
-        cells = blocks.reshape(x.shape[0], *self.shape, *self.factors, -1).permute(0, *woven, -1)
-        return cells.reshape(x.shape[0], *fine, -1)
+        return join_patches(blocks.unflatten(1, self.shape), self.shape, self.factors)
 
 
 def _neighbours(shape: Sequence[int], wraps: Sequence[bool], channels: int) -> Tensor:

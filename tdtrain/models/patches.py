@@ -70,14 +70,9 @@ class Patches(nn.Module):
         return cut_patches(torch.where(mask, x, 0), self.sizes), cut_patches(mask, self.sizes)
 
     def merge(self, patches: Tensor, mask: Tensor | None) -> Tensor:
-        rank, lead = len(self.grid), patches.shape[: -1 - len(self.grid)]
-        woven = [1 + axis + part * rank for axis in range(rank) for part in (0, 1)]
-        x = patches.reshape(-1, *self.grid, *self.sizes, patches.shape[-1] // self.volume).permute(
-            0, *woven, -1
-        )
-        x = x.reshape(*lead, *(n * size for n, size in zip(self.grid, self.sizes, strict=True)), -1)
-        for axis, length in enumerate(self.shape):
-            x = x.narrow(len(lead) + axis, 0, length)
+        x = join_patches(patches, self.grid, self.sizes)
+        for axis, length in enumerate(self.shape, x.ndim - 1 - len(self.shape)):
+            x = x.narrow(axis, 0, length)
         return x if mask is None else torch.where(mask, x, 0)
 
 
@@ -161,6 +156,14 @@ def cut_patches(x: Tensor, sizes: Sequence[int]) -> Tensor:
     x = F.pad(x, (0, 0, *padding)) if any(padding) else x
     x = x.reshape(-1, *(n for pair in zip(grid, sizes, strict=True) for n in pair), x.shape[-1])
     return x.permute(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1).reshape(*lead, *grid, -1)
+
+
+def join_patches(patches: Tensor, grid: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    """The inverse of `cut_patches`, but for its zeros beyond the edges, which stay."""
+    rank, lead = len(grid), patches.shape[: -1 - len(grid)]
+    woven = [1 + axis + part * rank for axis in range(rank) for part in (0, 1)]
+    x = patches.reshape(-1, *grid, *sizes, patches.shape[-1] // math.prod(sizes)).permute(0, *woven, -1)
+    return x.reshape(*lead, *(n * size for n, size in zip(grid, sizes, strict=True)), -1)
 
 
 class Embedding(nn.Module):
